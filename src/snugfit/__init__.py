@@ -1,0 +1,24 @@
+"""Train any unmodified PyTorch model inside a memory budget given in bytes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from snugfit.runtime.budget import Budget
+    from snugfit.runtime.refusal import BudgetError
+    from snugfit.runtime.report import Report
+
+__all__ = ["Budget", "BudgetError", "Report"]
+
+# Loaded on first use, so that `snugfit --help` starts without torch.
+_HOMES = {"Budget": "runtime.budget", "BudgetError": "runtime.refusal", "Report": "runtime.report"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'snugfit' has no attribute {name!r}")
+    return getattr(import_module(f"snugfit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

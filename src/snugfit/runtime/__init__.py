@@ -1,0 +1,1 @@
+"""`Budget` and what it stands on. docs/architecture.md gives the reading order."""

@@ -1,0 +1,113 @@
+"""`Budget`, the public face of the runtime."""
+
+import threading
+import weakref
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from snugfit.runtime.engine import Engine
+from snugfit.runtime.report import Report
+from snugfit.runtime.updates import innermost
+from snugfit.sizes import parse_limit
+
+T = TypeVar("T")
+
+_open_block = threading.local()
+
+
+class Budget:
+    """Keeps the tensor memory of each `with budget:` block under a limit.
+
+    limit: bytes as an int, text such as "12G" or "1.5GiB", a share of the device such as "80%", or "auto".
+    model, optimizer: one or several. Their tensors count toward the limit.
+    exact: give up the tiled loss head, so that results equal plain PyTorch's bit for bit.
+    """
+
+    def __init__(
+        self,
+        limit: int | str,
+        model: Module | Iterable[Module],
+        optimizer: Optimizer | Iterable[Optimizer] | None = None,
+        *,
+        exact: bool = False,
+    ) -> None:
+        self._limit = parse_limit(limit)
+        self._models = _one_or_several(model, Module, "model")
+        if not self._models:
+            raise ValueError("model is empty: give at least one torch.nn.Module")
+        optimizers = [] if optimizer is None else _one_or_several(optimizer, Optimizer, "optimizer")
+        self._optimizers = list(dict.fromkeys(map(innermost, optimizers)))
+        self._exact = exact
+        self._engine: Engine | None = None
+        self._block: AbstractContextManager[None] | None = None
+        self._last: Report | None = None
+        self._worst: Report | None = None
+        for each in self._optimizers:
+            hook = each.register_step_pre_hook(_unguarded_update_hook(weakref.ref(self)))
+            weakref.finalize(self, hook.remove)
+
+    def __enter__(self) -> Self:
+        if self._block is not None or getattr(_open_block, "is_open", False):
+            raise RuntimeError("a Budget block is already open: blocks cannot be nested")
+        device = _device_of(self._models)  # not in __init__: trainers move the model later
+        if self._engine is None or self._engine.device != device:
+            self._engine = Engine(self._limit, device, self._models, self._optimizers, self._exact)
+        block = self._engine.block()
+        block.__enter__()
+        self._block, _open_block.is_open = block, True
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        block, self._block, _open_block.is_open = self._block, None, False
+        assert block is not None and self._engine is not None
+        try:
+            block.__exit__(kind, error, traceback)
+        finally:
+            self._last = self._engine.last_report
+            if self._last is not None and (self._worst is None or self._last.peak > self._worst.peak):
+                self._worst = self._last
+
+    def report(self, worst: bool = False) -> Report:
+        """The last finished block, or with `worst`, the one with the highest peak."""
+        report = self._worst if worst else self._last
+        if report is None:
+            raise RuntimeError("there is nothing to report until a `with budget:` block has ended")
+        return report
+
+
+def resident_bytes(model: Module, optimizer: Optimizer) -> int:
+    """What a budget counts for the weights, the buffers and the optimizer's complete state."""
+    return Engine(1, _device_of([model]), [model], [innermost(optimizer)], exact=True).resident_bytes
+
+
+def _unguarded_update_hook(budget: "weakref.ref[Budget]") -> Any:
+    def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if (alive := budget()) is not None and alive._engine is not None:
+            alive._engine.updates.warn_if_unguarded(optimizer)
+
+    return hook
+
+
+def _one_or_several(given: Any, kind: type[T], name: str) -> list[T]:
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, kind | str) else [given]
+    for item in items:
+        if not isinstance(item, kind):
+            raise TypeError(f"{name} must be a {kind.__name__} or several, not {type(item).__name__}")
+    return items
+
+
+def _device_of(models: list[Module]) -> torch.device:
+    """The device that the limit is for. Parts that are kept on the CPU do not count against an accelerator."""
+    found = {tensor.device for model in models for tensor in (*model.parameters(), *model.buffers())}
+    accelerators = sorted((device for device in found if device.type not in ("cpu", "meta")), key=str)
+    if len(accelerators) > 1:
+        raise ValueError(f"a Budget is for one device, but the model is on {', '.join(map(str, accelerators))}")
+    return accelerators[0] if accelerators else torch.device("cpu")

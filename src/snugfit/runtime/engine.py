@@ -1,0 +1,144 @@
+"""Wires the runtime's parts together for one device, and opens and closes their blocks."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from snugfit.runtime import autograd_quirks, devices
+from snugfit.runtime.handles import Handles
+from snugfit.runtime.head.mode import HeadMode
+from snugfit.runtime.interceptor import Interceptor
+from snugfit.runtime.leaves import Leaves
+from snugfit.runtime.ledger import Kind, Ledger
+from snugfit.runtime.pool import Pool
+from snugfit.runtime.refusal import BudgetError
+from snugfit.runtime.replay import Replayer
+from snugfit.runtime.report import Report
+from snugfit.runtime.tape import Tape
+from snugfit.runtime.updates import Updates
+from snugfit.sizes import DeviceShare, format_size
+
+
+class Engine:
+    def __init__(
+        self,
+        limit: int | DeviceShare,
+        device: torch.device,
+        models: list[Module],
+        optimizers: list[Optimizer],
+        exact: bool,
+    ) -> None:
+        self.device = device
+        self._models = models
+        self._optimizers = optimizers
+        self._ledger = Ledger(device)
+        self._pool = Pool(self._ledger, Tape(self._ledger), limit=0)
+        self._leaves = Leaves(self._pool)
+        self._replayer = Replayer(self._pool, self._leaves)
+        self._interceptor = Interceptor(self._pool, self._leaves)
+        self._handles = Handles(self._pool, self._replayer, self._interceptor)
+        self.updates = Updates(self._pool, self._interceptor, self._replayer, optimizers)
+        self._head = None if exact else HeadMode(self._pool, self._leaves, self._handles, self._interceptor)
+        self.last_report: Report | None = None
+        autograd_quirks.calibrate()
+        self._count_given_tensors()
+        is_share = isinstance(limit, DeviceShare)
+        self._pool.limit = devices.resolve_share(limit, device, self._ledger.total) if is_share else limit
+
+    def _count_given_tensors(self) -> None:
+        ledger = self._ledger
+        ledger.collect()
+        names = self._handles.module_names = {}
+        for number, model in enumerate(self._models):
+            ledger.count(model.buffers(), Kind.WEIGHTS)
+            ledger.count_parameters(list(model.parameters()))
+            prefix = str(number) if len(self._models) > 1 else ""
+            for name, module in model.named_modules(prefix=prefix):
+                names.setdefault(id(module), name or "(model)")
+        for optimizer in self._optimizers:
+            self.updates.count_tensors(optimizer)
+
+    @property
+    def resident_bytes(self) -> int:
+        """Weights, buffers, and the optimizers' state once it is complete."""
+        return self._ledger.by_kind[Kind.WEIGHTS] + self.updates.full_state()
+
+    @contextmanager
+    def block(self) -> Iterator[None]:
+        pool = self._pool
+        started = time.perf_counter()
+        self._ledger.begin_block()
+        self._replayer.seconds = 0.0
+        pool.dropped_by_module.clear()
+        pool.set_aside = 0
+        pool.in_block, pool.advice = True, self._advice
+        try:
+            self._count_given_tensors()
+            self.updates.reserve()
+            self._ledger.note_peak()
+            self._leaves.after_block_begins()
+            pool.make_room(0, "what is held before the block starts")
+            with self._installed():
+                yield
+        except BudgetError as error:
+            if self.updates.is_under_way:
+                error.add_note("This was during an optimizer's step, so the update is partial.")
+            raise
+        except RuntimeError as error:
+            if "saved tensor hooks" in str(error):
+                error.add_note("A snugfit Budget uses those hooks: call torch.func transforms outside its block.")
+            raise
+        finally:
+            self._close(started)
+
+    @contextmanager
+    def _installed(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(register_optimizer_step_pre_hook(self.updates.before_step))
+            stack.enter_context(register_optimizer_step_post_hook(self.updates.after_step))
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._handles.pack, self._handles.unpack))
+            stack.enter_context(self._interceptor)
+            if self._head is not None:
+                self._head.begin_block(self._models, self.resident_bytes)
+                stack.enter_context(self._head)
+            yield
+
+    def _close(self, started: float) -> None:
+        pool = self._pool
+        pool.in_block, pool.advice = False, list
+        self.updates.end()
+        self._leaves.before_block_ends()
+        self._leaves.forget_inputs()
+        self.last_report = Report(
+            limit=pool.limit,
+            peak=self._ledger.peak,
+            recompute_share=self._replayer.seconds / (time.perf_counter() - started),
+            by_kind={kind.label: self._ledger.by_kind_at_peak[kind] for kind in Kind},
+            dropped_by_module=dict(pool.dropped_by_module),
+        )
+
+    def _advice(self) -> list[str]:
+        held, limit = self._ledger.by_kind, self._pool.limit
+        fixed = held[Kind.WEIGHTS] + held[Kind.OPTIMIZER_STATE] + self._pool.reserved
+        remedies = []
+        if self.updates.temporaries > limit // 100:
+            size = format_size(self.updates.temporaries)
+            remedies.append(f"a fused optimizer (fused=True): this one's step takes {size} of temporaries")
+        if fixed + held[Kind.GRADIENTS] > limit * 3 // 4:
+            remedies.append("fewer trainable weights, or an optimizer with less state")
+        if fixed >= limit or self.updates.temporaries:
+            return remedies
+        if self._head is None:
+            remedies.append("dropping exact=True, which lets a loss over many classes be computed in tiles")
+        elif self._head.forced_at:
+            remedies.append(f"not using the logits whole, as {self._head.forced_at} does")
+        if any(getattr(getattr(model, "config", None), "use_cache", False) for model in self._models):
+            remedies.append("use_cache=False while training: a key-value cache cannot be dropped")
+        if held[Kind.INPUTS] > limit // 10:
+            remedies.append("cloning batches outside the block: a slice counts as the whole tensor that it is cut from")
+        return [*remedies, "smaller or shorter batches, with gradient accumulation"]

@@ -1,0 +1,175 @@
+"""What a call will allocate and roughly cost, known before it runs."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.runtime import devices
+from snugfit.runtime.operators import Args, Kwargs, Operator
+from snugfit.runtime.tensors import is_dense, map_items, meta_twin, size_in_bytes, tensors_in, unobserved
+from snugfit.runtime.workspace import UNKNOWN_SHAPES, Call, padded_shape, workspace_bound
+
+_MOST_SIGNATURES = 50_000
+# Python numbers become small tensors inside kernels.
+_SCALARS = 128
+# Saving and restoring a CPU generator goes through tensors of about 5 KiB.
+_RANDOM_STATES = 2 * 5120
+_MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # name: position of the left matrix
+
+
+@dataclass(slots=True)
+class Footprint:
+    outputs: int
+    workspace: int
+    cost: float
+    is_measured: bool = False
+
+    @property
+    def total(self) -> int:
+        return self.outputs + self.workspace
+
+
+def scan(items: Any, signature: list[Any], tensors: list[Tensor], keep_numbers: bool) -> None:
+    """Collect the tensors among arguments, and all that the sizes of the results can depend on."""
+    for item in items:
+        kind = type(item)
+        if isinstance(item, Tensor):
+            tensors.append(item)
+            if is_dense(item):
+                signature.append((item.shape, item.stride(), item.dtype, item.is_cpu, item.is_conj(), item.is_neg()))
+            else:
+                signature.append((item.layout, item.is_nested or item.shape, item.dtype, size_in_bytes(item)))
+        elif kind is list or kind is tuple:
+            signature.append(len(item))
+            scan(item, signature, tensors, keep_numbers)
+        elif kind is int or kind is float or kind is complex:
+            # A learning rate that changes at every step must not fill the cache.
+            signature.append((kind, item) if keep_numbers else kind)
+        elif kind is bool or kind is str or isinstance(item, torch.dtype | torch.device | torch.memory_format):
+            signature.append(item)
+        else:
+            signature.append(item.nbytes() if kind is torch.UntypedStorage else kind)
+
+
+class Footprints:
+    """Footprints on one device, cached by the signature of the call."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._known: dict[tuple[Any, ...], Footprint] = {}
+
+    def of(self, operator: Operator, args: Args, kwargs: Kwargs) -> tuple[Footprint, list[Tensor]]:
+        """The footprint of a call, and the tensors that it is given."""
+        signature: list[Any] = [operator, torch.get_default_dtype(), torch.get_num_threads(), *kwargs]
+        inputs: list[Tensor] = []
+        keep_numbers = not (operator.is_pointwise or operator.name.startswith(("_foreach_", "_fused_")))
+        scan(args, signature, inputs, keep_numbers)
+        if kwargs:
+            scan(kwargs.values(), signature, inputs, keep_numbers)
+        key = tuple(signature)
+        footprint = self._known.get(key)
+        if footprint is None:
+            with unobserved():
+                footprint, depends_on_values = self._predict(operator, args, kwargs, inputs)
+            if len(self._known) >= _MOST_SIGNATURES:
+                self._known.clear()
+            if not depends_on_values:
+                self._known[key] = footprint
+        return footprint, inputs
+
+    def _predict(self, operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> tuple[Footprint, bool]:
+        call = Call(operator, args, kwargs, inputs, [], self.device)
+        rule = UNKNOWN_SHAPES.get(operator.family)
+        sizes = rule(call) if rule else None
+        depends_on_values = sizes is not None
+        outputs, workspace = sizes or self._from_meta_run(call)
+        workspace += _SCALARS + (_RANDOM_STATES if operator.is_random else 0)
+        cost = devices.rough_seconds(_flops(call), call.input_bytes + max(outputs, call.output_bytes), self.device)
+        if not self._runs_here(call):
+            outputs = workspace = 0
+        return Footprint(outputs, workspace, cost, is_measured=depends_on_values), depends_on_values
+
+    def _runs_here(self, call: Call) -> bool:
+        target = call.kwargs.get("device")
+        if target is not None:
+            return bool(target.type == self.device.type)
+        here = (self.device.type, "meta")  # meta: an optimizer's rehearsal
+        return any(t.device.type in here for t in call.inputs) or (not call.inputs and self.device.type == "cpu")
+
+    def _from_meta_run(self, call: Call) -> tuple[int, int]:
+        if not all(map(is_dense, call.inputs)):
+            return _sparse_bound(call)
+        try:
+            fresh = _meta_run(call)
+        except Exception:
+            # No meta kernel, or a bad call that the real kernel is about to explain.
+            return (0 if call.operator.writes else 2 * call.input_bytes), 2 * call.input_bytes
+        outputs = sum(devices.allocated_size(size, self.device) for size in fresh)
+        return outputs, workspace_bound(call)
+
+
+def _meta_run(call: Call) -> list[int]:
+    """Fill in `call.outputs`, and return the sizes of the storages that the call makes or grows."""
+    operator = call.operator
+    args, kwargs = map_items((call.args, call.kwargs), Tensor, meta_twin)
+    args, kwargs = map_items((args, kwargs), torch.Generator, lambda _: None)
+    if "device" in operator.positions:
+        args, kwargs = operator.with_argument("device", torch.device("meta"), args, kwargs)
+    if kwargs.get("pin_memory"):
+        kwargs["pin_memory"] = False
+    given = {(s := t.untyped_storage()): s.nbytes() for t in tensors_in((args, kwargs))}
+    has_no_result = not operator.writes and operator.name in ("_local_scalar_dense", "equal")
+    is_sized_already = operator.name.startswith(("_foreach_", "_fused_")) and operator.name.endswith("_")
+    result = None if has_no_result or is_sized_already else operator.func(*args, **kwargs)
+    call.outputs = tensors_in(result)
+    storages = {t.untyped_storage() for t in call.outputs}
+    return [s.nbytes() for s in storages if s.nbytes() > given.get(s, -1)]
+
+
+def _sparse_bound(call: Call) -> tuple[int, int]:
+    """Sparse and nested kernels have no usable meta run, so bound them by what they are given."""
+    sparse = [t for t in call.inputs if not is_dense(t)]
+    stored = sum(map(size_in_bytes, sparse))
+    dense = call.input_bytes - stored
+    name = call.operator.family
+    if name in ("_nnz", "sparse_dim", "dense_dim", "is_coalesced", "_coalesced", "_dimI", "_dimV"):
+        return 0, 0
+    if name in ("_to_dense", "to_padded_tensor"):
+        return 2 * _dense_size(sparse[0]), 2 * stored
+    if name in ("mm", "addmm", "_sparse_addmm", "bmm"):
+        left, right = call.inputs[-2:]
+        return math.prod(left.shape[:-1]) * right.shape[-1] * right.element_size(), 3 * stored + dense
+    if name in _UNKNOWN_RESULT_BUT_KNOWN_WORKSPACE:
+        return stored, workspace_bound(call)
+    if name == "sparse_mask" or (call.operator.writes and is_dense(call.inputs[0])):
+        return (0 if call.operator.writes else stored), 3 * stored
+    return stored + dense, 3 * stored + (0 if name == "add" else dense)
+
+
+_UNKNOWN_RESULT_BUT_KNOWN_WORKSPACE = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
+
+
+def _dense_size(tensor: Tensor) -> int:
+    if not tensor.is_nested:
+        return tensor.numel() * tensor.element_size()
+    return math.prod(padded_shape(tensor)) * tensor.element_size()
+
+
+def _flops(call: Call) -> int:
+    operator, args = call.operator, call.args
+    if not call.outputs:
+        return 50 * call.input_bytes
+    count = call.outputs[0].numel()
+    if operator.name in _MATRIX_PRODUCTS:
+        return int(2 * count * args[_MATRIX_PRODUCTS[operator.name]].shape[-1])
+    if operator.name == "convolution":
+        is_transposed = args[6]
+        return int(2 * (args[0].numel() if is_transposed else count) * math.prod(args[1].shape[1:]))
+    if "_attention" in operator.name and len(args) > 1 and args[1].dim() > 1:
+        return int(5 * count * args[1].shape[-2])
+    if operator.name == "mkldnn_rnn_layer":
+        return int(8 * count * (args[1].shape[1] + args[2].shape[1]))
+    return 200 * count if operator.is_random else 0

@@ -1,0 +1,149 @@
+"""Every private PyTorch name that snugfit uses. Each has a test that fails when PyTorch changes it."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils import _python_dispatch
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+OpOverload = torch._ops.OpOverload
+
+pop_dispatch_mode = _python_dispatch._pop_mode
+push_dispatch_mode = _python_dispatch._push_mode
+current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
+no_dispatch_modes: Callable[[], AbstractContextManager[Any]] = torch._C._DisableTorchDispatch  # type: ignore[assignment]
+no_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
+no_subclass_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass
+no_autocast: Callable[[], AbstractContextManager[Any]] = torch._C._DisableAutocast  # type: ignore[assignment]
+
+# Identifies the running call of backward, and is -1 outside one.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+# Autograd turns forward-mode gradients off while a custom Function's forward runs.
+outside_custom_forward: Callable[[], bool] = torch._C._is_fwd_grad_enabled
+
+# Process-wide switches that choose a kernel or its precision, as (read, write).
+KERNEL_SWITCHES: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
+    (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
+    *(
+        (
+            lambda backend=backend: torch._C._get_fp32_precision_getter(backend, "matmul"),  # type: ignore[misc]
+            lambda value, backend=backend: torch._C._set_fp32_precision_setter(backend, "matmul", value),  # type: ignore[misc]
+        )
+        for backend in ("mkldnn", "cuda")
+    ),
+)
+
+_Key = torch._C.DispatchKey
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_LAZY_SIGN_KEYS = torch._C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative)
+
+
+def schema(operator: OpOverload) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def is_composite(operator: OpOverload) -> bool:
+    """Whether the operator is only a call of other operators."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    name = operator.name()
+    return (
+        torch._C._dispatch_has_kernel(name)
+        and has_kernel(name, _Key.CompositeImplicitAutograd)
+        and not any(has_kernel(name, key) for key in (_Key.CPU, _Key.CompositeExplicitAutograd))
+    )
+
+
+def call_composite(operator: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Run the C++ composition; `decompose()` prefers Python ones, whose bits may differ."""
+    return operator._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def honouring_lazy_signs() -> AbstractContextManager[Any]:
+    """Inside a mode, kernels that call other kernels would ignore conjugate and negative views."""
+    excluded = torch._C._dispatch_tls_local_exclude_set() - _LAZY_SIGN_KEYS
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)  # type: ignore[no-any-return]
+
+
+def set_lazy_signs(tensor: Tensor, conjugate: bool, negative: bool) -> None:
+    torch._C._set_conj(tensor, conjugate)
+    torch._C._set_neg(tensor, negative)
+
+
+def tensors_on(storage: UntypedStorage) -> int:
+    """How many tensors use the storage. Its one Python object is not counted."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def ownership(tensor: Tensor) -> tuple[int, ...]:
+    """Every count of references to a tensor's bytes. Comparable only between calls made the same way."""
+    counts = (tensor._use_count(), sys.getrefcount(tensor), tensors_on(tensor.untyped_storage()))  # type: ignore[attr-defined]
+    base = tensor._base
+    return counts if base is None else (*counts, base._use_count(), sys.getrefcount(base))  # type: ignore[attr-defined]
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def sparse_coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices and values without coalescing, which the public accessors insist on."""
+    return tensor._indices(), tensor._values()
+
+
+def nested_shapes(tensor: Tensor) -> list[list[int]]:
+    return tensor._nested_tensor_size().tolist()
+
+
+def wrapped_tensors(tensor: Tensor) -> list[Tensor]:
+    """What a wrapper subclass (a quantised weight, say) really stores."""
+    if not _python_dispatch.is_traceable_wrapper_subclass(tensor):
+        return []
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+def running_node_name() -> str:
+    node = torch._C._current_autograd_node()
+    return "" if node is None else str(node.name())
+
+
+def top_pack_hook() -> Any:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+def inside_transform() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is active."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def running_module() -> torch.nn.Module | None:
+    """The innermost module being called, read from the stack so that no hook has to be installed."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _MODULE_CALL:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
+
+
+def make_wrapper(cls: type[Tensor], like: Tensor, device: torch.device) -> Any:
+    """A tensor of `cls` with the geometry and dtype of `like`, and no memory."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def convolution_backend(*args: Any) -> str:
+    """The name of the kernel that `aten.convolution(*args)` would choose."""
+    return str(torch._C._select_conv_backend(*args).name)

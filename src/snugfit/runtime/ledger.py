@@ -1,0 +1,120 @@
+"""Live bytes, counted per storage and by kind."""
+
+import enum
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from snugfit.runtime import devices
+from snugfit.runtime.tensors import storages_of
+
+if TYPE_CHECKING:
+    from snugfit.runtime.tape import Value
+
+
+class Kind(enum.IntEnum):
+    WEIGHTS = 0
+    GRADIENTS = 1
+    OPTIMIZER_STATE = 2
+    ACTIVATIONS = 3
+    INPUTS = 4
+    WORKSPACE = 5
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+class Entry(weakref.ref[UntypedStorage]):
+    """One live storage. Calling it gives the storage, or None once that is freed."""
+
+    __slots__ = ("block", "is_parameter", "key", "kind", "size", "value")
+
+    key: int
+    size: int  # zero on another device
+    kind: Kind
+    block: int  # the block that first saw it
+    is_parameter: bool
+    value: "Value | None"  # what the tape knows of its present contents
+
+
+class Ledger:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.entries: dict[int, Entry] = {}
+        self.by_kind = [0] * len(Kind)
+        self.total = 0
+        self.block = 0
+        self.peak = 0
+        self.by_kind_at_peak = list(self.by_kind)
+        self._freed: list[Entry] = []
+        self._on_freed = self._freed.append  # a C method, so no Ctrl-C can be lost in it
+
+    def begin_block(self) -> None:
+        self.block += 1
+        self.peak = 0
+
+    def find(self, storage: UntypedStorage) -> Entry | None:
+        entry = self.entries.get(id(storage))
+        return entry if entry is not None and entry() is storage else None
+
+    def enter(self, storage: UntypedStorage, kind: Kind) -> Entry:
+        """The storage's entry, made with `kind` if it has none."""
+        entry = self.entries.get(id(storage))
+        if entry is not None:
+            if entry() is storage:
+                return entry
+            self.forget(entry)
+        entry = Entry(storage, self._on_freed)
+        entry.key, entry.kind, entry.block = id(storage), kind, self.block
+        entry.size, entry.is_parameter, entry.value = 0, False, None
+        self.entries[entry.key] = entry
+        self.measure(entry, storage)
+        return entry
+
+    def measure(self, entry: Entry, storage: UntypedStorage) -> None:
+        size = self.size_of(storage)
+        self.add(entry.kind, size - entry.size)
+        entry.size = size
+
+    def size_of(self, storage: UntypedStorage) -> int:
+        return devices.allocated_size(storage.nbytes(), self.device) if storage.device == self.device else 0
+
+    def count(self, tensors: Iterable[Tensor], kind: Kind, is_parameter: bool = False) -> None:
+        """Enter tensors whose kind is known, correcting what their entries say."""
+        for tensor in tensors:
+            for storage in storages_of(tensor):
+                entry = self.enter(storage, kind)
+                self.add(entry.kind, -entry.size)
+                entry.kind, entry.size, entry.is_parameter = kind, 0, is_parameter
+                self.measure(entry, storage)
+
+    def count_parameters(self, parameters: list[Tensor]) -> None:
+        self.count(parameters, Kind.WEIGHTS, is_parameter=True)
+        self.count((p.grad for p in parameters if p.is_leaf and p.grad is not None), Kind.GRADIENTS)
+
+    def add(self, kind: Kind, size: int) -> None:
+        self.by_kind[kind] += size
+        self.total += size
+
+    def forget(self, entry: Entry) -> None:
+        if self.entries.get(entry.key) is entry:
+            del self.entries[entry.key]
+            self.add(entry.kind, -entry.size)
+            entry.value = None
+
+    def collect(self) -> None:
+        """Take off the books what was freed since the last call."""
+        while self._freed:
+            self.forget(self._freed.pop())
+
+    def note_peak(self, kind: Kind = Kind.WORKSPACE, outputs: int = 0, workspace: int = 0) -> None:
+        """Record the high point of a call that is about to allocate this much."""
+        if self.total + outputs + workspace > self.peak:
+            self.peak = self.total + outputs + workspace
+            self.by_kind_at_peak = list(self.by_kind)
+            self.by_kind_at_peak[kind] += outputs
+            self.by_kind_at_peak[Kind.WORKSPACE] += workspace

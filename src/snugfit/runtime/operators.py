@@ -1,0 +1,107 @@
+"""What an operator writes, whether it draws random numbers, and whether it may be run again."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.runtime import internals
+from snugfit.runtime.internals import OpOverload
+from snugfit.runtime.tensors import tensors_in
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+# They return views, though their schemas do not say so.
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+# They may change which bytes a tensor has, or how many.
+_RESIZING = {"resize_", "resize_as_", "set_", "_resize_output_"}
+# They update running statistics, though their schemas do not say so.
+_UNDECLARED_WRITERS = {
+    "batch_norm_gather_stats",
+    "batch_norm_gather_stats_with_counts",
+    "batch_norm_update_stats",
+    "cudnn_batch_norm",
+    "miopen_batch_norm",
+    "native_batch_norm",
+}
+_STATISTICS = ("running_mean", "running_var")
+# Recurrent kernels keep dropout state of their own, and a zero tensor has no bytes.
+_NEVER_REPLAYED = {"_cudnn_rnn", "_cudnn_init_dropout_state", "miopen_rnn", "_efficientzerotensor", *_RESIZING}
+# On an accelerator, atomics or ties let these differ from one run to the next.
+_UNSTABLE_OFF_CPU = {
+    "_embedding_bag", "bincount", "cumsum", "histc", "index_add", "index_copy", "index_reduce", "kthvalue",
+    "max_unpool2d", "max_unpool3d", "median", "mode", "nanmedian", "put", "scatter", "scatter_add",
+    "scatter_reduce", "sort", "topk",
+}  # fmt: skip
+_INDEXED_WRITES = {"index_put", "_index_put_impl", "_unsafe_index_put", "put"}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Operator:
+    func: OpOverload
+    name: str
+    family: str  # the name without the underscore of an in-place variant
+    positions: dict[str, int]
+    writes: tuple[str, ...]
+    is_view: bool
+    is_composite: bool
+    is_pointwise: bool
+    is_random: bool
+    is_replayable: bool
+    updates_statistics: bool
+
+    def argument(self, name: str, args: Args, kwargs: Kwargs, default: Any = None) -> Any:
+        position = self.positions.get(name, len(args))
+        return args[position] if position < len(args) else kwargs.get(name, default)
+
+    def with_argument(self, name: str, value: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        position = self.positions[name]
+        if position < len(args):
+            return (*args[:position], value, *args[position + 1 :]), kwargs
+        return args, {**kwargs, name: value}
+
+    def written(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
+        names = self.writes
+        if self.updates_statistics and self.argument("training", args, kwargs, True):
+            names += _STATISTICS
+        return [tensor for name in names for tensor in tensors_in(self.argument(name, args, kwargs))]
+
+    def for_replay(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """The call without side effects: in training, batch norm's result ignores its running statistics."""
+        if self.updates_statistics and self.argument("training", args, kwargs):
+            for name in _STATISTICS:
+                args, kwargs = self.with_argument(name, None, args, kwargs)
+        return args, kwargs
+
+    def repeats_itself(self, args: Args, device: torch.device) -> bool:
+        if self.family in _INDEXED_WRITES:
+            # Threads race over repeated indices, which a mask cannot have.
+            return all(index.dtype is torch.bool for index in tensors_in(args[1]))
+        return device.type == "cpu" or self.family not in _UNSTABLE_OFF_CPU
+
+
+@functools.cache
+def describe(func: OpOverload) -> Operator:
+    schema = internals.schema(func)
+    namespace, _, name = schema.name.partition("::")
+    is_aten = namespace == "aten"
+    changes_geometry = torch.Tag.inplace_view in func.tags and name not in _RESIZING
+    is_composite = internals.is_composite(func)
+    # `reshape` and `to` are declared as views but may copy, which their parts will show.
+    is_view = is_aten and not is_composite and (func.is_view or changes_geometry or name in _UNDECLARED_VIEWS)
+    return Operator(
+        func=func,
+        name=name if is_aten else schema.name,
+        family=name.removesuffix("_") if is_aten else schema.name,
+        positions={argument.name: position for position, argument in enumerate(schema.arguments)},
+        writes=tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write),
+        is_view=is_view,
+        is_composite=is_composite,
+        is_pointwise=torch.Tag.pointwise in func.tags,
+        is_random=torch.Tag.nondeterministic_seeded in func.tags,
+        is_replayable=is_aten and name not in _NEVER_REPLAYED and torch.Tag.nondeterministic_bitwise not in func.tags,
+        updates_statistics=is_aten and name in _UNDECLARED_WRITERS,
+    )

@@ -1,0 +1,118 @@
+"""Keeps the ledger under the limit by letting go of what can be had again."""
+
+import enum
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Protocol
+
+from snugfit.runtime import internals
+from snugfit.runtime.ledger import Kind, Ledger
+from snugfit.runtime.policy import OnlinePolicy
+from snugfit.runtime.refusal import BudgetError
+from snugfit.runtime.tape import Tape, Value
+from snugfit.runtime.weak import WeakList
+from snugfit.sizes import format_size
+
+# A tensor from outside is counted only once it exists, so a share of the room above the weights stays free.
+_MARGIN = 0.01
+
+
+class Worth(enum.Enum):
+    """What giving up a spare costs, cheapest first."""
+
+    TIME = enum.auto()  # it can be computed again
+    LATE_READ = enum.auto()  # reading old logits becomes an error
+    LATE_BACKWARD = enum.auto()  # backward through an old graph becomes an error
+
+
+class Spare(Protocol):
+    """Memory that is kept just in case, and given up when the alternative is to refuse."""
+
+    def give_up(self, needed_soon: Collection[Value]) -> None: ...
+
+
+class Pool:
+    def __init__(self, ledger: Ledger, tape: Tape, limit: int) -> None:
+        self.ledger = ledger
+        self.tape = tape
+        self.limit = limit
+        self.policy = OnlinePolicy(tape)
+        self.lock = threading.RLock()  # with an accelerator, backward runs on more than one thread
+        self.spares: dict[Worth, WeakList[Spare]] = {worth: WeakList() for worth in Worth}
+        self.reserved = 0  # for optimizer state that does not exist yet
+        self.set_aside = 0  # for work that is running unseen
+        self.in_block = False
+        self.dropped_by_module: Counter[str] = Counter()
+        self.advice: Callable[[], list[str]] = list
+
+    @property
+    def room(self) -> int:
+        self.ledger.collect()
+        return self.limit - self.reserved - self.set_aside - self.ledger.total
+
+    def make_room(self, size: int, purpose: str, needed_soon: Collection[Value] = ()) -> None:
+        """Free memory until `size` more bytes fit, or raise `BudgetError`."""
+        # Outside a block nothing is promised, and a backward there should still finish.
+        if self.try_to_make_room(size, needed_soon) or not self.in_block:
+            return
+        for spares in self.spares.values():
+            for spare in list(spares):
+                spare.give_up(needed_soon)
+                if self.try_to_make_room(size, needed_soon):
+                    return
+        raise self.refusal(size, purpose)
+
+    def try_to_make_room(self, size: int, needed_soon: Collection[Value] = ()) -> bool:
+        """Free only what can be restored, and say whether `size` more bytes now fit."""
+        wanted = size + max(0, int((self.limit - self.ledger.by_kind[Kind.WEIGHTS]) * _MARGIN))
+        if self.room >= wanted:
+            return True
+        self._release_leaves(wanted, needed_soon, at_any_price=False)
+        self._drop_claims(wanted, needed_soon)
+        if self.room < size:
+            self._release_leaves(size, needed_soon, at_any_price=True)
+        if self.room < size and needed_soon:
+            self._drop_claims(size, ())
+        return self.room >= size
+
+    def _drop_claims(self, size: int, needed_soon: Collection[Value]) -> None:
+        stuck: list[Value] = []
+        while self.room < size and (claim := self.policy.choose(needed_soon)) is not None:
+            claim.storage = None
+            claim.storage = claim.value.storage()
+            if claim.storage is None:
+                self.dropped_by_module[claim.module] += claim.value.size
+                self.policy.note_change()
+            else:  # someone holds the storage itself
+                stuck.append(claim.value)
+                needed_soon = {*needed_soon, *stuck}
+
+    def _release_leaves(self, size: int, needed_soon: Collection[Value], at_any_price: bool) -> None:
+        """Let go of leaves that only the tape holds, at the price of keeping what was made from them."""
+        for anchor in self.tape.other_anchors:
+            value = anchor.value
+            if anchor.is_weighed and not at_any_price:
+                continue
+            if internals.tensors_on(anchor.storage) or value.claim() or value in needed_soon or not value.size:
+                continue
+            anchor.is_weighed = True
+            pinned = self.tape.dependants(value)
+            if pinned is not None and (at_any_price or pinned <= value.size):
+                self.tape.sever(value)
+                del anchor
+                if self.room >= size:
+                    return
+
+    def refusal(self, size: int, purpose: str) -> BudgetError:
+        needed = max(self.limit - self.room + size, self.limit + 1)
+        holders = {kind.label.replace("_", " "): self.ledger.by_kind[kind] for kind in Kind}
+        holders["optimizer state to come"] = self.reserved
+        held = ", ".join(f"{name} {format_size(amount)}" for name, amount in holders.items() if amount)
+        lines = [
+            f"The limit of {format_size(self.limit)} cannot be met: {purpose} needs at least {format_size(needed)}.",
+            f"It asks for {format_size(size)} on top of" if size else "That is",
+        ]
+        lines[1] += f" what cannot be dropped: {held or 'nothing'}."
+        lines += ["What would help:", *(f"  - {remedy}" for remedy in (*self.advice(), "a higher limit"))]
+        return BudgetError("\n".join(lines), needed)

@@ -1,0 +1,123 @@
+"""Foresees an optimizer's state and temporaries by running its step on tensors that have no memory."""
+
+import copy
+import inspect
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from snugfit.runtime.devices import allocated_size
+from snugfit.runtime.footprint import Footprints, scan
+from snugfit.runtime.internals import OpOverload, TorchDispatchMode, no_torch_function
+from snugfit.runtime.ledger import Kind, Ledger
+from snugfit.runtime.operators import Args, describe
+from snugfit.runtime.tensors import map_items, meta_twin, size_in_bytes, tensors_in, unobserved
+
+_META = torch.device("meta")
+_PLAIN_DATA = (bool, int, float, str, type(None), tuple, torch.dtype)
+# Every optimizer has these, beside its dictionaries of hooks.
+_STANDARD_ATTRIBUTES = ("defaults", "state", "param_groups", "step")
+
+
+@dataclass(frozen=True)
+class UpdateForecast:
+    state: list[int]  # bytes for each parameter
+    temporaries: int
+
+
+def forecast_update(optimizer: Optimizer, parameters: list[Tensor], footprints: Footprints) -> UpdateForecast:
+    """What `optimizer.step()` allocates when exactly these parameters have dense gradients."""
+    try:
+        with no_torch_function():
+            return _rehearse(optimizer, parameters, footprints)
+    except Exception:
+        # It wants a closure, sparse gradients or real values. Assume what Adam needs.
+        sizes = [size_in_bytes(parameter) for parameter in parameters]
+        return UpdateForecast([2 * size for size in sizes], 3 * max(sizes, default=0))
+
+
+def _rehearse(optimizer: Optimizer, parameters: list[Tensor], footprints: Footprints) -> UpdateForecast:
+    with unobserved():
+        twins = {parameter: meta_twin(parameter).requires_grad_() for parameter in parameters}
+        for parameter, twin in twins.items():
+            twin.grad = meta_twin(parameter)
+        double = _stand_in(optimizer, twins, footprints.device)
+    step = inspect.unwrap(type(optimizer).step)  # without hooks
+    mode = _Rehearsal(footprints)
+    with mode, torch.no_grad():
+        step(double)
+        step(double)  # some optimizers only copy the gradient the first time
+    state = [sum(map(mode.size_of, tensors_in(double.state.get(twin)))) for twin in twins.values()]
+    is_fused = all(group.get("fused") for group in optimizer.param_groups)
+    return UpdateForecast(state, 4096 if is_fused else max(0, mode.peak - sum(state)))
+
+
+def _stand_in(optimizer: Optimizer, twins: dict[Tensor, Tensor], device: torch.device) -> Optimizer:
+    double = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        if name not in _STANDARD_ATTRIBUTES and not name.endswith("_hooks"):
+            if not isinstance(value, _PLAIN_DATA):
+                raise TypeError(f"{name} could lead the rehearsal back to real tensors")
+            setattr(double, name, value)
+    double.defaults = dict(optimizer.defaults)
+    double.state = defaultdict(dict)
+    double.param_groups = []
+    for group in optimizer.param_groups:
+        options = {name: _plain(value) for name, value in group.items() if name != "params"}
+        if options.get("foreach", False) is None:
+            options["foreach"] = device.type != "cpu"  # PyTorch's default, which meta tensors would hide
+        options.update({name: False for name in ("fused", "capturable") if name in options})
+        double.param_groups.append({**options, "params": [twins[p] for p in group["params"] if p in twins]})
+    return double
+
+
+def _plain(option: Any) -> Any:
+    return 0.5 if isinstance(option, Tensor) else copy.copy(option)
+
+
+class _Rehearsal(TorchDispatchMode):
+    """Allocates nothing, writes nothing, and keeps the peak that the real calls would have."""
+
+    def __init__(self, footprints: Footprints) -> None:
+        super().__init__()
+        self._footprints = footprints
+        self._ledger = Ledger(_META)
+        self._results: dict[tuple[Any, ...], Any] = {}
+        self.peak = 0
+
+    def size_of(self, tensor: Tensor) -> int:
+        return allocated_size(tensor.untyped_storage().nbytes(), self._footprints.device)
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        operator, kwargs = describe(func), kwargs or {}
+        if operator.name == "_local_scalar_dense":
+            return 1.0 if args[0].is_floating_point() else 1
+        if operator.is_view:
+            return func(*args, **kwargs)
+        footprint, _ = self._footprints.of(operator, args, kwargs)
+        self._ledger.collect()
+        self.peak = max(self.peak, self._ledger.total + footprint.total)
+        if operator.writes:
+            target = operator.argument(operator.writes[0], args, kwargs)
+            return target if isinstance(target, Tensor) else None
+        result = self._meta_result(func, args, kwargs)
+        for tensor in tensors_in(result):
+            entry = self._ledger.enter(tensor.untyped_storage(), Kind.WORKSPACE)
+            self._ledger.add(Kind.WORKSPACE, self.size_of(tensor) - entry.size)
+            entry.size = self.size_of(tensor)
+        return result
+
+    def _meta_result(self, func: OpOverload, args: Args, kwargs: Any) -> Any:
+        signature: list[Any] = [func, *kwargs]
+        scan((args, list(kwargs.values())), signature, [], keep_numbers=True)
+        key = tuple(signature)
+        if key not in self._results:  # a meta run is slow, and layers repeat
+            args, kwargs = map_items((args, kwargs), Tensor, meta_twin)
+            if "device" in describe(func).positions:
+                kwargs["device"] = _META
+            self._results[key] = func(*args, **kwargs)
+        return map_items(self._results[key], Tensor, meta_twin)

@@ -1,0 +1,163 @@
+"""Restores a dropped value by running part of the tape again."""
+
+import time
+import weakref
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from snugfit.runtime import internals, randomness
+from snugfit.runtime.leaves import Leaves
+from snugfit.runtime.ledger import Kind
+from snugfit.runtime.pool import Pool
+from snugfit.runtime.refusal import BudgetError
+from snugfit.runtime.tape import Claim, Node, Operand, Value
+from snugfit.runtime.tensors import map_items, tensors_in, unobserved
+from snugfit.runtime.weak import nothing
+
+# Near the floor, replays grow with the square of the depth. One backward may replay this many times the
+# operators behind it, plus an allowance for short tapes, before the limit counts as not met.
+_MOST_PASSES = 40
+_ALLOWANCE = 20_000
+
+_LOST = (
+    "A saved tensor that backward needs was dropped and can no longer be recomputed: something that it was "
+    "made from has been overwritten, either outside a block or with no room for a copy. Call backward before "
+    "changing inputs or weights, make the change inside a block, or raise the limit."
+)
+
+
+class Replayer:
+    def __init__(self, pool: Pool, leaves: Leaves) -> None:
+        self._pool = pool
+        self._tape = pool.tape
+        self._ledger = pool.ledger
+        self._leaves = leaves
+        self.seconds = 0.0
+        self._backward_id = -1
+        self._replayed = 0
+        self._distinct: set[int] = set()
+
+    def restore(self, claim: Claim) -> UntypedStorage:
+        if (current := internals.backward_id()) != self._backward_id or current < 0:
+            self._backward_id, self._replayed, self._distinct = current, 0, set()
+        started = time.perf_counter()
+        try:
+            with unobserved(), torch.enable_grad():  # only calls made with gradients on are recorded
+                return self._restore(claim)
+        finally:
+            self.seconds += time.perf_counter() - started
+
+    def _restore(self, claim: Claim) -> UntypedStorage:
+        schedule: list[Node] = []
+        uses: Counter[Value] = Counter()
+        intermediates: dict[Value, UntypedStorage] = {}
+        while claim.storage is None:
+            # Making room may have dropped something that the schedule counted on.
+            if not schedule or any(value.storage() is None for value in schedule[-1].inputs):
+                schedule, uses = self._plan(claim.value)
+                intermediates = {value: kept for value, kept in intermediates.items() if value in uses}
+                self._verify(schedule, uses)
+                continue
+            node = schedule.pop()
+            self._count(node)
+            self._run(node, uses, intermediates)
+            for value in node.inputs:
+                uses[value] -= 1
+                if not uses[value]:
+                    del uses[value]
+                    intermediates.pop(value, None)
+        return claim.storage
+
+    def _plan(self, target: Value) -> tuple[list[Node], Counter[Value]]:
+        """The nodes to run, last first, and how often each value is read."""
+        nodes: set[Node] = set()
+        uses: Counter[Value] = Counter()
+        missing = [target]
+        while missing:
+            node = missing.pop().node
+            if node is None:
+                raise RuntimeError(_LOST)
+            if node not in nodes:
+                nodes.add(node)
+                uses.update(node.inputs)
+                missing += [value for value in node.inputs if self._tape.trusted_storage(value) is None]
+        return sorted(nodes, key=lambda node: -node.position), uses
+
+    def _verify(self, schedule: list[Node], uses: Counter[Value]) -> None:
+        for node in schedule:
+            for anchor in node.anchors:
+                if anchor.fingerprint is not None and not 0 <= anchor.verified_in == self._backward_id:
+                    if not self._leaves.is_intact(anchor, uses):
+                        raise RuntimeError(_LOST)
+                    anchor.verified_in = self._backward_id
+
+    def _count(self, node: Node) -> None:
+        self._replayed += 1
+        self._distinct.add(node.position)
+        if self._replayed > _MOST_PASSES * len(self._distinct) + _ALLOWANCE:
+            raise BudgetError(
+                f"The limit leaves so little room that backward has recomputed the same operators more than "
+                f"{_MOST_PASSES} times over. A slightly higher limit would help.",
+                self._pool.limit + 1,
+            )
+
+    def _run(self, node: Node, uses: Counter[Value], intermediates: dict[Value, UntypedStorage]) -> None:
+        storages = {value: storage for value in node.inputs if (storage := value.storage()) is not None}
+        # A tensor on each storage keeps the pool from dropping it.
+        args, kwargs = self._arguments(node, storages)
+        # An in-place call may use up its input only if nothing else wants it.
+        to_copy = [value for value in node.overwritten if uses[value] > 1 or value.node is None or value.claim()]
+        outputs = node.footprint.outputs + sum(value.size for value in to_copy)
+        self._pool.make_room(outputs + node.footprint.workspace, f"replaying {node.operator.name}", uses)
+        self._ledger.note_peak(Kind.ACTIVATIONS, outputs, node.footprint.workspace)
+        for value in node.overwritten:
+            if value in to_copy:
+                storages[value] = storages[value].clone()
+            else:
+                value.storage = nothing
+                self._ledger.enter(storages[value], Kind.ACTIVATIONS).value = None
+        if to_copy:
+            args, kwargs = self._arguments(node, storages)
+        made = [tensor.untyped_storage() for tensor in tensors_in(_call(node, args, kwargs))]
+        made += [storages[value] for value in node.overwritten]
+        for result, storage in zip(node.results, made, strict=True):
+            value = result()
+            if value is not None and value.node is node and value.storage() is None:
+                self._revive(value, storage, uses, intermediates)
+
+    def _revive(
+        self, value: Value, storage: UntypedStorage, uses: Counter[Value], intermediates: dict[Value, UntypedStorage]
+    ) -> None:
+        entry = self._ledger.enter(storage, Kind.ACTIVATIONS)
+        if entry.size != value.size:
+            raise RuntimeError(f"A replay gave {entry.size} bytes where the first run gave {value.size}.")
+        entry.value, value.storage = value, weakref.ref(storage)
+        if (claim := value.claim()) is not None:
+            claim.storage = storage
+            self._pool.policy.note_change()
+        elif value in uses:
+            intermediates[value] = storage
+
+    @staticmethod
+    def _arguments(node: Node, storages: dict[Value, UntypedStorage]) -> Any:
+        return map_items((node.args, node.kwargs), Operand, lambda item: item.geometry.on(storages[item.value]))
+
+
+def _call(node: Node, args: Any, kwargs: Any) -> Any:
+    changed = [
+        (write, present, recorded)
+        for (read, write), recorded in zip(internals.KERNEL_SWITCHES, node.switches, strict=True)
+        if (present := read()) != recorded
+    ]
+    try:
+        for write, _, recorded in changed:
+            write(recorded)
+        if node.random_state is not None:
+            return randomness.redraw(node.operator, args, kwargs, node.random_state)
+        return node.operator.func(*args, **kwargs)
+    finally:
+        for write, present, _ in changed:
+            write(present)

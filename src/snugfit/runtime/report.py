@@ -1,0 +1,42 @@
+"""What a block used."""
+
+import dataclasses
+from typing import Any
+
+from snugfit.sizes import format_size
+
+_MODULES_SHOWN = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """One block's memory. Sizes are bytes.
+
+    `peak` counts kernel workspace at its bound, so the allocator's own peak is at or below it.
+    `by_kind` divides the peak. `dropped_by_module` adds up what was dropped, by the module that saved it.
+    `recompute_share` is the time spent replaying over the time of the block.
+    """
+
+    limit: int
+    peak: int
+    recompute_share: float
+    by_kind: dict[str, int]
+    dropped_by_module: dict[str, int]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        dropped = sorted(self.dropped_by_module.items(), key=lambda item: -item[1])
+        rows = [
+            ("limit", format_size(self.limit)),
+            ("peak", format_size(self.peak)),
+            *((f"  {kind.replace('_', ' ')}", format_size(size)) for kind, size in self.by_kind.items() if size),
+            ("recompute share", f"{self.recompute_share:.1%}"),
+            ("dropped", format_size(sum(self.dropped_by_module.values()))),
+            *((f"  {module}", format_size(size)) for module, size in dropped[:_MODULES_SHOWN]),
+        ]
+        if rest := dropped[_MODULES_SHOWN:]:
+            rows.append((f"  {len(rest)} more", format_size(sum(size for _, size in rest))))
+        width = max(len(name) for name, _ in rows)
+        return "\n".join(f"{name:<{width}}  {amount:>12}" for name, amount in rows)

@@ -1,0 +1,193 @@
+"""The record of how each value was made.
+
+A `Value` is one version of one storage. It is *replayable* if it has a `Node`, and a *leaf* otherwise.
+Strong references point only backward (claim -> value -> node -> inputs), so the tape frees itself.
+
+One invariant keeps every replayable value restorable: each input of a node is replayable too, or is a
+leaf that the node holds by an `Anchor`. Before a leaf's bytes go, `sever` turns its dependants into leaves.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import UntypedStorage
+
+from snugfit.runtime.footprint import Footprint
+from snugfit.runtime.ledger import Entry, Kind, Ledger
+from snugfit.runtime.operators import Args, Kwargs, Operator
+from snugfit.runtime.tensors import Geometry
+from snugfit.runtime.weak import WeakList, nothing
+
+
+class Value:
+    __slots__ = ("__weakref__", "anchor", "claim", "node", "passed_custom_function", "size", "storage", "users")
+
+    def __init__(self, node: "Node | None", entry: Entry, storage: UntypedStorage) -> None:
+        self.node = node
+        self.size = entry.size
+        self.storage: Callable[[], UntypedStorage | None] = weakref.ref(storage)
+        self.claim: Callable[[], Claim | None] = nothing
+        self.anchor: Callable[[], Anchor | None] = nothing
+        self.users: WeakList[Node] = WeakList()
+        self.passed_custom_function = False
+        entry.value = self
+
+
+class Claim:
+    """Autograd's need for the latest contents of a storage, shared by the handles that were given for it."""
+
+    __slots__ = ("__weakref__", "block", "module", "positions", "storage", "value")
+
+    def __init__(self, value: Value, storage: UntypedStorage, block: int, module: str) -> None:
+        self.value = value
+        self.storage: UntypedStorage | None = storage  # None while dropped
+        self.block = block
+        self.module = module
+        self.positions: list[int] = []  # where on the tape it was saved
+        value.claim = weakref.ref(self)
+
+
+class Anchor:
+    """Keeps a leaf alive for the nodes that read it."""
+
+    __slots__ = ("__weakref__", "fingerprint", "is_weighed", "spare", "storage", "value", "verified_in")
+
+    def __init__(self, value: Value, storage: UntypedStorage) -> None:
+        self.value = value
+        self.storage = storage
+        self.fingerprint: int | None = None  # set once it could be written unseen
+        self.verified_in = -1
+        self.is_weighed = False
+        self.spare: Any = None  # lets the pool give up a copy
+        value.anchor = weakref.ref(self)
+
+
+class Operand(NamedTuple):
+    """Stands for a tensor in a node's arguments."""
+
+    value: Value
+    geometry: Geometry
+
+
+@dataclass(slots=True, weakref_slot=True, eq=False)
+class Node:
+    operator: Operator
+    args: Args
+    kwargs: Kwargs
+    inputs: list[Value]
+    overwritten: list[Value]
+    # A value for each returned tensor, then one for each overwritten input.
+    results: list[Callable[[], Value | None]]
+    anchors: list[Anchor]
+    footprint: Footprint
+    position: int
+    switches: list[Any]
+    random_state: torch.Generator | None
+
+    def live_results(self) -> Iterator[Value]:
+        for result in self.results:
+            value = result()
+            if value is not None and value.node is self:
+                yield value
+
+
+class Tape:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.length = 0
+        self.claims: WeakList[Claim] = WeakList()
+        self.weight_anchors: WeakList[Anchor] = WeakList()
+        self.other_anchors: WeakList[Anchor] = WeakList()
+
+    def value_of(self, entry: Entry, storage: UntypedStorage) -> Value:
+        return entry.value or Value(None, entry, storage)
+
+    def append(self, node: Node) -> None:
+        self.length += 1
+        for value in node.inputs:
+            value.users.append(node)
+            if value.node is None:
+                node.anchors.append(self._anchor(value))
+
+    def _anchor(self, value: Value) -> Anchor:
+        anchor = value.anchor()
+        if anchor is None:
+            storage = value.storage()
+            assert storage is not None
+            anchor = Anchor(value, storage)
+            is_weight = self.ledger.enter(storage, Kind.INPUTS).kind is Kind.WEIGHTS
+            (self.weight_anchors if is_weight else self.other_anchors).append(anchor)
+        return anchor
+
+    def overwrite(self, entry: Entry, storage: UntypedStorage, node: Node | None) -> Value:
+        """Give the storage a new value. Claims follow it, since PyTorch's backward would read the new bytes."""
+        old = entry.value
+        new = Value(node, entry, storage)
+        if old is not None:
+            old.storage = nothing
+            claim = old.claim()
+            if claim is not None:
+                claim.value, claim.storage = new, storage
+                new.claim, old.claim = old.claim, nothing
+        return new
+
+    def move(self, anchor: Anchor, copy: UntypedStorage) -> None:
+        """Let a leaf live on in a copy, leaving its storage free to change."""
+        self.overwrite(self.ledger.enter(anchor.storage, Kind.INPUTS), anchor.storage, None)
+        self.ledger.enter(copy, Kind.ACTIVATIONS).value = anchor.value
+        anchor.storage, anchor.value.storage = copy, weakref.ref(copy)
+
+    def distrust(self, value: Value) -> None:
+        """Stop believing that a replayable value's storage still holds it."""
+        storage = value.storage()
+        if storage is not None and value.node is not None:
+            self.overwrite(self.ledger.enter(storage, Kind.ACTIVATIONS), storage, None)
+
+    def trusted_storage(self, value: Value) -> UntypedStorage | None:
+        """The value's bytes, unless NumPy may have changed them: sharing makes a storage unresizable."""
+        storage = value.storage()
+        if storage is not None and value.node is not None and not storage.resizable():
+            self.distrust(value)
+            return None
+        return storage
+
+    def dependants(self, leaf: Value) -> int | None:
+        """Bytes that `sever` would make undroppable, or None if a dropped claim needs the leaf."""
+        pinned = 0
+        seen: set[Node] = set()
+        stack = [leaf]
+        while stack:
+            for node in stack.pop().users:
+                if node not in seen:
+                    seen.add(node)
+                    for value in node.live_results():
+                        if self.trusted_storage(value) is not None:
+                            pinned += value.size
+                        elif value.claim() is not None:
+                            return None
+                        else:
+                            stack.append(value)
+        return pinned
+
+    def sever(self, leaf: Value) -> None:
+        """Replay nothing from this leaf again. A dropped claim that needed it is lost."""
+        stack = [leaf]
+        while stack:
+            for node in stack.pop().users:
+                for value in list(node.live_results()):
+                    if self.trusted_storage(value) is None:
+                        value.node = None
+                        stack.append(value)
+                    else:
+                        self.make_leaf(value)
+                node.anchors.clear()
+
+    def make_leaf(self, value: Value) -> None:
+        """Forget how a resident value was made."""
+        value.node = None
+        for user in value.users:
+            if any(user.live_results()):
+                user.anchors.append(self._anchor(value))

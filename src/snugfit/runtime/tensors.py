@@ -1,0 +1,122 @@
+"""Small facts about tensors and their storages."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from snugfit.runtime import internals
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Run our own operators unseen by any mode, ours included, and free of the user's autocast."""
+    with internals.no_torch_function(), internals.no_dispatch_modes(), internals.no_autocast():
+        yield
+
+
+class Geometry(NamedTuple):
+    """How a tensor reads its storage."""
+
+    dtype: torch.dtype
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    conjugate: bool
+    negative: bool
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Geometry":
+        offset = int(tensor.storage_offset())
+        return Geometry(tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.is_conj(), tensor.is_neg())
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        tensor.set_(storage, self.offset, self.size, self.stride)  # type: ignore[call-overload]
+        if self.conjugate or self.negative:
+            internals.set_lazy_signs(tensor, self.conjugate, self.negative)
+        return tensor
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether one storage and a `Geometry` say everything about the tensor."""
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def has_own_dispatch(kind: type[Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def storages_of(tensor: Tensor) -> list[UntypedStorage]:
+    layout = tensor.layout
+    parts: Iterable[Tensor]
+    if type(tensor) not in PLAIN_TYPES and has_own_dispatch(type(tensor)):
+        parts = internals.wrapped_tensors(tensor)
+    elif layout is torch.strided:
+        return [] if torch.nn.parameter.is_lazy(tensor) else [tensor.untyped_storage()]
+    else:
+        with unobserved():
+            parts = _sparse_parts(tensor.detach())
+    return [storage for part in parts for storage in storages_of(part)]
+
+
+def _sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    if tensor.layout is torch.sparse_coo:
+        return internals.sparse_coo_parts(tensor)
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    return ()
+
+
+def size_in_bytes(tensor: Tensor) -> int:
+    """What a compact copy of the tensor would take."""
+    if is_dense(tensor):
+        return tensor.numel() * tensor.element_size()
+    return sum(storage.nbytes() for storage in storages_of(tensor))
+
+
+def tensors_in(item: Any) -> list[Tensor]:
+    """The tensors in an operator's arguments or result, or in an optimizer's state."""
+    if isinstance(item, Tensor):
+        return [item]
+    if isinstance(item, dict):
+        item = list(item.values())
+    if isinstance(item, list | tuple):
+        return [tensor for part in item for tensor in tensors_in(part)]
+    return []
+
+
+def map_items(item: Any, kind: type, change: Any) -> Any:
+    """A copy of nested arguments with `change` applied to each instance of `kind`."""
+    if isinstance(item, kind):
+        return change(item)
+    if type(item) is list or type(item) is tuple:
+        return type(item)([map_items(part, kind, change) for part in item])
+    if type(item) is dict:
+        return {name: map_items(part, kind, change) for name, part in item.items()}
+    return item
+
+
+def meta_twin(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def fingerprint_workspace(storage: UntypedStorage) -> int:
+    return 32 * math.isqrt(storage.nbytes() // 8) + 64
+
+
+def fingerprint(storage: UntypedStorage) -> int:
+    """A checksum of the bytes. Sums by row and by column, so that moved values change it too."""
+    with unobserved():
+        data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        side = math.isqrt(len(data) // 8)
+        square = data[: 8 * side * side].view(torch.int64).view(side, side)
+        parts = (square.sum(0), square.sum(1), data[8 * side * side :])
+        return hash(tuple(str(part.tolist()) for part in parts))

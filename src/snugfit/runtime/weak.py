@@ -1,0 +1,31 @@
+"""A weak collection that runs no Python when an item dies, since such callbacks swallow Ctrl-C."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class WeakList(Generic[T]):
+    __slots__ = ("_compact_at", "_refs")
+
+    def __init__(self) -> None:
+        self._refs: list[weakref.ref[T]] = []
+        self._compact_at = 32
+
+    def append(self, item: T) -> None:
+        self._refs.append(weakref.ref(item))
+        if len(self._refs) > self._compact_at:
+            self._refs = [ref for ref in self._refs if ref() is not None]
+            self._compact_at = 32 + 2 * len(self._refs)
+
+    def __iter__(self) -> Iterator[T]:
+        for ref in self._refs:
+            item = ref()
+            if item is not None:
+                yield item
+
+
+def nothing() -> None:
+    """Stands in for a weak reference that was never set."""

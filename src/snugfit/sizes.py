@@ -1,0 +1,53 @@
+"""Byte counts and memory limits, to and from text."""
+
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from numbers import Integral
+
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_SIZE = re.compile(_NUMBER + r"\s*(?:([kmgt])(i)?)?b?", re.IGNORECASE | re.ASCII)
+_SHARE = re.compile(_NUMBER + r"\s*%", re.ASCII)
+
+
+@dataclass(frozen=True)
+class DeviceShare:
+    """A limit that depends on the device: a share of all its memory, or with `None`, what is free."""
+
+    share: float | None
+
+
+def parse_size(text: str) -> int:
+    """Bytes from text: `12G` and `12GB` are decimal, `1.5GiB` is binary."""
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        raise ValueError(f"{text!r} is not a size: write it like 800MB, 12G or 1.5GiB")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    size = int(Fraction(number) * (1024 if binary else 1000) ** power)
+    if size <= 0:
+        raise ValueError(f"{text!r} is not a size: it must be at least one byte")
+    return size
+
+
+def parse_limit(limit: int | str) -> int | DeviceShare:
+    if isinstance(limit, Integral) and not isinstance(limit, bool):
+        if int(limit) <= 0:
+            raise ValueError(f"the limit must be at least one byte, not {limit}")
+        return int(limit)
+    if not isinstance(limit, str):
+        raise TypeError(f"the limit is bytes as an int, or text like '4GiB', '80%' or 'auto', not {limit!r}")
+    if limit.strip().lower() == "auto":
+        return DeviceShare(None)
+    if match := _SHARE.fullmatch(limit.strip()):
+        if not 0 < float(match[1]) <= 100:
+            raise ValueError(f"{limit!r} is not a share of the device: it must be above 0% and at most 100%")
+        return DeviceShare(float(match[1]) / 100)
+    return parse_size(limit)
+
+
+def format_size(size: int) -> str:
+    for unit, scale, smallest in (("GiB", 2**30, 10), ("MiB", 2**20, 1), ("KiB", 2**10, 1)):
+        if size >= scale * smallest:
+            return f"{size / scale:,.1f} {unit}"
+    return f"{size} B"

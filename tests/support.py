@@ -1,0 +1,96 @@
+"""Runs the same training plainly and under a budget, measuring both with the allocator."""
+
+import contextlib
+import copy
+from dataclasses import dataclass
+
+import torch
+from allocator import allocator_peak
+
+import snugfit
+
+MiB = 2**20
+
+
+def storage_bytes(tensors):
+    return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
+
+
+def weight_bytes(model):
+    return storage_bytes([*model.parameters(), *model.buffers()])
+
+
+def gradient_bytes(model):
+    return storage_bytes(p for p in model.parameters() if p.requires_grad)
+
+
+def adamw(model):
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
+
+
+@dataclass
+class Outcome:
+    model: torch.nn.Module
+    losses: list
+    gradients: list
+    random_state: torch.Tensor
+    peak: int  # weights included
+    budget: snugfit.Budget | None
+
+    @property
+    def dropped(self):
+        return sum(self.budget.report().dropped_by_module.values())
+
+
+def train(model, step, limit=None, *, steps=3, make_optimizer=adamw, exact=True):
+    """Train a copy of the model. `step(model)` runs forward and backward, and returns the loss."""
+    model = copy.deepcopy(model)
+    optimizer = make_optimizer(model) if make_optimizer else None
+    budget = None if limit is None else snugfit.Budget(limit, model, optimizer, exact=exact)
+    losses = []
+
+    def work():
+        for _ in range(steps):
+            with budget or contextlib.nullcontext():
+                model.zero_grad()
+                losses.append(step(model).detach())
+                if optimizer:
+                    optimizer.step()
+
+    torch.manual_seed(1)
+    peak = weight_bytes(model) + allocator_peak(work)
+    return Outcome(model, losses, [p.grad for p in model.parameters()], torch.get_rng_state(), peak, budget)
+
+
+def assert_identical(ours, plain):
+    for name in ("losses", "gradients", "random_state"):
+        torch.testing.assert_close(getattr(ours, name), getattr(plain, name), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(ours.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0, equal_nan=True)
+
+
+def assert_exact_under_pressure(model, step, share=0.6, *, make_optimizer=adamw, steps=3, outside=0):
+    """Three steps with a share of the plain activation memory: within the limit, and not a bit different.
+
+    `outside` is the size of the tensors from outside that the step reads.
+    """
+    plain = train(model, step, steps=steps, make_optimizer=make_optimizer)
+    fixed = weight_bytes(model) + gradient_bytes(model) * (3 if make_optimizer is adamw else 1)
+    limit = fixed + int(share * (plain.peak - fixed))
+    ours = train(model, step, limit + outside, steps=steps, make_optimizer=make_optimizer)
+    assert_identical(ours, plain)
+    assert ours.peak <= limit < plain.peak
+    assert ours.dropped > 0
+    return ours
+
+
+def backward_of(loss_of):
+    def step(model):
+        loss = loss_of(model)
+        loss.backward()
+        return loss
+
+    return step
+
+
+def relative_error(ours, plain):
+    return float((ours.double() - plain.double()).norm() / plain.double().norm())

@@ -65,7 +65,9 @@ def train(model, step, limit=None, *, steps=3, make_optimizer=adamw, exact=True)
 def assert_identical(ours, plain):
     for name in ("losses", "gradients", "random_state"):
         torch.testing.assert_close(getattr(ours, name), getattr(plain, name), rtol=0, atol=0, equal_nan=True)
-    torch.testing.assert_close(ours.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        ours.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0, equal_nan=True
+    )
 
 
 def assert_exact_under_pressure(model, step, share=0.6, *, make_optimizer=adamw, steps=3, outside=0):

@@ -28,7 +28,9 @@ def causal(config):
 
 
 def gpt2():
-    return causal(hf.GPT2Config(vocab_size=WORDS, n_embd=32, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0))
+    return causal(
+        hf.GPT2Config(vocab_size=WORDS, n_embd=32, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0)
+    )
 
 
 def llama():
@@ -40,7 +42,9 @@ def opt():
 
 
 def mixtral():
-    return causal(hf.MixtralConfig(num_key_value_heads=2, num_local_experts=4, router_jitter_noise=0.01, **DECODER))
+    return causal(
+        hf.MixtralConfig(num_key_value_heads=2, num_local_experts=4, router_jitter_noise=0.01, **DECODER)
+    )
 
 
 def bloom():  # its activation is a custom Function
@@ -61,7 +65,9 @@ def bert():
 
 
 def t5():
-    config = hf.T5Config(vocab_size=WORDS, d_model=32, d_kv=8, d_ff=96, num_layers=2, decoder_start_token_id=0)
+    config = hf.T5Config(
+        vocab_size=WORDS, d_model=32, d_kv=8, d_ff=96, num_layers=2, decoder_start_token_id=0
+    )
     return hf.T5ForConditionalGeneration(config), language_loss
 
 
@@ -85,7 +91,9 @@ def convnext():
 
 def wav2vec2():
     convolutions = {"conv_dim": (16, 16, 16), "conv_stride": (5, 2, 2), "conv_kernel": (10, 3, 3)}
-    config = hf.Wav2Vec2Config(num_conv_pos_embeddings=16, num_conv_pos_embedding_groups=2, **convolutions, **SIZES)
+    config = hf.Wav2Vec2Config(
+        num_conv_pos_embeddings=16, num_conv_pos_embedding_groups=2, **convolutions, **SIZES
+    )
 
     def loss(model):
         np.random.seed(0)  # its masks come from NumPy
@@ -95,12 +103,16 @@ def wav2vec2():
 
 
 def lstm():
-    return nn.LSTM(32, 32, num_layers=6, dropout=0.1), lambda model: model(torch.randn(64, 16, 32))[0].square().mean()
+    return nn.LSTM(
+        32, 32, num_layers=6, dropout=0.1
+    ), lambda model: model(torch.randn(64, 16, 32))[0].square().mean()
 
 
 def packed(layer):
     def loss(model):
-        batch = nn.utils.rnn.pack_padded_sequence(torch.randn(24, 48, 32), torch.arange(48) // 2 + 1, enforce_sorted=False)
+        batch = nn.utils.rnn.pack_padded_sequence(
+            torch.randn(24, 48, 32), torch.arange(48) // 2 + 1, enforce_sorted=False
+        )
         return nn.utils.rnn.pad_packed_sequence(model(batch)[0])[0].square().mean()
 
     return layer(32, 32, num_layers=3, dropout=0.1), loss
@@ -121,7 +133,9 @@ def transformer():
 
 def lora():
     model, loss = llama()
-    return peft.get_peft_model(model, peft.LoraConfig(r=4, lora_dropout=0.1, target_modules="all-linear")), loss
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=4, lora_dropout=0.1, target_modules="all-linear")
+    ), loss
 
 
 ARCHITECTURES = [

@@ -55,7 +55,9 @@ def may_run_in_place(func: OpOverload, args: Args, ownership: tuple[int, ...], p
     if not (isinstance(addend, Tensor) and addend.shape == total.shape and addend.dtype == total.dtype):
         return False
     entry = pool.ledger.find(total.untyped_storage())
-    is_compact = total.is_contiguous() or total.mT.is_contiguous() if total.dim() > 1 else total.is_contiguous()
+    is_compact = (
+        total.is_contiguous() or total.mT.is_contiguous() if total.dim() > 1 else total.is_contiguous()
+    )
     return is_compact and is_dense(addend) and entry is not None and entry.value is None
 
 
@@ -83,7 +85,12 @@ def calibrate() -> None:
     with torch.inference_mode(False), torch.enable_grad(), internals.no_autocast():
         weight = torch.ones(2, 2, requires_grad=True, device="cpu")
         index = torch.zeros(2, 2, dtype=torch.long, device="cpu")
-        uses = [weight.gather(0, index), weight[index[0]], weight.index_select(0, index[0]), weight.topk(1)[0]]
+        uses = [
+            weight.gather(0, index),
+            weight[index[0]],
+            weight.index_select(0, index[0]),
+            weight.topk(1)[0],
+        ]
         # The last use is differentiated first, so the sum starts from a whole tensor, then from a view.
         losses = [sum(use.sum() for use in uses), (weight * 2).sum() + (weight.t() * 2).sum()]
         with _probe:

@@ -109,5 +109,7 @@ def _device_of(models: list[Module]) -> torch.device:
     found = {tensor.device for model in models for tensor in (*model.parameters(), *model.buffers())}
     accelerators = sorted((device for device in found if device.type not in ("cpu", "meta")), key=str)
     if len(accelerators) > 1:
-        raise ValueError(f"a Budget is for one device, but the model is on {', '.join(map(str, accelerators))}")
+        raise ValueError(
+            f"a Budget is for one device, but the model is on {', '.join(map(str, accelerators))}"
+        )
     return accelerators[0] if accelerators else torch.device("cpu")

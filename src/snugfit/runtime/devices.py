@@ -38,7 +38,9 @@ def _host_memory() -> tuple[int, int]:
     return free, total
 
 
-def _container_limits(root: Path = _CGROUP, membership: Path = Path("/proc/self/cgroup")) -> list[tuple[int, int]]:
+def _container_limits(
+    root: Path = _CGROUP, membership: Path = Path("/proc/self/cgroup")
+) -> list[tuple[int, int]]:
     """Limit and usage of this process's control group and of each one above it."""
     if not membership.exists():
         return []
@@ -47,7 +49,9 @@ def _container_limits(root: Path = _CGROUP, membership: Path = Path("/proc/self/
     for group in {above for group in groups for above in (group, *group.parents)}:
         for controller, limit_file, usage_file, cache_name in _CGROUP_FILES:
             folder = root / controller / group
-            if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()) != "max":
+            if (folder / limit_file).exists() and (
+                limit := (folder / limit_file).read_text().strip()
+            ) != "max":
                 stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 used = int((folder / usage_file).read_text()) - int(stats.get(cache_name, 0))
                 found.append((int(limit), used))

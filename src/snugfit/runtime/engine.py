@@ -91,7 +91,9 @@ class Engine:
             raise
         except RuntimeError as error:
             if "saved tensor hooks" in str(error):
-                error.add_note("A snugfit Budget uses those hooks: call torch.func transforms outside its block.")
+                error.add_note(
+                    "A snugfit Budget uses those hooks: call torch.func transforms outside its block."
+                )
             raise
         finally:
             self._close(started)
@@ -101,7 +103,9 @@ class Engine:
         with ExitStack() as stack:
             stack.enter_context(register_optimizer_step_pre_hook(self.updates.before_step))
             stack.enter_context(register_optimizer_step_post_hook(self.updates.after_step))
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._handles.pack, self._handles.unpack))
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(self._handles.pack, self._handles.unpack)
+            )
             stack.enter_context(self._interceptor)
             if self._head is not None:
                 self._head.begin_block(self._models, self.resident_bytes)
@@ -140,5 +144,7 @@ class Engine:
         if any(getattr(getattr(model, "config", None), "use_cache", False) for model in self._models):
             remedies.append("use_cache=False while training: a key-value cache cannot be dropped")
         if held[Kind.INPUTS] > limit // 10:
-            remedies.append("cloning batches outside the block: a slice counts as the whole tensor that it is cut from")
+            remedies.append(
+                "cloning batches outside the block: a slice counts as the whole tensor that it is cut from"
+            )
         return [*remedies, "smaller or shorter batches, with gradient accumulation"]

@@ -8,14 +8,22 @@ from torch import Tensor, UntypedStorage
 from torch.autograd.function import BackwardCFunction
 
 from snugfit.runtime import autograd_quirks, devices, internals, randomness
-from snugfit.runtime.footprint import Footprint, Footprints
 from snugfit.runtime.internals import OpOverload, TorchDispatchMode
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.ledger import Entry, Kind
 from snugfit.runtime.operators import Args, Kwargs, Operator, describe
 from snugfit.runtime.pool import Pool
+from snugfit.runtime.sizing.footprint import Footprint, Footprints
 from snugfit.runtime.tape import Node, Operand, Value
-from snugfit.runtime.tensors import Geometry, has_own_dispatch, is_dense, map_items, size_in_bytes, storages_of, tensors_in
+from snugfit.runtime.tensors import (
+    Geometry,
+    has_own_dispatch,
+    is_dense,
+    map_items,
+    size_in_bytes,
+    storages_of,
+    tensors_in,
+)
 from snugfit.runtime.weak import nothing
 
 # A tensor that NumPy can write is copied for the tape up to this size. Above it, its readers are not replayed.
@@ -40,7 +48,9 @@ class Interceptor(TorchDispatchMode):
         is_backward = internals.backward_id() >= 0
         if is_backward and func in autograd_quirks.IN_PLACE_TWINS and not torch.is_grad_enabled():
             # Counted here, as the probe does, before any other name refers to the tensor.
-            ownership = internals.ownership(args[0]) if isinstance(args[0], Tensor) and is_dense(args[0]) else ()
+            ownership = (
+                internals.ownership(args[0]) if isinstance(args[0], Tensor) and is_dense(args[0]) else ()
+            )
             if autograd_quirks.may_run_in_place(func, args, ownership, self._pool):
                 func = autograd_quirks.IN_PLACE_TWINS[func]
         operator = describe(func)
@@ -76,7 +86,9 @@ class Interceptor(TorchDispatchMode):
         if targets:
             self._leaves.before_writes(targets, footprint.total)
         ledger.note_peak(kind, footprint.outputs, footprint.workspace)
-        node = None if snapshots is None else self._draft(operator, args, kwargs, inputs, footprint, snapshots)
+        node = (
+            None if snapshots is None else self._draft(operator, args, kwargs, inputs, footprint, snapshots)
+        )
 
         counters = None if footprint.is_measured else devices.allocator_counters(ledger.device)
         counted = ledger.total
@@ -91,7 +103,9 @@ class Interceptor(TorchDispatchMode):
             self._sensitive_input_size = size_in_bytes(inputs[0])
         return result
 
-    def _call(self, operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor], node: Node | None) -> Any:
+    def _call(
+        self, operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor], node: Node | None
+    ) -> Any:
         if node is not None and operator.is_random:
             generator = randomness.generator_for(operator, args, kwargs, _device_of(inputs, kwargs))
             assert generator is not None
@@ -153,12 +167,16 @@ class Interceptor(TorchDispatchMode):
 
         args, kwargs = operator.for_replay(args, kwargs)
         overwritten = list(dict.fromkeys(map(value_of, operator.written(args, kwargs))))
-        if any(value.node is None for value in overwritten) or (overwritten and footprint.outputs > 0 and "out" in kwargs):
+        if any(value.node is None for value in overwritten) or (
+            overwritten and footprint.outputs > 0 and "out" in kwargs
+        ):
             return None  # it would need the old bytes of a leaf, or resizes its output
         args, kwargs = map_items((args, kwargs), Tensor, operand)
         switches = [read() for read, _ in internals.KERNEL_SWITCHES]
         position = self._tape.length
-        return Node(operator, args, kwargs, list(values), overwritten, [], [], footprint, position, switches, None)
+        return Node(
+            operator, args, kwargs, list(values), overwritten, [], [], footprint, position, switches, None
+        )
 
     def _enter_results(
         self, result: Any, written: Any, targets: list[UntypedStorage], node: Node | None, kind: Kind
@@ -182,7 +200,9 @@ class Interceptor(TorchDispatchMode):
             for tensor in outputs:
                 storage = tensor.untyped_storage()
                 is_new = ledger.find(storage) is None
-                node.results.append(weakref.ref(Value(node, ledger.enter(storage, kind), storage)) if is_new else nothing)
+                node.results.append(
+                    weakref.ref(Value(node, ledger.enter(storage, kind), storage)) if is_new else nothing
+                )
         successors = {}
         for storage in dict.fromkeys(targets):
             entry = ledger.enter(storage, kind)

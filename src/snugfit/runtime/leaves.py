@@ -99,7 +99,9 @@ class Leaves:
             anchor.fingerprint = self.fingerprint(anchor.storage)
 
     def is_intact(self, anchor: Anchor, needed_soon: Collection[Value] = ()) -> bool:
-        return anchor.fingerprint is None or anchor.fingerprint == self.fingerprint(anchor.storage, needed_soon)
+        return anchor.fingerprint is None or anchor.fingerprint == self.fingerprint(
+            anchor.storage, needed_soon
+        )
 
     def _anchors(self) -> list[Anchor]:
         return [*self._tape.weight_anchors, *self._tape.other_anchors]

@@ -29,7 +29,13 @@ _UNDECLARED_WRITERS = {
 }
 _STATISTICS = ("running_mean", "running_var")
 # Recurrent kernels keep dropout state of their own, and a zero tensor has no bytes.
-_NEVER_REPLAYED = {"_cudnn_rnn", "_cudnn_init_dropout_state", "miopen_rnn", "_efficientzerotensor", *_RESIZING}
+_NEVER_REPLAYED = {
+    "_cudnn_rnn",
+    "_cudnn_init_dropout_state",
+    "miopen_rnn",
+    "_efficientzerotensor",
+    *_RESIZING,
+}
 # On an accelerator, atomics or ties let these differ from one run to the next.
 _UNSTABLE_OFF_CPU = {
     "_embedding_bag", "bincount", "cumsum", "histc", "index_add", "index_copy", "index_reduce", "kthvalue",
@@ -102,6 +108,8 @@ def describe(func: OpOverload) -> Operator:
         is_composite=is_composite,
         is_pointwise=torch.Tag.pointwise in func.tags,
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
-        is_replayable=is_aten and name not in _NEVER_REPLAYED and torch.Tag.nondeterministic_bitwise not in func.tags,
+        is_replayable=is_aten
+        and name not in _NEVER_REPLAYED
+        and torch.Tag.nondeterministic_bitwise not in func.tags,
         updates_statistics=is_aten and name in _UNDECLARED_WRITERS,
     )

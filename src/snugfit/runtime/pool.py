@@ -94,7 +94,12 @@ class Pool:
             value = anchor.value
             if anchor.is_weighed and not at_any_price:
                 continue
-            if internals.tensors_on(anchor.storage) or value.claim() or value in needed_soon or not value.size:
+            if (
+                internals.tensors_on(anchor.storage)
+                or value.claim()
+                or value in needed_soon
+                or not value.size
+            ):
                 continue
             anchor.is_weighed = True
             pinned = self.tape.dependants(value)

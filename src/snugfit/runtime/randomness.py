@@ -9,12 +9,16 @@ from snugfit.runtime.operators import Args, Kwargs, Operator
 from snugfit.runtime.tensors import unobserved
 
 
-def generator_for(operator: Operator, args: Args, kwargs: Kwargs, device: torch.device) -> torch.Generator | None:
+def generator_for(
+    operator: Operator, args: Args, kwargs: Kwargs, device: torch.device
+) -> torch.Generator | None:
     explicit: torch.Generator | None = operator.argument("generator", args, kwargs)
     return explicit or devices.default_generator(device)
 
 
-def draw(operator: Operator, args: Args, kwargs: Kwargs, generator: torch.Generator) -> tuple[Any, torch.Generator]:
+def draw(
+    operator: Operator, args: Args, kwargs: Kwargs, generator: torch.Generator
+) -> tuple[Any, torch.Generator]:
     """Run the call for the first time. Returns its result and the state that it started from."""
     start = generator.clone_state()
     if "generator" not in operator.positions:

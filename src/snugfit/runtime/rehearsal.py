@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from snugfit.runtime.devices import allocated_size
-from snugfit.runtime.footprint import Footprints, scan
 from snugfit.runtime.internals import OpOverload, TorchDispatchMode, no_torch_function
 from snugfit.runtime.ledger import Kind, Ledger
 from snugfit.runtime.operators import Args, describe
+from snugfit.runtime.sizing.footprint import Footprints, scan
 from snugfit.runtime.tensors import map_items, meta_twin, size_in_bytes, tensors_in, unobserved
 
 _META = torch.device("meta")

@@ -109,7 +109,9 @@ class Replayer:
         # A tensor on each storage keeps the pool from dropping it.
         args, kwargs = self._arguments(node, storages)
         # An in-place call may use up its input only if nothing else wants it.
-        to_copy = [value for value in node.overwritten if uses[value] > 1 or value.node is None or value.claim()]
+        to_copy = [
+            value for value in node.overwritten if uses[value] > 1 or value.node is None or value.claim()
+        ]
         outputs = node.footprint.outputs + sum(value.size for value in to_copy)
         self._pool.make_room(outputs + node.footprint.workspace, f"replaying {node.operator.name}", uses)
         self._ledger.note_peak(Kind.ACTIVATIONS, outputs, node.footprint.workspace)
@@ -129,7 +131,11 @@ class Replayer:
                 self._revive(value, storage, uses, intermediates)
 
     def _revive(
-        self, value: Value, storage: UntypedStorage, uses: Counter[Value], intermediates: dict[Value, UntypedStorage]
+        self,
+        value: Value,
+        storage: UntypedStorage,
+        uses: Counter[Value],
+        intermediates: dict[Value, UntypedStorage],
     ) -> None:
         entry = self._ledger.enter(storage, Kind.ACTIVATIONS)
         if entry.size != value.size:
@@ -143,7 +149,9 @@ class Replayer:
 
     @staticmethod
     def _arguments(node: Node, storages: dict[Value, UntypedStorage]) -> Any:
-        return map_items((node.args, node.kwargs), Operand, lambda item: item.geometry.on(storages[item.value]))
+        return map_items(
+            (node.args, node.kwargs), Operand, lambda item: item.geometry.on(storages[item.value])
+        )
 
 
 def _call(node: Node, args: Any, kwargs: Any) -> Any:

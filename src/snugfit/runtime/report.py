@@ -31,7 +31,11 @@ class Report:
         rows = [
             ("limit", format_size(self.limit)),
             ("peak", format_size(self.peak)),
-            *((f"  {kind.replace('_', ' ')}", format_size(size)) for kind, size in self.by_kind.items() if size),
+            *(
+                (f"  {kind.replace('_', ' ')}", format_size(size))
+                for kind, size in self.by_kind.items()
+                if size
+            ),
             ("recompute share", f"{self.recompute_share:.1%}"),
             ("dropped", format_size(sum(self.dropped_by_module.values()))),
             *((f"  {module}", format_size(size)) for module, size in dropped[:_MODULES_SHOWN]),

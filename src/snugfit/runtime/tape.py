@@ -15,15 +15,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import UntypedStorage
 
-from snugfit.runtime.footprint import Footprint
 from snugfit.runtime.ledger import Entry, Kind, Ledger
 from snugfit.runtime.operators import Args, Kwargs, Operator
+from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.tensors import Geometry
 from snugfit.runtime.weak import WeakList, nothing
 
 
 class Value:
-    __slots__ = ("__weakref__", "anchor", "claim", "node", "passed_custom_function", "size", "storage", "users")
+    __slots__ = (
+        "__weakref__",
+        "anchor",
+        "claim",
+        "node",
+        "passed_custom_function",
+        "size",
+        "storage",
+        "users",
+    )
 
     def __init__(self, node: "Node | None", entry: Entry, storage: UntypedStorage) -> None:
         self.node = node

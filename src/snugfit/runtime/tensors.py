@@ -33,7 +33,9 @@ class Geometry(NamedTuple):
     @staticmethod
     def of(tensor: Tensor) -> "Geometry":
         offset = int(tensor.storage_offset())
-        return Geometry(tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.is_conj(), tensor.is_neg())
+        return Geometry(
+            tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.is_conj(), tensor.is_neg()
+        )
 
     def on(self, storage: UntypedStorage) -> Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)

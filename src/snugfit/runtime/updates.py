@@ -34,7 +34,9 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 class Updates:
-    def __init__(self, pool: Pool, interceptor: Interceptor, replayer: Replayer, optimizers: list[Optimizer]) -> None:
+    def __init__(
+        self, pool: Pool, interceptor: Interceptor, replayer: Replayer, optimizers: list[Optimizer]
+    ) -> None:
         self._pool = pool
         self._interceptor = interceptor
         self._replayer = replayer
@@ -60,7 +62,9 @@ class Updates:
 
     def _on_device(self, optimizer: Optimizer) -> list[Tensor]:
         device = self._pool.ledger.device
-        return [p for p in parameters_of(optimizer) if p.requires_grad and p.device == device and storages_of(p)]
+        return [
+            p for p in parameters_of(optimizer) if p.requires_grad and p.device == device and storages_of(p)
+        ]
 
     def _missing_state(self, optimizer: Optimizer, only_with_gradient: bool) -> int:
         parameters = self._on_device(optimizer)
@@ -68,7 +72,8 @@ class Updates:
         return sum(
             size
             for parameter, size in zip(parameters, sizes, strict=True)
-            if not tensors_in(optimizer.state.get(parameter)) and (parameter.grad is not None or not only_with_gradient)
+            if not tensors_in(optimizer.state.get(parameter))
+            and (parameter.grad is not None or not only_with_gradient)
         )
 
     def full_state(self) -> int:
@@ -117,9 +122,13 @@ class Updates:
     def _restore_leftovers(self, optimizer: Optimizer, needed: int) -> None:
         """Bring back what a surviving graph has dropped, where copies of the old weights would not fit."""
         pool = self._pool
-        dropped = [claim for claim in pool.tape.claims if claim.storage is None and claim.value.node is not None]
+        dropped = [
+            claim for claim in pool.tape.claims if claim.storage is None and claim.value.node is not None
+        ]
         room = pool.room - needed
-        if dropped and sum(claim.value.size for claim in dropped) <= room < sum(map(size_in_bytes, parameters_of(optimizer))):
+        if dropped and sum(claim.value.size for claim in dropped) <= room < sum(
+            map(size_in_bytes, parameters_of(optimizer))
+        ):
             with contextlib.suppress(BudgetError):
                 for claim in dropped:
                     self._replayer.restore(claim)

@@ -16,9 +16,29 @@ from snugfit.runtime.head.expression import OPERAND, TILE, Expression, Selection
 from snugfit.runtime.head.loss import TILED_LOSSES
 from snugfit.runtime.internals import OpOverload
 from snugfit.runtime.operators import Args, Kwargs, Operator, describe
-from snugfit.runtime.tensors import PLAIN_TYPES, Geometry, is_dense, map_items, meta_twin, tensors_in, unobserved
+from snugfit.runtime.tensors import (
+    PLAIN_TYPES,
+    Geometry,
+    is_dense,
+    map_items,
+    meta_twin,
+    tensors_in,
+    unobserved,
+)
 
-_ELEMENTWISE = {"add", "sub", "rsub", "mul", "div", "neg", "tanh", "clamp", "clamp_min", "clamp_max", "hardtanh"}
+_ELEMENTWISE = {
+    "add",
+    "sub",
+    "rsub",
+    "mul",
+    "div",
+    "neg",
+    "tanh",
+    "clamp",
+    "clamp_min",
+    "clamp_max",
+    "hardtanh",
+}
 # These hand out the bytes themselves, so they need real memory that stays.
 _NEED_MEMORY = {
     Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__,
@@ -120,14 +140,18 @@ def _step(operator: Operator, args: Args, kwargs: Kwargs) -> Deferred | None:
         return None
     with unobserved():
         twins = map_items(args, Tensor, meta_twin)
-        result = operator.func(*twins, **{name: kwargs[name] for name in kwargs.keys() - {"device", "pin_memory"}})
+        result = operator.func(
+            *twins, **{name: kwargs[name] for name in kwargs.keys() - {"device", "pin_memory"}}
+        )
     if not result.is_floating_point() or result.shape != source.shape:
         return None
     derived = source.expression.derive(selection, steps, result)
     return Deferred.on(derived, result, source.is_faithful and _is_tracked())
 
 
-def _steps_for(operator: Operator, args: Args, kwargs: Kwargs, source: Deferred, axis: int) -> tuple[Step, ...] | None:
+def _steps_for(
+    operator: Operator, args: Args, kwargs: Kwargs, source: Deferred, axis: int
+) -> tuple[Step, ...] | None:
     if operator.name in ("clone", "_to_copy"):
         if kwargs.get("device") not in (None, source.device) or kwargs.get("pin_memory"):
             return None
@@ -150,7 +174,9 @@ def _steps_for(operator: Operator, args: Args, kwargs: Kwargs, source: Deferred,
     return (Step(operator.func, places, kwargs, copy, operand, internals.version(operand)),)
 
 
-def _step_in_place(operator: Operator, args: Args, kwargs: Kwargs, source: Deferred, selection: Selection) -> Deferred | None:
+def _step_in_place(
+    operator: Operator, args: Args, kwargs: Kwargs, source: Deferred, selection: Selection
+) -> Deferred | None:
     """Scaling all of the logits in place adds a step, which every view of them then sees."""
     expression, recipe = source.expression, selection.recipe
     factors = recipe.projection.unchanged_factors()
@@ -161,7 +187,9 @@ def _step_in_place(operator: Operator, args: Args, kwargs: Kwargs, source: Defer
     overload = operator.func.name().partition(".")[2] or "default"
     func = getattr(getattr(torch.ops.aten, operator.family), overload)
     assert expression.recipe is not None
-    expression.recipe = replace(expression.recipe, steps=(*recipe.steps, Step(func, (TILE, *args[1:]), kwargs)))
+    expression.recipe = replace(
+        expression.recipe, steps=(*recipe.steps, Step(func, (TILE, *args[1:]), kwargs))
+    )
     return source
 
 

@@ -79,7 +79,9 @@ class Watch:
 
 
 class Expression:
-    def __init__(self, recipe: Recipe, width: int, class_stride: int, like: Tensor, device: torch.device) -> None:
+    def __init__(
+        self, recipe: Recipe, width: int, class_stride: int, like: Tensor, device: torch.device
+    ) -> None:
         self.recipe: Recipe | None = recipe  # with rows in the order of the storage; None once evaluated
         self.dense: Tensor | None = None
         self.head = recipe.projection.head
@@ -96,7 +98,9 @@ class Expression:
         if recipe is None or 0 in view.size:
             return None
         dims = list(zip(view.size, view.stride, strict=True))
-        axis = next((dim for dim, (size, stride) in enumerate(dims) if size > 1 and stride == class_stride), None)
+        axis = next(
+            (dim for dim, (size, stride) in enumerate(dims) if size > 1 and stride == class_stride), None
+        )
         count = 1 if axis is None else dims.pop(axis)[0]
         if math.prod(size for size, _ in dims) > 4 * recipe.rows.size:
             return None
@@ -109,7 +113,9 @@ class Expression:
             return None
         places = starts // (class_stride * width) * class_stride + starts % class_stride
         cut = () if count == width else (Step(torch.narrow, (TILE, 1, first, count), {}),)
-        return Selection(Recipe(recipe.projection, np.asarray(recipe.rows[places]), recipe.steps + cut), axis, count)
+        return Selection(
+            Recipe(recipe.projection, np.asarray(recipe.rows[places]), recipe.steps + cut), axis, count
+        )
 
     def derive(self, selection: Selection, steps: tuple[Step, ...], result: Tensor) -> "Expression":
         """The expression for an operator's result, which is laid out as the meta tensor `result` is."""
@@ -118,7 +124,9 @@ class Expression:
         class_stride = strides.pop(selection.axis)
         storage_order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
         recipe = selection.recipe
-        recipe = replace(recipe, rows=recipe.rows.transpose(storage_order).ravel(), steps=recipe.steps + steps)
+        recipe = replace(
+            recipe, rows=recipe.rows.transpose(storage_order).ravel(), steps=recipe.steps + steps
+        )
         derived = Expression(recipe, selection.width, class_stride, result, self.device)
         derived.watch = self.watch
         return derived

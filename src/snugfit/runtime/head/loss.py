@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from snugfit.runtime.head.mode import HeadMode
 
 
-def _cross_entropy(logits: "Deferred", target: Any, label_smoothing: float = 0.0, **options: Any) -> Tensor | None:
+def _cross_entropy(
+    logits: "Deferred", target: Any, label_smoothing: float = 0.0, **options: Any
+) -> Tensor | None:
     if not 0 <= label_smoothing <= 1:
         return None
     return _tiled(logits, target, functional.cross_entropy, {"label_smoothing": label_smoothing}, **options)
@@ -130,7 +132,9 @@ class _TiledLoss(torch.autograd.Function):
             loss = losses.new_zeros(target.shape)
             loss.view(-1).index_copy_(0, job.tiles.places, losses)
             return loss.to(job.dtype)
-        return (losses.sum() / job.tiles.total_weight if job.reduction == "mean" else losses.sum()).to(job.dtype)
+        return (losses.sum() / job.tiles.total_weight if job.reduction == "mean" else losses.sum()).to(
+            job.dtype
+        )
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -145,7 +149,9 @@ class _TiledLoss(torch.autograd.Function):
             scales_afterwards = job.scales_afterwards(inputs[0])
             if not scales_afterwards:
                 is_per_row = job.reduction == "none"
-                scale = scale * (upstream.reshape(-1).index_select(0, job.tiles.places) if is_per_row else upstream)
+                scale = scale * (
+                    upstream.reshape(-1).index_select(0, job.tiles.places) if is_per_row else upstream
+                )
             if gradients is None:
                 with job.head.unrecorded():
                     _, gradients = job.tiles.run(inputs, ctx.needs_input_grad[3:], scale)

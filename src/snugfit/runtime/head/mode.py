@@ -57,17 +57,26 @@ class HeadMode(TorchFunctionMode):
         parameters = {parameter for parameter in parameters if not torch.nn.parameter.is_lazy(parameter)}
         self._shape_counts = Counter(tuple(sorted(p.shape)) for p in parameters if p.dim() == 2)
         self._above_state = self.pool.limit - weights_and_state
-        self._above_gradients = self._above_state - sum(size_in_bytes(p) for p in parameters if p.requires_grad)
+        self._above_gradients = self._above_state - sum(
+            size_in_bytes(p) for p in parameters if p.requires_grad
+        )
         self.forced_at = None
 
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func is functional.linear:
             named = dict(zip(("input", "weight", "bias"), args, strict=False), **kwargs)
             factors = [named.get("input"), named.get("weight"), named.get("bias")]
             if self._is_head(factors, class_dim=0):
                 return self._defer(*factors)
-        elif func in _MATRIX_PRODUCTS and len(args) == 2 and not kwargs and self._is_head([*args, None], class_dim=1):
+        elif (
+            func in _MATRIX_PRODUCTS
+            and len(args) == 2
+            and not kwargs
+            and self._is_head([*args, None], class_dim=1)
+        ):
             return self._defer(args[0], args[1].t(), None)
         return func(*args, **kwargs)
 
@@ -121,7 +130,8 @@ class HeadMode(TorchFunctionMode):
         droppable = sum(
             claim.value.size
             for claim in self.pool.tape.claims
-            if claim.block == ledger.block and (claim.storage is None or not internals.tensors_on(claim.storage))
+            if claim.block == ledger.block
+            and (claim.storage is None or not internals.tensors_on(claim.storage))
         )
         return held, droppable
 
@@ -134,7 +144,9 @@ class HeadMode(TorchFunctionMode):
         for factor in factors:
             self.pool.ledger.enter(factor.untyped_storage(), Kind.INPUTS)
         recipe = Recipe(projection, np.arange(projection.row_count))
-        logits: Tensor = _Project.apply(Expression(recipe, like.shape[-1], 1, like, hidden.device), [like], *factors)
+        logits: Tensor = _Project.apply(
+            Expression(recipe, like.shape[-1], 1, like, hidden.device), [like], *factors
+        )
         return logits
 
     def tile_height(self, classes: int, copies: int) -> int:
@@ -178,7 +190,9 @@ class _Project(torch.autograd.Function):
     def forward(ctx: Any, expression: Expression, like: list[Tensor], *factors: Tensor) -> Tensor:
         hidden, weight = factors[:2]
         # As in PyTorch's own linear, a factor is saved only if the other one needs its gradient.
-        ctx.save_for_backward(hidden if weight.requires_grad else None, weight if hidden.requires_grad else None)
+        ctx.save_for_backward(
+            hidden if weight.requires_grad else None, weight if hidden.requires_grad else None
+        )
         ctx.set_materialize_grads(False)
         return Deferred.on(expression, like[0], is_faithful=True)
 

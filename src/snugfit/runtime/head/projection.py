@@ -41,7 +41,9 @@ class Projection:
 
     def unchanged_factors(self) -> list[Tensor] | None:
         """Hidden state, weight and any bias with their autograd history, unless one has been written."""
-        if self._originals and all(internals.version(factor) == version for factor, version in self._originals):
+        if self._originals and all(
+            internals.version(factor) == version for factor, version in self._originals
+        ):
             return [factor for factor, _ in self._originals]
         return None
 
@@ -75,7 +77,9 @@ class Projection:
         """No write is seen between blocks, so take copies now, or failing that, notice a change later."""
         for index in sorted(self._shared, reverse=True):
             if index in self._shared and index not in self._fingerprints and not self._preserve(index, 0):
-                self._fingerprints[index] = self.head.leaves.fingerprint(self._factors[index].untyped_storage())
+                self._fingerprints[index] = self.head.leaves.fingerprint(
+                    self._factors[index].untyped_storage()
+                )
 
     def _preserve(self, index: int, headroom: int) -> bool:
         """Keep the factor or the logits, whichever is smaller."""

@@ -31,7 +31,13 @@ class Tiles:
     """One loss over the rows whose labels count. Inputs are hidden state, weight, any bias, then operands."""
 
     def __init__(
-        self, head: "HeadMode", recipe: Recipe, target: Tensor, ignore_index: int, row_loss: RowLoss, has_bias: bool
+        self,
+        head: "HeadMode",
+        recipe: Recipe,
+        target: Tensor,
+        ignore_index: int,
+        row_loss: RowLoss,
+        has_bias: bool,
     ) -> None:
         self.row_loss = row_loss
         self._factor_count = 2 + has_bias
@@ -46,9 +52,16 @@ class Tiles:
         self._height = head.tile_height(self._classes, self._copies)
         weight = row_loss.weight
         self.total_weight = (
-            torch.full((), len(self.places), dtype=torch.float64 if target.is_cpu else torch.float32, device=target.device)
+            torch.full(
+                (),
+                len(self.places),
+                dtype=torch.float64 if target.is_cpu else torch.float32,
+                device=target.device,
+            )
             if weight is None
-            else weight.to(torch.promote_types(weight.dtype, torch.float32)).index_select(0, self._labels).sum()
+            else weight.to(torch.promote_types(weight.dtype, torch.float32))
+            .index_select(0, self._labels)
+            .sum()
         )
 
     def _is_plain_cross_entropy(self) -> bool:
@@ -63,7 +76,9 @@ class Tiles:
         size = max(4, inputs[0].element_size())
         gradients = sum(tensor.numel() for tensor, want in zip(inputs, wanted, strict=True) if want)
         repacked = inputs[1].numel() if inputs[0].element_size() < 4 else 0
-        return size * (gradients + repacked + (1 + self._copies) * min(self._height, len(self._rows)) * self._classes)
+        return size * (
+            gradients + repacked + (1 + self._copies) * min(self._height, len(self._rows)) * self._classes
+        )
 
     def run(
         self, inputs: Sequence[Tensor], wanted: Sequence[bool], scale: Tensor | None
@@ -74,7 +89,8 @@ class Tiles:
         count = len(self._rows)
         losses = hidden.new_empty(count, dtype=wide)
         gradients = [
-            torch.zeros_like(tensor, dtype=wide) if want else None for tensor, want in zip(inputs, wanted, strict=True)
+            torch.zeros_like(tensor, dtype=wide) if want else None
+            for tensor, want in zip(inputs, wanted, strict=True)
         ]
         buffer = hidden.new_empty(min(self._height, count), self._classes)
         for start in range(0, count, self._height):
@@ -86,13 +102,17 @@ class Tiles:
             if self._is_plain:
                 losses[part], slope = self._cross_entropy(logits.to(wide), labels, row_scale)
             else:
-                losses[part], slope = self._any_loss(logits, labels, row_scale, gradients[self._factor_count :])
+                losses[part], slope = self._any_loss(
+                    logits, labels, row_scale, gradients[self._factor_count :]
+                )
             if slope is not None:
                 _add_gradients(gradients[: self._factor_count], slope, rows, tile_hidden, weight)
             del slope
         return losses, gradients
 
-    def _cross_entropy(self, logits: Tensor, labels: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def _cross_entropy(
+        self, logits: Tensor, labels: Tensor, scale: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         """The fast case, which turns the tile into its own gradient."""
         torch.log_softmax(logits, 1, out=logits)
         losses = functional.nll_loss(logits, labels, reduction="none", ignore_index=-(2**62))
@@ -124,7 +144,9 @@ class Tiles:
         return losses.detach(), slope
 
 
-def _add_gradients(totals: list[Tensor | None], slope: Tensor, rows: Tensor, hidden: Tensor, weight: Tensor) -> None:
+def _add_gradients(
+    totals: list[Tensor | None], slope: Tensor, rows: Tensor, hidden: Tensor, weight: Tensor
+) -> None:
     """Add one tile's share. Totals are at least single precision, since they sum many tiles."""
     of_hidden, of_weight, *of_bias = totals
     if of_hidden is not None:

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from snugfit.runtime import devices
 from snugfit.runtime.operators import Args, Kwargs, Operator
+from snugfit.runtime.sizing.call import Call
+from snugfit.runtime.sizing.unknown_shapes import UNKNOWN_SHAPES, sparse_bound
+from snugfit.runtime.sizing.workspace import workspace_bound
 from snugfit.runtime.tensors import is_dense, map_items, meta_twin, size_in_bytes, tensors_in, unobserved
-from snugfit.runtime.workspace import UNKNOWN_SHAPES, Call, padded_shape, workspace_bound
 
 _MOST_SIGNATURES = 50_000
 # Python numbers become small tensors inside kernels.
@@ -39,7 +41,9 @@ def scan(items: Any, signature: list[Any], tensors: list[Tensor], keep_numbers: 
         if isinstance(item, Tensor):
             tensors.append(item)
             if is_dense(item):
-                signature.append((item.shape, item.stride(), item.dtype, item.is_cpu, item.is_conj(), item.is_neg()))
+                signature.append(
+                    (item.shape, item.stride(), item.dtype, item.is_cpu, item.is_conj(), item.is_neg())
+                )
             else:
                 signature.append((item.layout, item.is_nested or item.shape, item.dtype, size_in_bytes(item)))
         elif kind is list or kind is tuple:
@@ -48,7 +52,9 @@ def scan(items: Any, signature: list[Any], tensors: list[Tensor], keep_numbers: 
         elif kind is int or kind is float or kind is complex:
             # A learning rate that changes at every step must not fill the cache.
             signature.append((kind, item) if keep_numbers else kind)
-        elif kind is bool or kind is str or isinstance(item, torch.dtype | torch.device | torch.memory_format):
+        elif (
+            kind is bool or kind is str or isinstance(item, torch.dtype | torch.device | torch.memory_format)
+        ):
             signature.append(item)
         else:
             signature.append(item.nbytes() if kind is torch.UntypedStorage else kind)
@@ -80,14 +86,18 @@ class Footprints:
                 self._known[key] = footprint
         return footprint, inputs
 
-    def _predict(self, operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> tuple[Footprint, bool]:
+    def _predict(
+        self, operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
+    ) -> tuple[Footprint, bool]:
         call = Call(operator, args, kwargs, inputs, [], self.device)
         rule = UNKNOWN_SHAPES.get(operator.family)
         sizes = rule(call) if rule else None
         depends_on_values = sizes is not None
         outputs, workspace = sizes or self._from_meta_run(call)
         workspace += _SCALARS + (_RANDOM_STATES if operator.is_random else 0)
-        cost = devices.rough_seconds(_flops(call), call.input_bytes + max(outputs, call.output_bytes), self.device)
+        cost = devices.rough_seconds(
+            _flops(call), call.input_bytes + max(outputs, call.output_bytes), self.device
+        )
         if not self._runs_here(call):
             outputs = workspace = 0
         return Footprint(outputs, workspace, cost, is_measured=depends_on_values), depends_on_values
@@ -97,11 +107,13 @@ class Footprints:
         if target is not None:
             return bool(target.type == self.device.type)
         here = (self.device.type, "meta")  # meta: an optimizer's rehearsal
-        return any(t.device.type in here for t in call.inputs) or (not call.inputs and self.device.type == "cpu")
+        return any(t.device.type in here for t in call.inputs) or (
+            not call.inputs and self.device.type == "cpu"
+        )
 
     def _from_meta_run(self, call: Call) -> tuple[int, int]:
         if not all(map(is_dense, call.inputs)):
-            return _sparse_bound(call)
+            return sparse_bound(call)
         try:
             fresh = _meta_run(call)
         except Exception:
@@ -127,35 +139,6 @@ def _meta_run(call: Call) -> list[int]:
     call.outputs = tensors_in(result)
     storages = {t.untyped_storage() for t in call.outputs}
     return [s.nbytes() for s in storages if s.nbytes() > given.get(s, -1)]
-
-
-def _sparse_bound(call: Call) -> tuple[int, int]:
-    """Sparse and nested kernels have no usable meta run, so bound them by what they are given."""
-    sparse = [t for t in call.inputs if not is_dense(t)]
-    stored = sum(map(size_in_bytes, sparse))
-    dense = call.input_bytes - stored
-    name = call.operator.family
-    if name in ("_nnz", "sparse_dim", "dense_dim", "is_coalesced", "_coalesced", "_dimI", "_dimV"):
-        return 0, 0
-    if name in ("_to_dense", "to_padded_tensor"):
-        return 2 * _dense_size(sparse[0]), 2 * stored
-    if name in ("mm", "addmm", "_sparse_addmm", "bmm"):
-        left, right = call.inputs[-2:]
-        return math.prod(left.shape[:-1]) * right.shape[-1] * right.element_size(), 3 * stored + dense
-    if name in _UNKNOWN_RESULT_BUT_KNOWN_WORKSPACE:
-        return stored, workspace_bound(call)
-    if name == "sparse_mask" or (call.operator.writes and is_dense(call.inputs[0])):
-        return (0 if call.operator.writes else stored), 3 * stored
-    return stored + dense, 3 * stored + (0 if name == "add" else dense)
-
-
-_UNKNOWN_RESULT_BUT_KNOWN_WORKSPACE = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
-
-
-def _dense_size(tensor: Tensor) -> int:
-    if not tensor.is_nested:
-        return tensor.numel() * tensor.element_size()
-    return math.prod(padded_shape(tensor)) * tensor.element_size()
 
 
 def _flops(call: Call) -> int:

@@ -1,0 +1,1 @@
+"""How much memory an operator will take, known before it runs."""

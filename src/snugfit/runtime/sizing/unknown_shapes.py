@@ -1,0 +1,112 @@
+"""Bounds, as (outputs, workspace), for calls that a meta run cannot size."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from snugfit.runtime.sizing.call import INDEX, Call, compact_copies, padded_shape
+from snugfit.runtime.sizing.workspace import workspace_bound
+from snugfit.runtime.tensors import is_dense, size_in_bytes, tensors_in
+
+
+def sparse_bound(call: Call) -> tuple[int, int]:
+    """Sparse and nested kernels have no usable meta run, so bound them by what they are given."""
+    sparse = [t for t in call.inputs if not is_dense(t)]
+    stored = sum(map(size_in_bytes, sparse))
+    dense = call.input_bytes - stored
+    name = call.operator.family
+    if name in ("_nnz", "sparse_dim", "dense_dim", "is_coalesced", "_coalesced", "_dimI", "_dimV"):
+        return 0, 0
+    if name in ("_to_dense", "to_padded_tensor"):
+        return 2 * _dense_size(sparse[0]), 2 * stored
+    if name in ("mm", "addmm", "_sparse_addmm", "bmm"):
+        left, right = call.inputs[-2:]
+        return math.prod(left.shape[:-1]) * right.shape[-1] * right.element_size(), 3 * stored + dense
+    if name in ("_transformer_encoder_layer_fwd", "_native_multi_head_attention"):
+        return stored, workspace_bound(call)
+    if name == "sparse_mask" or (call.operator.writes and is_dense(call.inputs[0])):
+        return (0 if call.operator.writes else stored), 3 * stored
+    return stored + dense, 3 * stored + (0 if name == "add" else dense)
+
+
+def _dense_size(tensor: Tensor) -> int:
+    if not tensor.is_nested:
+        return tensor.numel() * tensor.element_size()
+    return math.prod(padded_shape(tensor)) * tensor.element_size()
+
+
+def _count(mask: Tensor) -> int:
+    return int(torch.count_nonzero(mask))
+
+
+def _nonzero(call: Call) -> tuple[int, int]:
+    return INDEX * call.args[0].dim() * _count(call.args[0]), 0
+
+
+def _masked_index(call: Call) -> tuple[int, int] | None:
+    source, indices = call.args
+    if all(t.dtype not in (torch.bool, torch.uint8) for t in tensors_in(indices)):
+        return None
+    expanded: list[Tensor | None] = []
+    for index in indices:
+        if index is None:
+            expanded.append(None)
+        elif index.dtype in (torch.bool, torch.uint8):
+            expanded += [torch.empty(_count(index), dtype=torch.long, device="meta")] * index.dim()
+        else:
+            expanded.append(index.to("meta"))
+    result = call.operator.func(source.to("meta"), expanded)
+    return size_in_bytes(result), 3 * sum(map(size_in_bytes, tensors_in(expanded)))
+
+
+def _masked_select(call: Call) -> tuple[int, int]:
+    count = math.prod(torch.broadcast_shapes(call.args[0].shape, call.args[1].shape))
+    return count * call.args[0].element_size(), 3 * INDEX * count
+
+
+def _repeat_interleave(call: Call) -> tuple[int, int]:
+    return INDEX * int(call.args[0].sum()), 4 * INDEX * call.args[0].numel()
+
+
+def _bincount(call: Call) -> tuple[int, int]:
+    values = call.args[0]
+    return INDEX * max(
+        int(values.max()) + 1 if values.numel() else 0, call["minlength"] or 0
+    ), 2 * call.input_bytes
+
+
+def _unique(call: Call) -> tuple[int, int]:
+    return 3 * INDEX * call.args[0].numel(), 6 * INDEX * call.args[0].numel()
+
+
+def _ctc_loss(call: Call) -> tuple[int, int]:
+    steps, batch = call.args[0].shape[:2]
+    longest = int(max(call.args[3], default=0))
+    return call.args[0].element_size() * batch * (steps * (2 * longest + 1) + 1), call.input_bytes
+
+
+def _lstm(call: Call) -> tuple[int, int]:
+    """oneDNN returns its gates and states for backward, which the meta kernel leaves out."""
+    source, state, hidden = call["input"], call["hx_"], call["hidden_size"]
+    rows = source.numel() // source.shape[-1] + state.numel() // hidden
+    results = 4 * (rows * hidden + 4 * state.numel())
+    states = 4 * rows * (5 * (hidden + 16) + 6 * (max(hidden, source.shape[-1]) + 16)) + 8 * 4096
+    gates = 4 * rows * (4 * hidden + 32)
+    weights = sum(4 * (weight.shape[0] + 32) * (weight.shape[1] + 32) for weight in call.inputs[1:3])
+    scratch = gates + weights + compact_copies(call) + 2**15
+    return (results + states + gates, scratch) if torch.is_grad_enabled() else (results, scratch + states)
+
+
+# A rule returns None where the call is an ordinary one after all.
+UNKNOWN_SHAPES: dict[str, Callable[[Call], tuple[int, int] | None]] = {
+    "_ctc_loss": _ctc_loss,
+    "bincount": _bincount,
+    "index": _masked_index,
+    "masked_select": _masked_select,
+    "mkldnn_rnn_layer": _lstm,
+    "nonzero": _nonzero,
+    "repeat_interleave": _repeat_interleave,
+    **dict.fromkeys(("_unique", "_unique2", "unique_consecutive", "unique_dim"), _unique),
+}

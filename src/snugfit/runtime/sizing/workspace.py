@@ -1,0 +1,224 @@
+"""Bounds on the memory that kernels use inside, which no mode can see.
+
+The CPU allocator has no counter, and the profiler cannot be nested inside the user's, so these are rules.
+The operator sweep in the tests checks them against the profiler. On an accelerator they serve for the
+first call only, after which the allocator's counters take over.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from snugfit.runtime.sizing.call import INDEX, Call, compact_copies, padded_shape, wide
+from snugfit.runtime.sizing.convolution import convolution
+from snugfit.runtime.tensors import is_dense, size_in_bytes
+
+Rule = Callable[[Call], int]
+
+
+def workspace_bound(call: Call) -> int:
+    operator = call.operator
+    rule = _RULES.get(operator.family)
+    if rule is None and operator.name.startswith("_foreach_"):
+        rule = _per_tensor
+    if rule is None and operator.is_pointwise:
+        rule = _casts
+    lazy_signs = sum(size_in_bytes(t) for t in call.inputs if t.is_conj() or t.is_neg())
+    return (rule or _generous)(call) + lazy_signs
+
+
+def _generous(call: Call) -> int:
+    return 2 * sum(map(wide, (*call.inputs, *call.outputs)))
+
+
+def _very_generous(call: Call) -> int:
+    return 4 * _generous(call) + 65536
+
+
+def _none(call: Call) -> int:
+    return 0
+
+
+def _casts(call: Call) -> int:
+    """On the CPU, an elementwise kernel first copies each operand that is not of the common type."""
+    tensors = [t for t in (*call.inputs, *call.outputs) if t.dim() > 0]
+    if call.operator.family in ("where", "masked_fill"):
+        tensors = [t for t in tensors if t.dtype is not torch.bool]
+    has_float = any(
+        isinstance(arg, float) or getattr(arg, "dtype", torch.int8).is_floating_point for arg in call.args
+    )
+    dtypes = [t.dtype for t in tensors]
+    if has_float and not any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes):
+        dtypes.append(torch.float64)
+    common = functools.reduce(torch.promote_types, dtypes, torch.bool)
+    if not call.operator.writes:  # a fresh output needs no copy, even a comparison's
+        tensors = [t for t in tensors if not t.is_meta or any(t is given for given in call.inputs)]
+    return sum(t.numel() * common.itemsize for t in tensors if t.dtype != common)
+
+
+def _per_tensor(call: Call) -> int:
+    largest = max(map(wide, call.inputs), default=0)
+    is_mixed = len({t.dtype for t in call.inputs if t.dim() > 0}) > 1
+    return (
+        2 * largest if is_mixed or (call.is_half and "norm" in call.operator.name) else 64 * len(call.inputs)
+    )
+
+
+def _elementwise_with_temporaries(call: Call) -> int:
+    return _casts(call) + 3 * max(map(wide, (*call.inputs, *call.outputs)))
+
+
+def _conversions(call: Call) -> int:
+    """`cat` and its kin convert their inputs to the type of the result."""
+    return sum(
+        t.numel() * out.element_size() for out in call.outputs for t in call.inputs if t.dtype != out.dtype
+    )
+
+
+def _copy(call: Call) -> int:
+    # A transposing copy goes through a block of up to 120 x 120 elements.
+    source = call.inputs[-1]
+    is_transposing = source.dim() == 2 and source.stride(0) == 1 and source.numel() >= 3600
+    return 120 * 120 * source.element_size() if is_transposing else 0
+
+
+def _reduction(call: Call) -> int:
+    source, result = call.inputs[0], call.outputs[0]
+    partial_results = (2 + torch.get_num_threads()) * wide(result)
+    is_converted = call["dtype"] not in (None, source.dtype) or (
+        call.operator.family in ("sum", "mean", "prod", "cumsum", "nansum") and source.dtype != result.dtype
+    )
+    in_single_precision = call.is_half and call.operator.family == "mean"
+    return (
+        (source.numel() * max(4, result.element_size()) if is_converted else 0)
+        + (wide(source) if in_single_precision else 0)
+        + (partial_results if call.is_half or result.numel() == 1 else 0)
+    )
+
+
+def _softmax(call: Call) -> int:
+    return compact_copies(call) + _conversions(call) + (2 * wide(call.outputs[0]) if call.is_half else 0)
+
+
+def _safe_softmax(call: Call) -> int:
+    return _softmax(call) + 2 * call.inputs[0].numel()
+
+
+def _is_blas_ready(matrix: Tensor) -> bool:
+    if matrix.dim() < 2:
+        return matrix.is_contiguous()
+    (rows, columns), (row_stride, column_stride) = matrix.shape[-2:], matrix.stride()[-2:]
+    return (column_stride == 1 and row_stride >= columns) or (row_stride == 1 and column_stride >= rows)
+
+
+def _matrix_product(call: Call) -> int:
+    factors = call.inputs[:2] if "add" not in call.operator.name else call.inputs[1:3]
+    copies = sum(size_in_bytes(t) for t in factors if not _is_blas_ready(t))
+    if call.operator.writes and not _is_blas_ready(call.outputs[0]):
+        copies += call.output_bytes
+    if call.is_half:  # oneDNN sums in single precision, or repacks a panel of each factor per thread
+        panels = min(sum(map(wide, factors)), 2**8 * factors[0].shape[-1]) + 2**14
+        copies += wide(call.outputs[0]) + panels * torch.get_num_threads()
+    return copies
+
+
+def _layer_norm(call: Call) -> int:
+    width = math.prod(call["normalized_shape"])
+    return compact_copies(call) + 16 * width * (1 + torch.get_num_threads())
+
+
+def _channel_norm(call: Call) -> int:
+    source = call["input"]
+    per_channel = 32 * source.shape[1] * (source.shape[0] + torch.get_num_threads())
+    is_backward = call.is_backward
+    return compact_copies(call) + per_channel + (wide(source) if is_backward or call.is_half else 0)
+
+
+def _flash_attention(call: Call) -> int:
+    query, key = call["query"], call["key"]
+    rows, columns = min(256, query.shape[-2]), min(512, key.shape[-2])
+    per_thread = 4 * (3 * rows * columns + 4 * (rows + columns) * query.shape[-1] + 8 * rows)
+    bound = per_thread * torch.get_num_threads() * max(1, query.element_size() // 4)
+    if call.is_backward and not call["grad_out"].transpose(1, 2).is_contiguous():
+        bound += size_in_bytes(call["grad_out"])
+    mask = call["attn_mask"]
+    bound += 0 if mask is None or mask.is_contiguous() else size_in_bytes(mask)
+    return bound + (2 * wide(key) + wide(query) if call.is_half else 0)
+
+
+def _fused_transformer(call: Call) -> int:
+    batch, length, width = padded_shape(call.inputs[0])
+    heads = call["num_heads"] or call["num_head"]
+    widest = max(t.shape[0] for t in call.inputs[1:] if is_dense(t) and t.dim() == 2)
+    return int(4 * batch * length * (3 * heads * length + 8 * width + 2 * widest))
+
+
+def _lstm_backward(call: Call) -> int:
+    gates = 4 * (call["output"].numel() // call["hidden_size"]) * (4 * call["hidden_size"] + 32)
+    weights = sum(4 * (weight.shape[0] + 32) * (weight.shape[1] + 32) for weight in call.inputs[1:3])
+    return gates + 2 * weights + 8 * wide(call["hx_"]) + compact_copies(call) + 2**15
+
+
+def _index_copies(call: Call) -> int:
+    indices = [t for t in call.inputs[1:] if not t.is_floating_point()]
+    count = max((t.numel() for t in indices), default=0)
+    return sum(2 * INDEX * max(count, t.numel()) * (t.dim() if t.dtype is torch.bool else 1) for t in indices)
+
+
+def _scatter(call: Call) -> int:
+    source = call.inputs[-1]
+    sorting = (
+        4 * _index_copies(call) // max(1, call.inputs[1].shape[-1] if 0 in call.inputs[1].stride() else 10**9)
+    )
+    return (
+        sorting
+        + 2 * INDEX * max(call.inputs[0].shape, default=1)
+        + (wide(call.inputs[0]) + wide(source) if call.is_half else 0)
+    )
+
+
+def _gather(call: Call) -> int:
+    return _index_copies(call) + compact_copies(call)
+
+
+def _embedding_backward(call: Call) -> int:
+    return _gather(call) + (INDEX * call["num_weights"] if call["scale_grad_by_freq"] else 0)
+
+
+def _bernoulli(call: Call) -> int:
+    return 4 * call.inputs[0].numel() + call.input_bytes - size_in_bytes(call.inputs[0])
+
+
+_RULES: dict[str, Rule] = {}
+for _rule, _names in (
+    (_none, "empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros ones ones_like "
+            "new_ones full full_like new_full scalar_tensor arange fill zero _local_scalar_dense equal flip repeat "
+            "slice_backward select_backward constant_pad_nd resize set record_stream gather _fused_adam "
+            "_fused_adamw _fused_sgd _fused_adagrad _sparse_coo_tensor_with_dims_and_tensors"),
+    (_copy, "copy clone _to_copy"),
+    (_casts, "masked_fill where floor_divide threshold_backward leaky_relu_backward hardtanh_backward "
+             "softplus_backward elu_backward hardswish hardswish_backward hardsigmoid_backward mish_backward "
+             "_prelu_kernel _prelu_kernel_backward glu native_dropout_backward"),
+    (_conversions, "cat stack"),
+    (_reduction, "sum mean amax amin max min argmax argmin any all prod linalg_vector_norm var std var_mean cumsum"),
+    (_softmax, "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data"),
+    (_safe_softmax, "_safe_softmax"),
+    (_matrix_product, "mm addmm bmm baddbmm mv addmv dot"),
+    (_layer_norm, "native_layer_norm native_layer_norm_backward"),
+    (_channel_norm, "native_batch_norm native_batch_norm_backward native_group_norm native_group_norm_backward"),
+    (convolution, "convolution convolution_backward"),
+    (compact_copies, "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward tril triu "
+                      "max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward gelu "
+                      "gelu_backward"),
+    (_flash_attention, "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward"),
+    (_fused_transformer, "_transformer_encoder_layer_fwd _native_multi_head_attention"),
+    (_gather, "embedding index_select index index_put _index_put_impl index_add"),
+    (_scatter, "scatter scatter_add"),
+    (_embedding_backward, "embedding_dense_backward"),
+    (_bernoulli, "bernoulli"),
+    (_lstm_backward, "mkldnn_rnn_layer_backward"),
+):  # fmt: skip
+    _RULES.update(dict.fromkeys(_names.split(), _rule))

@@ -39,7 +39,7 @@ class Outcome:
 
     @property
     def dropped(self):
-        return sum(self.budget.report().dropped_by_module.values())
+        return sum(self.budget.report(worst=True).dropped_by_module.values())
 
 
 def train(model, step, limit=None, *, steps=3, make_optimizer=adamw, exact=True):
@@ -94,5 +94,7 @@ def backward_of(loss_of):
     return step
 
 
-def relative_error(ours, plain):
-    return float((ours.double() - plain.double()).norm() / plain.double().norm())
+def drop_everything(budget):
+    """Drop each saved tensor that can be dropped, as the tightest limit would."""
+    pool = budget._engine._pool
+    pool.try_to_make_room(pool.limit)

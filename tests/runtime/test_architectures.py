@@ -186,7 +186,7 @@ def test_with_room_to_spare_nothing_is_replayed(architecture):
 
 def test_the_models_own_checkpointing_works_inside_a_block():
     model, loss = build(llama)
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     plain = train(model, backward_of(loss))
     ours = train(model, backward_of(loss), int(1.3 * plain.peak), exact=False)
     assert_identical(ours, plain)

@@ -92,7 +92,7 @@ class Interceptor(TorchDispatchMode):
 
         counters = None if footprint.is_measured else devices.allocator_counters(ledger.device)
         counted = ledger.total
-        result = self._call(operator, args, kwargs, inputs, node)
+        result = self._call(operator, args, kwargs, inputs, footprint, node)
         self._enter_results(result, written, targets, node, kind)
         if not footprint.is_measured:
             self._learn(footprint, ledger.total - counted, counters)
@@ -104,14 +104,20 @@ class Interceptor(TorchDispatchMode):
         return result
 
     def _call(
-        self, operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor], node: Node | None
+        self,
+        operator: Operator,
+        args: Args,
+        kwargs: Kwargs,
+        inputs: list[Tensor],
+        footprint: Footprint,
+        node: Node | None,
     ) -> Any:
         if node is not None and operator.is_random:
             generator = randomness.generator_for(operator, args, kwargs, _device_of(inputs, kwargs))
             assert generator is not None
             result, node.random_state = randomness.draw(operator, args, kwargs, generator)
             return result
-        if inputs and inputs[0].is_complex():
+        if footprint.has_lazy_signs:
             with internals.honouring_lazy_signs():
                 return operator.func(*args, **kwargs)
         return operator.func(*args, **kwargs)
@@ -167,10 +173,8 @@ class Interceptor(TorchDispatchMode):
 
         args, kwargs = operator.for_replay(args, kwargs)
         overwritten = list(dict.fromkeys(map(value_of, operator.written(args, kwargs))))
-        if any(value.node is None for value in overwritten) or (
-            overwritten and footprint.outputs > 0 and "out" in kwargs
-        ):
-            return None  # it would need the old bytes of a leaf, or resizes its output
+        if any(value.node is None for value in overwritten):
+            return None  # it would need the old bytes of a leaf
         args, kwargs = map_items((args, kwargs), Tensor, operand)
         switches = [read() for read, _ in internals.KERNEL_SWITCHES]
         position = self._tape.length

@@ -90,7 +90,7 @@ def ownership(tensor: Tensor) -> tuple[int, ...]:
 
 
 def version(tensor: Tensor) -> int:
-    return tensor._version
+    return -1 if tensor.is_inference() else tensor._version
 
 
 def is_view(tensor: Tensor) -> bool:

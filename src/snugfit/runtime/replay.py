@@ -165,7 +165,8 @@ def _call(node: Node, args: Any, kwargs: Any) -> Any:
             write(recorded)
         if node.random_state is not None:
             return randomness.redraw(node.operator, args, kwargs, node.random_state)
-        return node.operator.func(*args, **kwargs)
+        with internals.honouring_lazy_signs():
+            return node.operator.func(*args, **kwargs)
     finally:
         for write, present, _ in changed:
             write(present)

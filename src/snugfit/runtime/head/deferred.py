@@ -34,6 +34,7 @@ _ELEMENTWISE = {
     "div",
     "neg",
     "tanh",
+    "sigmoid",
     "clamp",
     "clamp_min",
     "clamp_max",

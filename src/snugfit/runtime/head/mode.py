@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Module, functional
+from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from snugfit.runtime import internals
 from snugfit.runtime.handles import Handles
 from snugfit.runtime.head.deferred import Deferred, note_saved
 from snugfit.runtime.head.expression import Expression, Recipe
+from snugfit.runtime.head.products import PRODUCTS
 from snugfit.runtime.head.projection import Projection
 from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.leaves import Leaves
@@ -24,7 +25,6 @@ from snugfit.runtime.ledger import Kind
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.tensors import PLAIN_TYPES, is_dense, size_in_bytes, unobserved
 
-_MATRIX_PRODUCTS = {torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__}
 _FEWEST_CLASSES = 512
 _FEWEST_ROWS = 16
 # A shape that a model has more often than this belongs to its layers, not to its embeddings and head.
@@ -66,18 +66,11 @@ class HeadMode(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is functional.linear:
-            named = dict(zip(("input", "weight", "bias"), args, strict=False), **kwargs)
-            factors = [named.get("input"), named.get("weight"), named.get("bias")]
-            if self._is_head(factors, class_dim=0):
-                return self._defer(*factors)
-        elif (
-            func in _MATRIX_PRODUCTS
-            and len(args) == 2
-            and not kwargs
-            and self._is_head([*args, None], class_dim=1)
-        ):
-            return self._defer(args[0], args[1].t(), None)
+        product = PRODUCTS.get(func)
+        if product is not None and (found := product(*args, **kwargs)) is not None:
+            hidden, weight, bias, class_dim = found
+            if self._is_head([hidden, weight, bias], class_dim):
+                return self._defer(hidden, weight.t() if class_dim else weight, bias)
         return func(*args, **kwargs)
 
     def owns_saved_tensors(self) -> bool:
@@ -101,7 +94,8 @@ class HeadMode(TorchFunctionMode):
             and all(t.device == self.pool.ledger.device for t in given)
             and len({_dtype_after_autocast(t) for t in given}) == 1
         )
-        if not (is_valid and internals.outside_custom_forward() and self.owns_saved_tensors()):
+        may_defer = internals.outside_custom_forward() or torch.is_inference_mode_enabled()
+        if not (is_valid and may_defer and self.owns_saved_tensors()):
             return False
         return self._is_too_large(hidden.numel() // width, weight, any(t.requires_grad for t in given))
 

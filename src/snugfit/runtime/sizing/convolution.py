@@ -11,29 +11,29 @@ from snugfit.runtime.tensors import size_in_bytes
 
 _BLOCK = 16  # oneDNN pads channels to a multiple of at most this
 _OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+_ONEDNN = ("Mkldnn", "???")  # its transposed kernel has no name in Python
 
 
 def convolution(call: Call) -> int:
     source, weight = call["input"], call["weight"]
     result = call["grad_output"] if call.is_backward else call.outputs[0]
-    plain = 2 * (wide(source) + wide(result) + wide(weight))
+    copies_of_everything = 2 * (wide(source) + wide(result) + wide(weight))
     if call.device.type != "cpu" or not source.numel():
-        return plain
+        return copies_of_everything
     # One image unfolded: a copy of its channels for each place of the kernel.
     places = math.prod((source if call["transposed"] else result).shape[2:])
-    unfolded = places * math.prod(weight.shape[1:]) * max(4, source.element_size())
-    if internals.convolution_backend(source, weight, None, *(call[name] for name in _OPTIONS)) in (
-        "Mkldnn",
-        "???",
-    ):
-        return max(
-            0, _onednn_peak(call, source, weight, result, unfolded) - call.output_bytes
-        ) + compact_copies(call)
-    return (
-        (plain if call["groups"] > 1 or call.is_half else compact_copies(call))
-        + source.shape[0] * unfolded
-        + wide(result)
-    )
+    unfolded = places * math.prod(weight.shape[1:]) * source.element_size()
+    backend = internals.convolution_backend(source, weight, None, *(call[name] for name in _OPTIONS))
+    if backend in _ONEDNN:
+        peak = _onednn_peak(call, source, weight, result, unfolded * (2 if call.is_half else 1))
+        return max(0, peak - call.output_bytes) + compact_copies(call)
+    batch = source.shape[0]
+    if backend != "Slow2d" or call["groups"] > 1:
+        groups_at_once = call["groups"] if backend == "Slow3d" else 1
+        return copies_of_everything + batch * groups_at_once * unfolded + wide(result)
+    is_unfolded = max(*weight.shape[2:], *call["stride"]) > 1 or any(call["padding"])
+    per_thread = unfolded + (wide(source) + wide(result)) // batch + wide(weight)
+    return 2 * compact_copies(call) + batch * unfolded * is_unfolded + torch.get_num_threads() * per_thread
 
 
 def _onednn_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor, unfolded: int) -> int:
@@ -49,31 +49,29 @@ def _onednn_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor, unf
     x_padding, y_padding = padding(source.shape[1]), padding(result.shape[1])
     blocked_x, blocked_y = x * x_padding, y * y_padding
     blocked_w = wide(weight) * x_padding * (1 if is_depthwise else y_padding)
+    is_direct = _has_direct_kernel(call) and (groups == 1 or is_depthwise)
     # The few channels of a picture are read where they lie.
-    read_x = (
-        x if source.shape[1] <= 3 and groups == 1 and not is_transposed and _is_ordinary(call) else blocked_x
-    )
-    threads, batch = torch.get_num_threads(), source.shape[0]
-    per_image = max(blocked_x, blocked_y) / batch * (4 if call.is_half else 1)
-    scratch = threads * (
-        2**16 + per_image + (0 if _is_ordinary(call) and (groups == 1 or is_depthwise) else unfolded)
-    )
+    read_x = x if source.shape[1] <= 3 and groups == 1 and is_direct else blocked_x
+    threads = torch.get_num_threads()
+    per_image = max(blocked_x, blocked_y) / source.shape[0] * (4 if call.is_half else 1)
+    scratch = threads * (2**16 + per_image + (0 if is_direct else unfolded))
+    scratch += x if groups > 1 and not is_depthwise else 0
     if not call.is_backward:
-        return int(max(read_x + blocked_w + blocked_y + scratch, blocked_y + y * (2 if is_transposed else 1)))
+        copying_back = blocked_y + y * (2 if is_transposed else 1)
+        return int(max(read_x + blocked_w + blocked_y + scratch, copying_back))
     wants_x = call["output_mask"][0]
     of_source = max(blocked_y + 2 * blocked_w + blocked_x + scratch, blocked_x + 2 * x) if wants_x else 0
-    # Each thread sums a weight gradient of its own.
-    of_weight = (
-        (x if wants_x else 0) + blocked_y + read_x + blocked_w * (1 + min(threads, batch)) + w + scratch
-    )
+    # Each thread sums a weight gradient of its own, or four where the image is unfolded.
+    partial_sums = blocked_w * (1 + (min(threads, source.shape[0]) if is_direct else 4 * threads))
+    of_weight = (x if wants_x else 0) + blocked_y + read_x + partial_sums + w + scratch
     return int(max(of_source, of_weight))
 
 
-def _is_ordinary(call: Call) -> bool:
-    """Whether oneDNN has a direct kernel for it. The others unfold the image."""
-    kernel = call["weight"].shape[2:]
-    return (
-        max(call["dilation"]) == 1
-        and 2 * max(call["padding"]) <= max(kernel) <= 16
-        and not call["transposed"]
-    )
+def _has_direct_kernel(call: Call) -> bool:
+    """Whether oneDNN surely has a kernel that does not unfold the image."""
+    kernel, stride, padding = call["weight"].shape[2:], call["stride"], max(call["padding"])
+    if call["transposed"] or max(call["dilation"]) > 1 or 2 * padding >= max(kernel):
+        return False
+    if len(kernel) == 3 and max(stride) > 1:
+        return False
+    return max(kernel) <= 7 or (not padding and max(kernel) <= 16)

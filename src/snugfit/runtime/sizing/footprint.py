@@ -28,6 +28,7 @@ class Footprint:
     workspace: int
     cost: float
     is_measured: bool = False
+    has_lazy_signs: bool = False  # kernels on complex numbers may make conjugate views of their own
 
     @property
     def total(self) -> int:
@@ -100,7 +101,8 @@ class Footprints:
         )
         if not self._runs_here(call):
             outputs = workspace = 0
-        return Footprint(outputs, workspace, cost, is_measured=depends_on_values), depends_on_values
+        has_lazy_signs = any(t.is_complex() or t.is_neg() for t in (*inputs, *call.outputs))
+        return Footprint(outputs, workspace, cost, depends_on_values, has_lazy_signs), depends_on_values
 
     def _runs_here(self, call: Call) -> bool:
         target = call.kwargs.get("device")

@@ -45,6 +45,14 @@ def _nonzero(call: Call) -> tuple[int, int]:
     return INDEX * call.args[0].dim() * _count(call.args[0]), 0
 
 
+def _to_sparse(call: Call) -> tuple[int, int] | None:
+    source = call.args[0]
+    if not is_dense(source):
+        return None
+    indices = INDEX * max(2, source.dim()) * _count(source)
+    return indices + call.input_bytes, 2 * indices + 2 * call.input_bytes
+
+
 def _masked_index(call: Call) -> tuple[int, int] | None:
     source, indices = call.args
     if all(t.dtype not in (torch.bool, torch.uint8) for t in tensors_in(indices)):
@@ -102,6 +110,8 @@ def _lstm(call: Call) -> tuple[int, int]:
 # A rule returns None where the call is an ordinary one after all.
 UNKNOWN_SHAPES: dict[str, Callable[[Call], tuple[int, int] | None]] = {
     "_ctc_loss": _ctc_loss,
+    "_nested_tensor_from_mask": lambda call: (call.input_bytes + 4096, 5 * call.input_bytes),
+    "_to_sparse": _to_sparse,
     "bincount": _bincount,
     "index": _masked_index,
     "masked_select": _masked_select,

@@ -67,10 +67,6 @@ def _per_tensor(call: Call) -> int:
     )
 
 
-def _elementwise_with_temporaries(call: Call) -> int:
-    return _casts(call) + 3 * max(map(wide, (*call.inputs, *call.outputs)))
-
-
 def _conversions(call: Call) -> int:
     """`cat` and its kin convert their inputs to the type of the result."""
     return sum(
@@ -91,10 +87,12 @@ def _reduction(call: Call) -> int:
     is_converted = call["dtype"] not in (None, source.dtype) or (
         call.operator.family in ("sum", "mean", "prod", "cumsum", "nansum") and source.dtype != result.dtype
     )
-    in_single_precision = call.is_half and call.operator.family == "mean"
+    # Half precision is widened whole for a mean, and for a sum over several dimensions.
+    is_split = call.operator.family == "sum" and len(call["dim"] or ()) > 1
+    in_single_precision = call.is_half and (call.operator.family == "mean" or is_split)
     return (
         (source.numel() * max(4, result.element_size()) if is_converted else 0)
-        + (wide(source) if in_single_precision else 0)
+        + (wide(source) + wide(result) if in_single_precision else 0)
         + (partial_results if call.is_half or result.numel() == 1 else 0)
     )
 
@@ -168,16 +166,33 @@ def _index_copies(call: Call) -> int:
     return sum(2 * INDEX * max(count, t.numel()) * (t.dim() if t.dtype is torch.bool else 1) for t in indices)
 
 
+def _in_single_precision(call: Call) -> int:
+    """Scatters and gathers work on a widened copy of a half-precision result."""
+    return 2 * wide(call.outputs[0]) if call.is_half else 0
+
+
 def _scatter(call: Call) -> int:
-    source = call.inputs[-1]
-    sorting = (
-        4 * _index_copies(call) // max(1, call.inputs[1].shape[-1] if 0 in call.inputs[1].stride() else 10**9)
-    )
-    return (
-        sorting
-        + 2 * INDEX * max(call.inputs[0].shape, default=1)
-        + (wide(call.inputs[0]) + wide(source) if call.is_half else 0)
-    )
+    target, index = call.inputs[:2]
+    is_sorted = index.dim() > 1 and 0 in index.stride()  # an expanded index is sorted by its rows
+    sorting = 8 * INDEX * index.shape[0] + 2 * INDEX * target.shape[0] + 2**13 if is_sorted else 0
+    widened = wide(call.inputs[-1]) if call.is_half else 0
+    return sorting + _index_casts(call) + _in_single_precision(call) + widened
+
+
+def _index_casts(call: Call) -> int:
+    return sum(INDEX * t.numel() for t in call.inputs[1:] if t.dtype is torch.int32)
+
+
+def _take(call: Call) -> int:
+    return _index_casts(call) + _in_single_precision(call) // 2
+
+
+def _index_add(call: Call) -> int:
+    return _gather(call) + _in_single_precision(call)
+
+
+def _extreme(call: Call) -> int:
+    return _reduction(call) + (compact_copies(call) if call.outputs[0].dim() == 0 else 0)
 
 
 def _gather(call: Call) -> int:
@@ -192,33 +207,39 @@ def _bernoulli(call: Call) -> int:
     return 4 * call.inputs[0].numel() + call.input_bytes - size_in_bytes(call.inputs[0])
 
 
-_RULES: dict[str, Rule] = {}
-for _rule, _names in (
-    (_none, "empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros ones ones_like "
-            "new_ones full full_like new_full scalar_tensor arange fill zero _local_scalar_dense equal flip repeat "
-            "slice_backward select_backward constant_pad_nd resize set record_stream gather _fused_adam "
-            "_fused_adamw _fused_sgd _fused_adagrad _sparse_coo_tensor_with_dims_and_tensors"),
-    (_copy, "copy clone _to_copy"),
-    (_casts, "masked_fill where floor_divide threshold_backward leaky_relu_backward hardtanh_backward "
-             "softplus_backward elu_backward hardswish hardswish_backward hardsigmoid_backward mish_backward "
-             "_prelu_kernel _prelu_kernel_backward glu native_dropout_backward"),
-    (_conversions, "cat stack"),
-    (_reduction, "sum mean amax amin max min argmax argmin any all prod linalg_vector_norm var std var_mean cumsum"),
-    (_softmax, "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data"),
-    (_safe_softmax, "_safe_softmax"),
-    (_matrix_product, "mm addmm bmm baddbmm mv addmv dot"),
-    (_layer_norm, "native_layer_norm native_layer_norm_backward"),
-    (_channel_norm, "native_batch_norm native_batch_norm_backward native_group_norm native_group_norm_backward"),
-    (convolution, "convolution convolution_backward"),
-    (compact_copies, "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward tril triu "
-                      "max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward gelu "
-                      "gelu_backward"),
-    (_flash_attention, "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward"),
-    (_fused_transformer, "_transformer_encoder_layer_fwd _native_multi_head_attention"),
-    (_gather, "embedding index_select index index_put _index_put_impl index_add"),
-    (_scatter, "scatter scatter_add"),
-    (_embedding_backward, "embedding_dense_backward"),
-    (_bernoulli, "bernoulli"),
-    (_lstm_backward, "mkldnn_rnn_layer_backward"),
-):  # fmt: skip
-    _RULES.update(dict.fromkeys(_names.split(), _rule))
+_FAMILIES: dict[Rule, str] = {
+    _none: """empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros ones
+        ones_like new_ones full full_like new_full scalar_tensor arange fill zero _local_scalar_dense equal
+        flip repeat slice_backward select_backward constant_pad_nd resize set record_stream _fused_adam
+        _fused_adamw _fused_sgd _fused_adagrad _sparse_coo_tensor_with_dims_and_tensors""",
+    _copy: "copy clone _to_copy",
+    _casts: """masked_fill where floor_divide threshold_backward leaky_relu_backward hardtanh_backward
+        softplus_backward elu_backward hardswish hardswish_backward hardsigmoid_backward mish_backward
+        _prelu_kernel _prelu_kernel_backward glu native_dropout_backward""",
+    _generous: "isinf ldexp",
+    _very_generous: "histc isin linalg_eig linalg_matrix_exp mvlgamma",
+    _conversions: "cat stack",
+    _reduction: "sum mean amax amin argmax argmin any all prod linalg_vector_norm var std var_mean cumsum",
+    _extreme: "max min",
+    _softmax: "_softmax _log_softmax log_softmax _softmax_backward_data _log_softmax_backward_data",
+    _safe_softmax: "_safe_softmax",
+    _matrix_product: "mm addmm bmm baddbmm mv addmv dot",
+    _layer_norm: "native_layer_norm native_layer_norm_backward",
+    _channel_norm: """native_batch_norm native_batch_norm_backward native_group_norm
+        native_group_norm_backward""",
+    convolution: "convolution convolution_backward",
+    compact_copies: """nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward tril triu
+        max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward gelu
+        gelu_backward""",
+    _flash_attention: """_scaled_dot_product_flash_attention_for_cpu
+        _scaled_dot_product_flash_attention_for_cpu_backward""",
+    _fused_transformer: "_transformer_encoder_layer_fwd _native_multi_head_attention",
+    _gather: "embedding index_select index index_put _index_put_impl",
+    _index_add: "index_add",
+    _take: "gather",
+    _scatter: "scatter scatter_add",
+    _embedding_backward: "embedding_dense_backward",
+    _bernoulli: "bernoulli",
+    _lstm_backward: "mkldnn_rnn_layer_backward",
+}
+_RULES = {family: rule for rule, families in _FAMILIES.items() for family in families.split()}

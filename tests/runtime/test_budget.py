@@ -23,7 +23,13 @@ def limit_of(limit):
 
 @pytest.mark.parametrize(
     ("limit", "size"),
-    [(5000, 5000), ("12G", 12 * 10**9), ("12gb", 12 * 10**9), ("1.5GiB", 3 * 2**29), (" 700 mib ", 700 * MiB)],
+    [
+        (5000, 5000),
+        ("12G", 12 * 10**9),
+        ("12gb", 12 * 10**9),
+        ("1.5GiB", 3 * 2**29),
+        (" 700 mib ", 700 * MiB),
+    ],
 )
 def test_sizes(limit, size):
     assert limit_of(limit) == size
@@ -62,7 +68,11 @@ def test_arguments_of_the_wrong_kind():
 
 def test_blocks_do_not_nest():
     model = nn.Identity()
-    with snugfit.Budget("1G", model), pytest.raises(RuntimeError, match="nested"), snugfit.Budget("1G", model):
+    with (
+        snugfit.Budget("1G", model),
+        pytest.raises(RuntimeError, match="nested"),
+        snugfit.Budget("1G", model),
+    ):
         pass
 
 

@@ -232,7 +232,9 @@ def settings_changed_before_backward(net, x, drop):
 
 @program
 def products(net, x, drop):
-    return finish((1 + net(x) / 9).prod(1) + (1 + net(x) / 9).cumprod(1).sum(1) + (1 + net(x) / 999).prod(), drop)
+    return finish(
+        (1 + net(x) / 9).prod(1) + (1 + net(x) / 9).cumprod(1).sum(1) + (1 + net(x) / 999).prod(), drop
+    )
 
 
 @program

@@ -73,6 +73,7 @@ class Engine:
         pool = self._pool
         started = time.perf_counter()
         self._ledger.begin_block()
+        pool.tape.cost_before_block = pool.tape.cost
         self._replayer.seconds = 0.0
         pool.dropped_by_module.clear()
         pool.set_aside = 0

@@ -15,13 +15,23 @@ from snugfit.runtime.tensors import PLAIN_TYPES, Geometry, is_dense
 
 
 class Handle:
-    __slots__ = ("__weakref__", "claim", "geometry", "position", "tensor", "version", "watcher")
+    __slots__ = (
+        "__weakref__",
+        "claim",
+        "cost_so_far",
+        "geometry",
+        "position",
+        "tensor",
+        "version",
+        "watcher",
+    )
 
-    def __init__(self, tensor: Tensor, position: int) -> None:
+    def __init__(self, tensor: Tensor, position: int, cost_so_far: float) -> None:
         self.tensor: Tensor | None = tensor  # None once a claim stands in for it
         self.claim: Claim | None = None
         self.geometry: Geometry | None = None
         self.position = position
+        self.cost_so_far = cost_so_far
         # Hooks switch off autograd's own check for in-place changes, so the handle repeats it.
         self.watcher = tensor
         self.version = internals.version(tensor)
@@ -39,17 +49,18 @@ class Handles:
     def pack(self, tensor: Tensor) -> Handle:
         pool = self._pool
         with pool.lock, internals.no_torch_function():
-            position = pool.policy.cursor = self._tape.length
+            place = self._tape.length, self._tape.cost
+            pool.policy.move_to(*place)
             # An output kept with its grad_fn would form a cycle. Anything else is kept as the same object,
             # as autograd does, so that assigning to its `.data` has the same effect.
             grad_fn = tensor.grad_fn
             if type(tensor) not in PLAIN_TYPES or not is_dense(tensor):
-                handle = Handle(tensor if grad_fn is None else tensor.detach(), position)
+                handle = Handle(tensor if grad_fn is None else tensor.detach(), *place)
                 self.on_subclass(tensor, handle)
                 return handle
             self._interceptor.notice_saved(tensor)
             with internals.no_dispatch_modes():
-                handle = Handle(tensor if grad_fn is None else tensor.detach(), position)
+                handle = Handle(tensor if grad_fn is None else tensor.detach(), *place)
                 self.hand_to_pool(handle, tensor)
             return handle
 
@@ -64,7 +75,7 @@ class Handles:
             module = self.module_names.get(id(internals.running_module()), "(outside the model)")
             claim = Claim(entry.value, storage, self._pool.ledger.block, module)
             self._tape.claims.append(claim)
-            self._pool.policy.note_change()
+            self._pool.policy.note_resident(claim)
         claim.positions.append(handle.position)
         handle.claim, handle.geometry, handle.tensor = claim, Geometry.of(tensor), None
         if type(handle.watcher) in PLAIN_TYPES:
@@ -81,7 +92,7 @@ class Handles:
                     f"operation: it is at version {present}; expected version {handle.version} instead. "
                     "torch.autograd.set_detect_anomaly(True) finds the operation that saved it."
                 )
-            pool.policy.cursor = handle.position
+            pool.policy.move_to(handle.position, handle.cost_so_far)
             if handle.tensor is not None:
                 return handle.tensor
             claim, geometry = handle.claim, handle.geometry

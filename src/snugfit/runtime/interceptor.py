@@ -200,7 +200,7 @@ class Interceptor(TorchDispatchMode):
                 ledger.enter(storage, kind)
         if node is not None:
             tape.append(node)
-            self._pool.policy.cursor = tape.length
+            self._pool.policy.move_to(tape.length, tape.cost)
             for tensor in outputs:
                 storage = tensor.untyped_storage()
                 is_new = ledger.find(storage) is None

@@ -7,33 +7,56 @@ values out. Backward reads handles in the reverse of their order, so "needed las
 
 import heapq
 import weakref
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Container
 
 from snugfit.runtime import internals
 from snugfit.runtime.tape import Claim, Node, Tape, Value
+from snugfit.runtime.weak import WeakList
+
+# With few values kept, the gaps between them are long and every drop scores them all. So a walk through a
+# gap stops after this many nodes, and this many more per kept value, and takes the rest to be a chain.
+_SHORTEST_WALK, _WALK_PER_CLAIM = 16, 2
 
 
 class OnlinePolicy:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
+        self._resident: WeakList[Claim] = WeakList()  # and those dropped since the last ranking
         self._heap: list[tuple[float, int, weakref.ref[Claim]]] = []
         self._changes_until_stale = 0
+        self._longest_walk = 0
+        self._kept_at: list[float] = []  # `cost_so_far` of the kept values' nodes, in order
+        self._cost_at_cursor = 0.0
         self.cursor = 0  # the place on the tape that forward or backward has reached
 
-    def note_change(self) -> None:
+    def move_to(self, position: int, cost_so_far: float) -> None:
+        self.cursor, self._cost_at_cursor = position, cost_so_far
+
+    def note_resident(self, claim: Claim) -> None:
+        self._resident.append(claim)
+        self._changes_until_stale -= 1
+
+    def note_drop(self) -> None:
         self._changes_until_stale -= 1
 
     def choose(self, needed_soon: Container[Value]) -> Claim | None:
         """The best claim to drop, or None if no claim outside `needed_soon` would free anything."""
         if self._changes_until_stale > 0 and (claim := self._pop(needed_soon)) is not None:
             return claim
-        claims = [claim for claim in self._tape.claims if self._can_drop(claim, needed_soon)]
+        self._rank(needed_soon)
+        return self._pop(needed_soon)
+
+    def _rank(self, needed_soon: Container[Value]) -> None:
+        resident = [claim for claim in dict.fromkeys(self._resident) if claim.storage is not None]
+        self._resident = WeakList(resident)
+        self._kept_at = sorted(claim.value.node.cost_so_far for claim in resident if claim.value.node)
+        self._longest_walk = _SHORTEST_WALK + _WALK_PER_CLAIM * len(resident)
+        claims = [claim for claim in resident if self._can_drop(claim, needed_soon)]
         self._heap = [(self._score(claim), order, weakref.ref(claim)) for order, claim in enumerate(claims)]
         heapq.heapify(self._heap)
         # Scoring everything once per fraction of the claims keeps the work per drop constant.
         self._changes_until_stale = len(claims) // 4
-        return self._pop(needed_soon)
 
     def _pop(self, needed_soon: Container[Value]) -> Claim | None:
         while self._heap:
@@ -60,7 +83,7 @@ class OnlinePolicy:
 
     def _score(self, claim: Claim) -> float:
         value = claim.value
-        cost = _cost_to_restore(value) + self._cost_of_dependants(value)
+        cost = self._cost_to_restore(value) + self._cost_of_dependants(value)
         return cost / (value.size * self._distance(claim))
 
     def _distance(self, claim: Claim) -> int:
@@ -71,11 +94,35 @@ class OnlinePolicy:
             return self._tape.length  # only a retained graph still wants it
         return max(1, self.cursor - claim.positions[upcoming - 1])
 
+    def _cost_to_restore(self, value: Value) -> float:
+        assert value.node is not None
+        cost = 0.0
+        seen = {value.node}
+        stack = [value.node]
+        while stack:
+            if len(seen) > self._longest_walk:
+                reached = min(node.cost_so_far for node in seen)
+                earlier = bisect_left(self._kept_at, reached)
+                start = self._kept_at[earlier - 1] if earlier else self._tape.cost_before_block
+                return cost + max(0.0, reached - start)
+            node = stack.pop()
+            cost += node.footprint.cost
+            for source in node.inputs:
+                if source.storage() is None and source.node is not None and source.node not in seen:
+                    seen.add(source.node)
+                    stack.append(source.node)
+        return cost
+
     def _cost_of_dependants(self, value: Value) -> float:
         cost = 0.0
         seen: set[Node] = set()
         stack = [value]
         while stack:
+            if len(seen) > self._longest_walk:
+                reached = max(node.cost_so_far for node in seen)
+                later = bisect_right(self._kept_at, reached)
+                end = min((*self._kept_at[later : later + 1], self._cost_at_cursor))
+                return cost + max(0.0, end - reached)
             for node in stack.pop().users:
                 if node not in seen and node.position <= self.cursor:
                     seen.add(node)
@@ -84,18 +131,3 @@ class OnlinePolicy:
                         cost += node.footprint.cost
                         stack += absent
         return cost
-
-
-def _cost_to_restore(value: Value) -> float:
-    assert value.node is not None
-    cost = 0.0
-    seen = {value.node}
-    stack = [value.node]
-    while stack:
-        node = stack.pop()
-        cost += node.footprint.cost
-        for source in node.inputs:
-            if source.storage() is None and source.node is not None and source.node not in seen:
-                seen.add(source.node)
-                stack.append(source.node)
-    return cost

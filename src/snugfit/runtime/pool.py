@@ -83,7 +83,7 @@ class Pool:
             claim.storage = claim.value.storage()
             if claim.storage is None:
                 self.dropped_by_module[claim.module] += claim.value.size
-                self.policy.note_change()
+                self.policy.note_drop()
             else:  # someone holds the storage itself
                 stuck.append(claim.value)
                 needed_soon = {*needed_soon, *stuck}
@@ -114,10 +114,13 @@ class Pool:
         holders = {kind.label.replace("_", " "): self.ledger.by_kind[kind] for kind in Kind}
         holders["optimizer state to come"] = self.reserved
         held = ", ".join(f"{name} {format_size(amount)}" for name, amount in holders.items() if amount)
-        lines = [
-            f"The limit of {format_size(self.limit)} cannot be met: {purpose} needs at least {format_size(needed)}.",
-            f"It asks for {format_size(size)} on top of" if size else "That is",
-        ]
-        lines[1] += f" what cannot be dropped: {held or 'nothing'}."
-        lines += ["What would help:", *(f"  - {remedy}" for remedy in (*self.advice(), "a higher limit"))]
-        return BudgetError("\n".join(lines), needed)
+        on_top = f"It asks for {format_size(size)} on top of" if size else "That is"
+        problem = (
+            f"The limit of {format_size(self.limit)} cannot be met: {purpose} needs at least "
+            f"{format_size(needed)}.\n{on_top} what cannot be dropped: {held or 'nothing'}."
+        )
+        return self.explained(problem, needed)
+
+    def explained(self, problem: str, needed: int) -> BudgetError:
+        remedies = (f"  - {remedy}" for remedy in (*self.advice(), "a higher limit"))
+        return BudgetError("\n".join((problem, "What would help:", *remedies)), needed)

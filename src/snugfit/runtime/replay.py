@@ -11,16 +11,11 @@ from torch import UntypedStorage
 from snugfit.runtime import internals, randomness
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.ledger import Kind
+from snugfit.runtime.patience import Patience
 from snugfit.runtime.pool import Pool
-from snugfit.runtime.refusal import BudgetError
 from snugfit.runtime.tape import Claim, Node, Operand, Value
 from snugfit.runtime.tensors import map_items, tensors_in, unobserved
 from snugfit.runtime.weak import nothing
-
-# Near the floor, replays grow with the square of the depth. One backward may replay this many times the
-# operators behind it, plus an allowance for short tapes, before the limit counts as not met.
-_MOST_PASSES = 40
-_ALLOWANCE = 20_000
 
 _LOST = (
     "A saved tensor that backward needs was dropped and can no longer be recomputed: something that it was "
@@ -37,12 +32,11 @@ class Replayer:
         self._leaves = leaves
         self.seconds = 0.0
         self._backward_id = -1
-        self._replayed = 0
-        self._distinct: set[int] = set()
+        self._patience = Patience(pool)
 
     def restore(self, claim: Claim) -> UntypedStorage:
         if (current := internals.backward_id()) != self._backward_id or current < 0:
-            self._backward_id, self._replayed, self._distinct = current, 0, set()
+            self._backward_id, self._patience = current, Patience(self._pool)
         started = time.perf_counter()
         try:
             with unobserved(), torch.enable_grad():  # only calls made with gradients on are recorded
@@ -54,15 +48,17 @@ class Replayer:
         schedule: list[Node] = []
         uses: Counter[Value] = Counter()
         intermediates: dict[Value, UntypedStorage] = {}
+        self._patience.note_restore()
         while claim.storage is None:
             # Making room may have dropped something that the schedule counted on.
             if not schedule or any(value.storage() is None for value in schedule[-1].inputs):
                 schedule, uses = self._plan(claim.value)
                 intermediates = {value: kept for value, kept in intermediates.items() if value in uses}
+                self._patience.note_plan(schedule)
                 self._verify(schedule, uses)
                 continue
             node = schedule.pop()
-            self._count(node)
+            self._patience.note_replay(node)
             self._run(node, uses, intermediates)
             for value in node.inputs:
                 uses[value] -= 1
@@ -93,16 +89,6 @@ class Replayer:
                     if not self._leaves.is_intact(anchor, uses):
                         raise RuntimeError(_LOST)
                     anchor.verified_in = self._backward_id
-
-    def _count(self, node: Node) -> None:
-        self._replayed += 1
-        self._distinct.add(node.position)
-        if self._replayed > _MOST_PASSES * len(self._distinct) + _ALLOWANCE:
-            raise BudgetError(
-                f"The limit leaves so little room that backward has recomputed the same operators more than "
-                f"{_MOST_PASSES} times over. A slightly higher limit would help.",
-                self._pool.limit + 1,
-            )
 
     def _run(self, node: Node, uses: Counter[Value], intermediates: dict[Value, UntypedStorage]) -> None:
         storages = {value: storage for value in node.inputs if (storage := value.storage()) is not None}
@@ -143,7 +129,7 @@ class Replayer:
         entry.value, value.storage = value, weakref.ref(storage)
         if (claim := value.claim()) is not None:
             claim.storage = storage
-            self._pool.policy.note_change()
+            self._pool.policy.note_resident(claim)
         elif value in uses:
             intermediates[value] = storage
 

@@ -95,6 +95,7 @@ class Node:
     position: int
     switches: list[Any]
     random_state: torch.Generator | None
+    cost_so_far: float = 0.0  # of the tape up to and including this node
 
     def live_results(self) -> Iterator[Value]:
         for result in self.results:
@@ -107,6 +108,8 @@ class Tape:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
         self.length = 0
+        self.cost = 0.0
+        self.cost_before_block = 0.0
         self.claims: WeakList[Claim] = WeakList()
         self.weight_anchors: WeakList[Anchor] = WeakList()
         self.other_anchors: WeakList[Anchor] = WeakList()
@@ -116,6 +119,7 @@ class Tape:
 
     def append(self, node: Node) -> None:
         self.length += 1
+        self.cost = node.cost_so_far = self.cost + node.footprint.cost
         for value in node.inputs:
             value.users.append(node)
             if value.node is None:

@@ -1,7 +1,7 @@
 """A weak collection that runs no Python when an item dies, since such callbacks swallow Ctrl-C."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -10,9 +10,9 @@ T = TypeVar("T")
 class WeakList(Generic[T]):
     __slots__ = ("_compact_at", "_refs")
 
-    def __init__(self) -> None:
-        self._refs: list[weakref.ref[T]] = []
-        self._compact_at = 32
+    def __init__(self, items: Iterable[T] = ()) -> None:
+        self._refs = [weakref.ref(item) for item in items]
+        self._compact_at = 32 + 2 * len(self._refs)
 
     def append(self, item: T) -> None:
         self._refs.append(weakref.ref(item))

@@ -4,12 +4,13 @@ import torch
 from torch import nn
 
 
-
 class Classifier(nn.Module):
     def __init__(self, classes, width=32, is_tied=False, bias=True):
         super().__init__()
         self.embedding = nn.Embedding(classes, width)
-        self.body = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Dropout(0.1), nn.Linear(width, width))
+        self.body = nn.Sequential(
+            nn.Linear(width, width), nn.Tanh(), nn.Dropout(0.1), nn.Linear(width, width)
+        )
         self.head = nn.Linear(width, classes, bias=bias)
         self.temperature = nn.Parameter(torch.tensor(1.5))
         if is_tied:

@@ -156,7 +156,9 @@ READS = {
 }
 
 
-@pytest.mark.parametrize("when", ["before the update", "after the update", "after the block", "after the next"])
+@pytest.mark.parametrize(
+    "when", ["before the update", "after the update", "after the block", "after the next"]
+)
 @pytest.mark.parametrize("name", READS)
 def test_logits_read_are_those_of_the_forward_pass(model, always_deferred, name, when):
     expected = READS[name](model.eval()(IDS))

@@ -91,7 +91,10 @@ T5_SIZES = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "decoder_star
     ("kind", "config"),
     [
         (hf.GPT2LMHeadModel, hf.GPT2Config(vocab_size=CLASSES, n_embd=32, n_layer=2, n_head=2)),
-        (hf.Gemma2ForCausalLM, hf.Gemma2Config(vocab_size=CLASSES, num_key_value_heads=2, head_dim=8, **SIZES)),
+        (
+            hf.Gemma2ForCausalLM,
+            hf.Gemma2Config(vocab_size=CLASSES, num_key_value_heads=2, head_dim=8, **SIZES),
+        ),
         (hf.BertForMaskedLM, hf.BertConfig(vocab_size=CLASSES, **SIZES)),
         (hf.T5ForConditionalGeneration, hf.T5Config(vocab_size=CLASSES, **T5_SIZES)),
     ],

@@ -178,7 +178,7 @@ def test_what_an_earlier_block_made_still_counts():
 
 def test_a_tensor_from_outside_counts_once_it_is_read():
     budget, outside = snugfit.Budget(MiB, nn.Identity()), torch.zeros(MiB)
-    with pytest.raises(snugfit.BudgetError, match="inputs 4.0 MiB"), budget:
+    with pytest.raises(snugfit.BudgetError, match=r"inputs 4\.0 MiB"), budget:
         outside.sum()
 
 

@@ -81,7 +81,7 @@ def _sole_ownership(func: OpOverload) -> set[tuple[int, ...]]:
 
 @functools.cache
 def calibrate() -> None:
-    """Learn the reference counts of a gradient that only the engine holds. They vary with PyTorch's version."""
+    """Learn the reference counts of a gradient that only the engine holds. They vary between releases."""
     with torch.inference_mode(False), torch.enable_grad(), internals.no_autocast():
         weight = torch.ones(2, 2, requires_grad=True, device="cpu")
         index = torch.zeros(2, 2, dtype=torch.long, device="cpu")
@@ -92,7 +92,7 @@ def calibrate() -> None:
             weight.topk(1)[0],
         ]
         # The last use is differentiated first, so the sum starts from a whole tensor, then from a view.
-        losses = [sum(use.sum() for use in uses), (weight * 2).sum() + (weight.t() * 2).sum()]
+        losses: list[Any] = [sum(use.sum() for use in uses), (weight * 2).sum() + (weight.t() * 2).sum()]
         with _probe:
             for loss in losses:
                 torch.autograd.grad(loss, weight)

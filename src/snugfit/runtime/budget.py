@@ -105,7 +105,7 @@ def _one_or_several(given: Any, kind: type[T], name: str) -> list[T]:
 
 
 def _device_of(models: list[Module]) -> torch.device:
-    """The device that the limit is for. Parts that are kept on the CPU do not count against an accelerator."""
+    """The device that the limit is for. Parts kept on the CPU do not count against an accelerator."""
     found = {tensor.device for model in models for tensor in (*model.parameters(), *model.buffers())}
     accelerators = sorted((device for device in found if device.type not in ("cpu", "meta")), key=str)
     if len(accelerators) > 1:

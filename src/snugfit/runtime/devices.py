@@ -46,7 +46,7 @@ def _container_limits(
         return []
     groups = {Path(line.split(":", 2)[2].lstrip("/")) for line in membership.read_text().splitlines()}
     found = []
-    for group in {above for group in groups for above in (group, *group.parents)}:
+    for group in {above for own in groups for above in (own, *own.parents)}:
         for controller, limit_file, usage_file, cache_name in _CGROUP_FILES:
             folder = root / controller / group
             if (folder / limit_file).exists() and (

@@ -47,8 +47,9 @@ class Engine:
         self.last_report: Report | None = None
         autograd_quirks.calibrate()
         self._count_given_tensors()
-        is_share = isinstance(limit, DeviceShare)
-        self._pool.limit = devices.resolve_share(limit, device, self._ledger.total) if is_share else limit
+        if isinstance(limit, DeviceShare):
+            limit = devices.resolve_share(limit, device, self._ledger.total)
+        self._pool.limit = limit
 
     def _count_given_tensors(self) -> None:
         ledger = self._ledger

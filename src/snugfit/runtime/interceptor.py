@@ -26,7 +26,7 @@ from snugfit.runtime.tensors import (
 )
 from snugfit.runtime.weak import nothing
 
-# A tensor that NumPy can write is copied for the tape up to this size. Above it, its readers are not replayed.
+# A tensor that NumPy can write is copied for the tape up to this size. Above it, no reader is replayed.
 _LARGEST_SNAPSHOT = 64 * 1024
 
 

@@ -16,10 +16,10 @@ OpOverload = torch._ops.OpOverload
 pop_dispatch_mode = _python_dispatch._pop_mode
 push_dispatch_mode = _python_dispatch._push_mode
 current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
-no_dispatch_modes: Callable[[], AbstractContextManager[Any]] = torch._C._DisableTorchDispatch  # type: ignore[assignment]
+no_dispatch_modes: Callable[[], AbstractContextManager[Any]] = torch._C._DisableTorchDispatch
 no_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
 no_subclass_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass
-no_autocast: Callable[[], AbstractContextManager[Any]] = torch._C._DisableAutocast  # type: ignore[assignment]
+no_autocast: Callable[[], AbstractContextManager[Any]] = torch._C._DisableAutocast
 
 # Identifies the running call of backward, and is -1 outside one.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
@@ -34,8 +34,8 @@ KERNEL_SWITCHES: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
     *(
         (
-            lambda backend=backend: torch._C._get_fp32_precision_getter(backend, "matmul"),  # type: ignore[misc]
-            lambda value, backend=backend: torch._C._set_fp32_precision_setter(backend, "matmul", value),  # type: ignore[misc]
+            lambda backend=backend: torch._C._get_fp32_precision_getter(backend, "matmul"),
+            lambda value, backend=backend: torch._C._set_fp32_precision_setter(backend, "matmul", value),
         )
         for backend in ("mkldnn", "cuda")
     ),
@@ -69,7 +69,7 @@ def call_composite(operator: OpOverload, args: Any, kwargs: Any) -> Any:
 def honouring_lazy_signs() -> AbstractContextManager[Any]:
     """Inside a mode, kernels that call other kernels would ignore conjugate and negative views."""
     excluded = torch._C._dispatch_tls_local_exclude_set() - _LAZY_SIGN_KEYS
-    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)  # type: ignore[no-any-return]
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 
 def set_lazy_signs(tensor: Tensor, conjugate: bool, negative: bool) -> None:

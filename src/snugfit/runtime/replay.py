@@ -112,9 +112,9 @@ class Replayer:
         made = [tensor.untyped_storage() for tensor in tensors_in(_call(node, args, kwargs))]
         made += [storages[value] for value in node.overwritten]
         for result, storage in zip(node.results, made, strict=True):
-            value = result()
-            if value is not None and value.node is node and value.storage() is None:
-                self._revive(value, storage, uses, intermediates)
+            wanted = result()
+            if wanted is not None and wanted.node is node and wanted.storage() is None:
+                self._revive(wanted, storage, uses, intermediates)
 
     def _revive(
         self,

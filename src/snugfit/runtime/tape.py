@@ -136,7 +136,7 @@ class Tape:
         return anchor
 
     def overwrite(self, entry: Entry, storage: UntypedStorage, node: Node | None) -> Value:
-        """Give the storage a new value. Claims follow it, since PyTorch's backward would read the new bytes."""
+        """Give the storage a new value. Claims follow it, since plain backward would read the new bytes."""
         old = entry.value
         new = Value(node, entry, storage)
         if old is not None:

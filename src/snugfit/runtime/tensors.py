@@ -39,7 +39,7 @@ class Geometry(NamedTuple):
 
     def on(self, storage: UntypedStorage) -> Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
-        tensor.set_(storage, self.offset, self.size, self.stride)  # type: ignore[call-overload]
+        tensor.set_(storage, self.offset, self.size, self.stride)
         if self.conjugate or self.negative:
             internals.set_lazy_signs(tensor, self.conjugate, self.negative)
         return tensor

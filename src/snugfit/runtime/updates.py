@@ -158,7 +158,7 @@ class Updates:
         if peak > pool.limit:
             self._has_warned = True
             warnings.warn(
-                f"optimizer.step() is running outside `with budget:` and may reach {format_size(peak)}, above "
-                f"the limit of {format_size(pool.limit)}. Move it inside a block.",
+                f"optimizer.step() is running outside `with budget:` and may reach {format_size(peak)}, "
+                f"above the limit of {format_size(pool.limit)}. Move it inside a block.",
                 stacklevel=4,
             )

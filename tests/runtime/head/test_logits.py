@@ -5,11 +5,11 @@ import io
 
 import pytest
 import torch
+from allocator import allocator_peak
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import snugfit
-from allocator import allocator_peak
 from snugfit.runtime.head.mode import HeadMode
 from tests.runtime.head.classifier import Classifier, assert_close_to_plain, batch
 from tests.support import MiB, adamw, assert_identical, backward_of, train, weight_bytes
@@ -117,7 +117,9 @@ USES = {
     "detached": lambda m: loss_of(m(IDS).detach() * m.temperature),
     "a custom Function": lambda m: loss_of(Doubled.apply(m(IDS))),
     "checkpointed": lambda m: checkpoint(lambda h: loss_of(m.head(h)), m.hidden(IDS), use_reentrant=False),
-    "checkpointed, reentrant": lambda m: checkpoint(lambda h: loss_of(m.head(h)), m.hidden(IDS), use_reentrant=True),
+    "checkpointed, reentrant": lambda m: checkpoint(
+        lambda h: loss_of(m.head(h)), m.hidden(IDS), use_reentrant=True
+    ),
     "a checkpointed loss": lambda m: checkpoint(loss_of, m(IDS), use_reentrant=False),
     "a hook before the loss": lambda m: hooked(m, True),
     "a hook after the loss": lambda m: hooked(m, False),

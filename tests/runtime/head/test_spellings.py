@@ -47,7 +47,9 @@ SPELLINGS = {
     "summed": lambda m: flat(m(IDS), reduction="sum") / 1000,
     "another ignored label": lambda m: flat(m(IDS), LABELS.clamp(min=0), ignore_index=0),
     "per-token": lambda m: (flat(m(IDS), reduction="none") * torch.linspace(0, 1, 1024)).mean(),
-    "per-token, transposed": lambda m: F.cross_entropy(m(IDS).mT, LABELS, reduction="none").sum(1).square().mean(),
+    "per-token, transposed": lambda m: (
+        F.cross_entropy(m(IDS).mT, LABELS, reduction="none").sum(1).square().mean()
+    ),
     "log_softmax": lambda m: F.nll_loss(F.log_softmax(m(IDS), -1).view(-1, CLASSES), LABELS.view(-1)),
     "log_softmax, transposed": lambda m: nn.NLLLoss(CLASS_WEIGHTS)(m(IDS).mT.log_softmax(1), LABELS),
     "two losses": lambda m: flat(logits := m(IDS)) + 0.5 * flat(logits[:, 1:], LABELS[:, :-1]),

@@ -5,7 +5,7 @@ gradient that does flow through them is PyTorch's own. Any other operator gets e
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -42,8 +42,8 @@ _ELEMENTWISE = {
 }
 # These hand out the bytes themselves, so they need real memory that stays.
 _NEED_MEMORY = {
-    Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__,
-    Tensor.share_memory_,
+    Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage,
+    Tensor.__dlpack__, Tensor.share_memory_,
 }  # fmt: skip
 # These read the values without going through an operator.
 _NEED_VALUES = {Tensor.tolist, Tensor.__repr__, Tensor.__format__, Tensor.__deepcopy__, Tensor.__reduce_ex__}
@@ -191,7 +191,7 @@ def _step_in_place(
     expression.recipe = replace(
         expression.recipe, steps=(*recipe.steps, Step(func, (TILE, *args[1:]), kwargs))
     )
-    return source
+    return cast(Deferred, source)
 
 
 def _evaluated(operator: Operator, args: Args, kwargs: Kwargs) -> Any:

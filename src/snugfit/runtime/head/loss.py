@@ -102,7 +102,7 @@ class _Job:
         return total.reciprocal() if self.reduction == "mean" else torch.ones_like(total)
 
     def scales_afterwards(self, hidden: Tensor) -> bool:
-        # Half-precision gradients underflow unless the loss scale, which comes with backward, is applied first.
+        # Half-precision gradients underflow unless backward's loss scale is applied first.
         return self.reduction != "none" and hidden.dtype is not torch.float16
 
     def may_prepare(self, inputs: tuple[Tensor, ...], wanted: tuple[bool, ...]) -> bool:
@@ -115,7 +115,7 @@ class _Job:
 
 
 class _TiledLoss(torch.autograd.Function):
-    """Sends gradients straight to the projection's factors, and through the logits only if they are watched."""
+    """Sends gradients straight to the projection's factors, and through the logits only if watched."""
 
     @staticmethod
     def forward(ctx: Any, job: _Job, logits: Tensor, target: Tensor, *inputs: Tensor) -> Tensor:

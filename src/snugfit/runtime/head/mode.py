@@ -100,7 +100,7 @@ class HeadMode(TorchFunctionMode):
         return self._is_too_large(hidden.numel() // width, weight, any(t.requires_grad for t in given))
 
     def _is_too_large(self, rows: int, weight: Tensor, requires_grad: bool) -> bool:
-        """Whether the untiled loss would force replays or a refusal. Only the step's shapes and the limit count."""
+        """Whether the untiled loss would force replays or a refusal. Only shapes and the limit count."""
         logits = rows * max(weight.shape) * max(4, weight.element_size())
         is_training = requires_grad and torch.is_grad_enabled()
         most = _MOST_COPIES * logits + size_in_bytes(weight) if is_training else (_MOST_COPIES - 2) * logits

@@ -65,7 +65,7 @@ class Tiles:
         )
 
     def _is_plain_cross_entropy(self) -> bool:
-        """Whether the steps and the loss are cross-entropy and no more, apart from casts that lose nothing."""
+        """Whether the steps and the loss are cross-entropy and no more, apart from lossless casts."""
         row_loss = self.row_loss
         funcs = [s.func for s in self._steps if not (s.func is Tensor.to and s.args[1] is torch.float32)]
         expected = [torch.log_softmax] if row_loss.function is functional.nll_loss else []
@@ -83,7 +83,7 @@ class Tiles:
     def run(
         self, inputs: Sequence[Tensor], wanted: Sequence[bool], scale: Tensor | None
     ) -> tuple[Tensor, list[Tensor | None]]:
-        """Each row's loss, and the wanted gradients of the losses' sum weighted by `scale` (one, or per row)."""
+        """Each row's loss, and the wanted gradients of their sum weighted by `scale` (one, or per row)."""
         hidden, weight, *bias = (factor.detach() for factor in inputs[: self._factor_count])
         wide = torch.promote_types(hidden.dtype, torch.float32)
         count = len(self._rows)

@@ -30,10 +30,11 @@ def convolution(call: Call) -> int:
     batch = source.shape[0]
     if backend != "Slow2d" or call["groups"] > 1:
         groups_at_once = call["groups"] if backend == "Slow3d" else 1
-        return copies_of_everything + batch * groups_at_once * unfolded + wide(result)
+        return int(copies_of_everything + batch * groups_at_once * unfolded + wide(result))
     is_unfolded = max(*weight.shape[2:], *call["stride"]) > 1 or any(call["padding"])
     per_thread = unfolded + (wide(source) + wide(result)) // batch + wide(weight)
-    return 2 * compact_copies(call) + batch * unfolded * is_unfolded + torch.get_num_threads() * per_thread
+    copies = 2 * compact_copies(call)
+    return int(copies + batch * unfolded * is_unfolded + torch.get_num_threads() * per_thread)
 
 
 def _onednn_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor, unfolded: int) -> int:

@@ -130,7 +130,7 @@ def _layer_norm(call: Call) -> int:
 
 def _channel_norm(call: Call) -> int:
     source = call["input"]
-    per_channel = 32 * source.shape[1] * (source.shape[0] + torch.get_num_threads())
+    per_channel: int = 32 * source.shape[1] * (source.shape[0] + torch.get_num_threads())
     is_backward = call.is_backward
     return compact_copies(call) + per_channel + (wide(source) if is_backward or call.is_half else 0)
 
@@ -139,7 +139,7 @@ def _flash_attention(call: Call) -> int:
     query, key = call["query"], call["key"]
     rows, columns = min(256, query.shape[-2]), min(512, key.shape[-2])
     per_thread = 4 * (3 * rows * columns + 4 * (rows + columns) * query.shape[-1] + 8 * rows)
-    bound = per_thread * torch.get_num_threads() * max(1, query.element_size() // 4)
+    bound: int = per_thread * torch.get_num_threads() * max(1, query.element_size() // 4)
     if call.is_backward and not call["grad_out"].transpose(1, 2).is_contiguous():
         bound += size_in_bytes(call["grad_out"])
     mask = call["attn_mask"]
@@ -155,7 +155,7 @@ def _fused_transformer(call: Call) -> int:
 
 
 def _lstm_backward(call: Call) -> int:
-    gates = 4 * (call["output"].numel() // call["hidden_size"]) * (4 * call["hidden_size"] + 32)
+    gates: int = 4 * (call["output"].numel() // call["hidden_size"]) * (4 * call["hidden_size"] + 32)
     weights = sum(4 * (weight.shape[0] + 32) * (weight.shape[1] + 32) for weight in call.inputs[1:3])
     return gates + 2 * weights + 8 * wide(call["hx_"]) + compact_copies(call) + 2**15
 

@@ -1,0 +1,3 @@
+from snugfit.cli import main
+
+main()

@@ -1,0 +1,34 @@
+"""The tree of commands."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from snugfit.cli import lm
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={
+        "token_normalize_func": lambda token: token.replace("_", "-"),
+        "help_option_names": ["--help", "-h"],
+        "max_content_width": 110,
+    },
+)
+app.add_typer(lm.app, name="lm")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"snugfit {version('snugfit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def snugfit(
+    _: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    """Train PyTorch models inside a memory budget. A flag may be spelled with - or _."""

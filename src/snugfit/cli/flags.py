@@ -1,0 +1,106 @@
+"""The flags that every `train` command shares, and checks for flags' values."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from snugfit.errors import InputError
+from snugfit.sizes import parse_limit
+
+NO_BUDGET = "none"
+_RUNS = Path("checkpoint")
+
+
+def checked_by(check: Callable[[Any], object]) -> Callable[[Any], Any]:
+    """A flag's callback, from a function that raises ValueError."""
+
+    def callback(value: Any) -> Any:
+        try:
+            if value is not None:
+                check(value)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from error
+        return value
+
+    return callback
+
+
+def one_of(*choices: str) -> dict[str, Any]:
+    """The arguments of an Option that takes one of some words, in any letter case."""
+
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise typer.BadParameter(f"{text!r} is not one of {', '.join(choices)}")
+        return text.lower()
+
+    return {"parser": parse, "metavar": "|".join(choices)}
+
+
+@checked_by
+def finite(number: float) -> None:
+    if not math.isfinite(number):
+        raise ValueError(f"{number} is not a finite number")
+
+
+@checked_by
+def _limit_or_none(text: str) -> None:
+    if text.lower() != NO_BUDGET:
+        parse_limit(text)
+
+
+def refuse_both(one: str, has_one: object, other: str, has_other: object) -> None:
+    if has_one and has_other:
+        raise InputError(f"{one} and {other} contradict each other: give one of them")
+
+
+def run_folder(out: Path | None, run_name: str | None) -> Path:
+    refuse_both("--out", out, "--run_name", run_name)
+    return out.expanduser() if out else _RUNS / (run_name or "run1")
+
+
+Out = Annotated[
+    Path | None,
+    Option("--out", "--output-dir", metavar="DIR", help="The run folder.  [default: checkpoint/run1]"),
+]
+RunName = Annotated[str | None, Option(metavar="NAME", help="Means --out checkpoint/NAME.")]
+Steps = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="The total, so the same command resumes.  [default: until Ctrl-C]"),
+]
+Budget = Annotated[
+    str | None,
+    Option(
+        metavar="LIMIT",
+        callback=_limit_or_none,
+        help="The most tensor memory to use, weights and optimizer state included: "
+        "a size (12G, 1.5GiB), a share of the device (80%), auto or none.  [default: auto]",
+    ),
+]
+Device = Annotated[
+    str, Option(metavar="NAME", help="cpu, cuda, cuda:1, mps, or auto: a GPU if there is one.")
+]
+Seed = Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="Fixes every random choice.")]
+LogLevel = Annotated[
+    str,
+    Option(
+        "--log-level",
+        "--log",
+        help="debug adds memory reports and tracebacks.",
+        **one_of("debug", "info", "warning", "error", "critical"),
+    ),
+]
+LogEvery = Annotated[int, Option(min=1, metavar="N", help="Steps between logged steps.")]
+SaveEvery = Annotated[
+    int, Option(min=0, metavar="N", help="Steps between checkpoints; 0 saves only at the end.")
+]
+RestoreFrom = Annotated[
+    str,
+    Option(
+        metavar="latest|fresh|PATH",
+        help="Resume the run, start it again, or start it from the weights of a checkpoint or another run.",
+    ),
+]

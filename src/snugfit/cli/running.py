@@ -1,0 +1,46 @@
+"""Runs a command's work with a display, and turns its failure into one message and an exit status."""
+
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+import typer
+
+import snugfit
+from snugfit.errors import CommandError
+from snugfit.training.display import Display, printable
+
+_BUDGET_NOT_MET = 3
+
+
+@contextmanager
+def running(stream: TextIO, log_level: str) -> Iterator[Display]:
+    """Import the recipe inside this block, so that the display covers the seconds that torch takes to load."""
+    try:
+        with Display(stream, log_level) as display:
+            display.show("loading PyTorch")
+            yield display
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise typer.Exit(128 + signal.SIGINT) from None
+    except BrokenPipeError:  # the reader has seen enough, and typer ends quietly
+        raise
+    except Exception as error:
+        if log_level == "debug":
+            print(printable(traceback.format_exc()), file=sys.stderr)
+        message, status = _explain(error)
+        print(printable("\n".join([f"Error: {message}", *getattr(error, "__notes__", [])])), file=sys.stderr)
+        raise typer.Exit(status) from None
+
+
+def _explain(error: Exception) -> tuple[str, int]:
+    if isinstance(error, CommandError):
+        return str(error), error.exit_status
+    if isinstance(error, OSError):
+        return str(error), 1
+    if "torch" in sys.modules and isinstance(error, snugfit.BudgetError):
+        return str(error), _BUDGET_NOT_MET
+    return f"{type(error).__name__}: {error}\n--log-level debug shows where this happened.", 1

@@ -1,0 +1,1 @@
+"""Each recipe gives the training loop its data, model and loss."""

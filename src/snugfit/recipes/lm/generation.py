@@ -1,0 +1,56 @@
+"""Continues prompts with a causal language model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel, StoppingCriteriaList
+
+from snugfit.errors import InputError
+from snugfit.recipes.lm.pretrained import Pretrained
+from snugfit.recipes.lm.settings import Sampling
+
+LONGEST_DEFAULT = 1024
+
+
+def sample_length(pretrained: Pretrained, wanted: int | None, prompt_length: int, flag: str) -> int:
+    context = pretrained.context
+    if wanted is None:
+        wanted = LONGEST_DEFAULT - 1
+        if context is not None:
+            wanted = max(1, min(wanted, context - prompt_length))
+    if context is not None and prompt_length + wanted > context:
+        raise InputError(
+            f"{flag} {wanted} after a prompt of {prompt_length} is more than the {context} tokens "
+            f"that {pretrained.source} takes"
+        )
+    return wanted
+
+
+def continue_prompts(
+    model: PreTrainedModel, prompts: Tensor, length: int, sampling: Sampling, tick: Callable[[], None]
+) -> list[list[int]]:
+    """`length` new tokens for each row. An end-of-text token does not end a sample."""
+
+    def never_done(ids: Tensor, scores: Any, **_: Any) -> Tensor:
+        tick()
+        return ids.new_zeros(len(ids), dtype=torch.bool)
+
+    options: dict[str, Any] = {"do_sample": sampling.temperature > 0}
+    if options["do_sample"]:
+        top_k, top_p = (0, sampling.top_p) if sampling.top_p > 0 else (sampling.top_k, 1.0)
+        options |= {"temperature": sampling.temperature, "top_k": top_k, "top_p": top_p}
+    # `generate` fills whatever is unset from the model's own penalties and stop tokens.
+    published, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        prompts = prompts.to(model.device)
+        tokens = model.generate(  # type: ignore[operator]
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            generation_config=GenerationConfig(max_new_tokens=length, use_cache=True, **options),
+            stopping_criteria=StoppingCriteriaList([never_done]),
+        )
+    finally:
+        model.generation_config = published
+    return [row[prompts.shape[1] :] for row in tokens.tolist()]

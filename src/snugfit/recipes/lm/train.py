@@ -1,0 +1,133 @@
+"""`lm train`: next-token prediction on random windows of a text."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import Module, ModuleList, functional
+from torch.optim import Optimizer
+
+from snugfit.errors import InputError
+from snugfit.recipes.lm.corpus import Corpus
+from snugfit.recipes.lm.generation import LONGEST_DEFAULT, continue_prompts, sample_length
+from snugfit.recipes.lm.pretrained import Pretrained, find_model
+from snugfit.recipes.lm.settings import COMMAND, ModelChoice, TrainSettings
+from snugfit.training import loop
+from snugfit.training.display import Display
+from snugfit.training.settings import RunSettings
+from snugfit.training.task import Batch
+
+_VALIDATION_SEED = 1
+_NO_LABEL = -100
+
+
+def train(choice: ModelChoice, settings: TrainSettings, run: RunSettings, display: Display) -> int:
+    def make_task(stored: dict[str, Any]) -> NextToken:
+        return NextToken(find_model(choice, stored.get("model")), settings, run, display)
+
+    return loop.train(COMMAND, make_task, run, display)
+
+
+class NextToken:
+    memory_advice = "a higher --budget, a lower --batch_size or --seq-len, or --optimizer sgd"
+
+    def __init__(self, source: str, settings: TrainSettings, run: RunSettings, display: Display) -> None:
+        self._settings = settings
+        corpus = Corpus(settings.dataset, excluding=run.out)
+        held_out = None if settings.val_dataset is None else Corpus(settings.val_dataset, excluding=run.out)
+        display.announce(f"Loading {source}")
+        self._pretrained = pretrained = Pretrained(source)
+        length = _window_length(pretrained, settings.seq_len)
+        self._sample_length = sample_length(pretrained, settings.sampling.length, 1, "--sample_length")
+        self._windows = corpus.windows(length, pretrained.encoder, settings.text, display)
+        self.validation_batches: list[Batch] = []
+        if held_out or run.val_every:
+            windows = (
+                held_out.windows(length, pretrained.encoder, settings.text, display)
+                if held_out
+                else self._windows
+            )
+            random = np.random.default_rng(_VALIDATION_SEED)
+            drawn = (windows.draw(settings.val_batch_size, random) for _ in range(settings.val_batch_count))
+            self.validation_batches = [_batch(tokens, tokens) for tokens in drawn]
+        display.show("loading the weights")
+        self._model = pretrained.load_model()
+        self.model: Module = self._model
+        if settings.only_train_transformer_layers:
+            _freeze_all_but_layers(self._model)
+        flags = asdict(settings)
+        sampling = flags.pop("sampling")
+        self.settings = {
+            "model": source,
+            **flags.pop("text"),
+            **flags,
+            "seq_len": length,
+            "sample_length": self._sample_length,
+            "top_k": sampling["top_k"],
+            "top_p": sampling["top_p"],
+        }
+
+    def make_optimizer(self) -> Optimizer:
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        if self._settings.optimizer == "sgd":
+            return torch.optim.SGD(trained, lr=self._settings.learning_rate)
+        # The fused update needs no temporaries of a weight's size.
+        return torch.optim.Adam(trained, lr=self._settings.learning_rate, fused=True)
+
+    def batches(self, step: int, random: np.random.Generator) -> list[Batch]:
+        """Drawn together and then split, so that an update sees the same text however it is batched."""
+        parts = self._settings.accumulate_gradients
+        inputs = tokens = self._windows.draw(self._settings.batch_size * parts, random)
+        if self._settings.noise:
+            noise = random.integers(self._pretrained.encoder.vocabulary_size, size=tokens.shape)
+            inputs = np.where(random.random(tokens.shape) < self._settings.noise, noise, tokens)
+        return list(map(_batch, np.split(inputs, parts), np.split(tokens, parts)))
+
+    def loss(self, tensors: dict[str, Tensor]) -> Tensor:
+        # Not the model's own loss: some architectures shift the labels and some expect them shifted.
+        logits = self.model(input_ids=tensors["inputs"], use_cache=False).logits
+        return functional.cross_entropy(logits.flatten(0, 1).float(), tensors["labels"].flatten())
+
+    def samples(self, random: np.random.Generator, tick: Callable[[], None]) -> list[str]:
+        samples = []
+        for window in self._windows.draw(self._settings.sample_num, random):
+            prompt = torch.tensor([[random.choice(window)]])
+            [tokens] = continue_prompts(
+                self._model, prompt, self._sample_length, self._settings.sampling, tick
+            )
+            samples.append(self._pretrained.tokenizer.decode(tokens))
+        return samples
+
+    def export(self, folder: Path) -> None:
+        self._model.save_pretrained(folder)
+        self._pretrained.tokenizer.save_pretrained(folder)
+
+
+def _batch(inputs: NDArray[np.int64], tokens: NDArray[np.int64]) -> Batch:
+    labels = functional.pad(torch.tensor(tokens[:, 1:]), (0, 1), value=_NO_LABEL)
+    return Batch({"inputs": torch.tensor(inputs), "labels": labels}, targets=tokens[:, 1:].size)
+
+
+def _window_length(pretrained: Pretrained, wanted: int | None) -> int:
+    context = pretrained.context
+    if wanted is None:
+        return min(context or LONGEST_DEFAULT, LONGEST_DEFAULT)
+    if context is not None and wanted > context:
+        raise InputError(
+            f"--seq-len {wanted} is more than the {context} tokens that {pretrained.source} takes"
+        )
+    return wanted
+
+
+def _freeze_all_but_layers(model: Module) -> None:
+    stacks = [module for module in model.modules() if isinstance(module, ModuleList)]
+    if not stacks:
+        raise InputError("--only_train_transformer_layers finds no list of layers in this model")
+    model.requires_grad_(False)
+    for stack in stacks:
+        stack.requires_grad_(True)

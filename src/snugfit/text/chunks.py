@@ -1,0 +1,56 @@
+"""Turns files into chunks of tokens."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from snugfit.text.archives import Tokens, is_archive, read_archive
+from snugfit.text.files import read_text
+
+# Tokenizers need some hundred bytes for each character, so long texts go through in pieces.
+_PIECE_CHARACTERS = 2**18
+_WORD_END = re.compile(r"(?<=\w)\s")
+_CONTEXT_CHARACTERS = 64
+
+
+@dataclass(frozen=True)
+class Encoder:
+    encode: Callable[[str], list[int]]
+    end_of_text: int | None
+    vocabulary_size: int
+
+
+def read_chunks(files: Iterable[Path], encoder: Encoder, *, combine: int, encoding: str) -> Iterator[Tokens]:
+    """Text files join, with the end-of-text token between them, until they have `combine` characters."""
+    parts: list[Tokens] = []
+    characters = 0
+    for file in files:
+        if is_archive(file):
+            yield from read_archive(file, encoder.vocabulary_size)
+            continue
+        text = read_text(file, encoding)
+        if not text.strip():
+            continue
+        parts += (np.array(ids, np.int32) for ids in _encode_in_pieces(text, encoder.encode))
+        characters += len(text)
+        if characters >= combine:
+            yield np.concatenate(parts)
+            parts, characters = [], 0
+        elif encoder.end_of_text is not None:
+            parts.append(np.array([encoder.end_of_text], np.int32))
+    if parts:
+        yield np.concatenate(parts)
+
+
+def _encode_in_pieces(text: str, encode: Callable[[str], list[int]]) -> Iterator[list[int]]:
+    start = 0
+    while start < len(text):
+        word_end = _WORD_END.search(text, start + _PIECE_CHARACTERS)
+        end = word_end.start() if word_end else len(text)
+        # Some tokenizers treat the start of a text specially. A run-up takes that, and is dropped.
+        run_up = text[max(0, start - _CONTEXT_CHARACTERS) : start]
+        yield encode(run_up + text[start:end])[len(encode(run_up)) :]
+        start = end

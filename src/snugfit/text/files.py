@@ -1,0 +1,50 @@
+"""Finds and reads users' text files."""
+
+import glob
+from pathlib import Path
+
+from snugfit.errors import InputError
+
+
+def find_files(source: str, *, excluding: Path | None = None) -> list[Path]:
+    """The files of a path, folder or glob, in an order that is the same on every system.
+
+    Hidden files count only when named. `excluding` is a command's own output, which may lie among its input.
+    """
+    if not source:
+        raise InputError("the data set's name is empty: give a file, a folder or a glob")
+    path = Path(source).expanduser()
+    if path.exists() and not path.is_dir():
+        return [path]
+    matches = [path] if path.exists() else _glob(str(path))
+    if not matches:
+        raise InputError(f"{source}: no such file or folder, and no file matches it as a glob")
+    for folder in [match for match in matches if match.is_dir()]:
+        matches += _glob(str(Path(glob.escape(str(folder)), "**")))
+    files = {match for match in matches if not match.is_dir()}
+    if excluding is not None and not path.resolve().is_relative_to(output := excluding.resolve()):
+        files = {file for file in files if not file.resolve().is_relative_to(output)}
+    if not files:
+        raise InputError(f"{source} is empty: it holds 0 files")
+    return sorted(files, key=lambda file: file.parts)
+
+
+def _glob(pattern: str) -> list[Path]:
+    # Path.glob refuses absolute patterns, and includes hidden files.
+    return [Path(match) for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207
+
+
+def read_text(path: Path, encoding: str) -> str:
+    """The file's text, with `\\n` for every line ending and no byte-order mark."""
+    remedy = "Name its encoding with --encoding (cp1252 or utf-16, say), or leave the file out."
+    try:
+        text = path.read_text(encoding=encoding)
+    except UnicodeError as error:
+        raise InputError(f"{path} is not {encoding} text ({error}). {remedy}") from error
+    except LookupError as error:
+        raise InputError(f"--encoding {encoding} is not a known text encoding") from error
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from error
+    if "\0" in text:
+        raise InputError(f"{path} is not {encoding} text (it has NUL characters). {remedy}")
+    return text.removeprefix("\ufeff")

@@ -1,0 +1,26 @@
+"""Draws training examples from chunks of tokens."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.text.archives import Tokens
+
+
+class Windows:
+    """Every run of `length` tokens that lies inside one chunk, each as likely as any other."""
+
+    def __init__(self, chunks: Sequence[Tokens], length: int) -> None:
+        self.length = length
+        self.chunks = [chunk for chunk in chunks if len(chunk) >= length]
+        self._first_of_chunk = np.cumsum([0, *(len(chunk) - length + 1 for chunk in self.chunks)])
+
+    def draw(self, count: int, random: np.random.Generator) -> NDArray[np.int64]:
+        numbers = random.integers(self._first_of_chunk[-1], size=count)
+        owners = np.searchsorted(self._first_of_chunk, numbers, side="right") - 1
+        starts = numbers - self._first_of_chunk[owners]
+        windows = [
+            self.chunks[n][start : start + self.length] for n, start in zip(owners, starts, strict=True)
+        ]
+        return np.array(windows, np.int64)

@@ -1,0 +1,141 @@
+"""The checkpoint file: weights, optimizer state and progress in one safetensors file (docs/formats.md)."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from snugfit.atomic import replacing
+from snugfit.errors import CommandError, InputError, first_line
+from snugfit.runtime.updates import innermost, parameters_of
+from snugfit.training.display import log
+
+FORMAT_VERSION = 1
+_DECAY = 0.99
+
+
+@dataclass
+class Progress:
+    """Where a run stands. Random state is not part of it: each step derives its own from the seed."""
+
+    step: int = 0
+    seconds: float = 0.0
+    decayed_loss: float = 0.0
+    decayed_count: float = 0.0
+    limit: int | None = None
+
+    def add_step(self, loss: float) -> None:
+        self.step += 1
+        self.decayed_loss = self.decayed_loss * _DECAY + loss
+        self.decayed_count = self.decayed_count * _DECAY + 1
+
+    @property
+    def average_loss(self) -> float:
+        return self.decayed_loss / self.decayed_count
+
+
+def save_checkpoint(
+    path: Path, model: Module, optimizer: Optimizer, progress: Progress, config: dict[str, Any]
+) -> None:
+    tensors = {f"model/{name}": tensor for name, tensor in _weights(model).items()}
+    for name, parameter in model.named_parameters():
+        tensors |= {
+            f"optimizer/{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()
+        }
+    header = {
+        "format_version": FORMAT_VERSION,
+        "progress": asdict(progress),
+        "optimizer": _kind_of(optimizer),
+        "config": config,
+    }
+    try:
+        with replacing(path) as partial:
+            stored = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+            save_file(stored, partial, {"snugfit": json.dumps(header)})
+    except (SafetensorError, OSError) as error:
+        raise CommandError(f"{path} could not be written: {first_line(error)}") from error
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    progress: Progress
+    optimizer: str
+    config: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        with _reading(path) as file:
+            header = json.loads((file.metadata() or {})["snugfit"])
+            require_known_version(header["format_version"], FORMAT_VERSION, path)
+            return cls(path, Progress(**header["progress"]), header["optimizer"], dict(header["config"]))
+
+    def restore_weights(self, model: Module) -> None:
+        weights = {f"model/{name}": tensor for name, tensor in _weights(model).items()}
+        with _reading(self.path) as file, torch.no_grad():
+            stored = {key: file.get_slice(key).get_shape() for key in file.keys() if key.startswith("model/")}  # noqa: SIM118
+            wanted = {key: list(tensor.shape) for key, tensor in weights.items()}
+            for key in stored | wanted:
+                if stored.get(key) != wanted.get(key):
+                    raise InputError(
+                        f"{self.path} is of another model: {key.removeprefix('model/')} is "
+                        f"{stored.get(key, 'absent')} there and {wanted.get(key, 'absent')} here. "
+                        "Give the model that it was trained from, or start a run with another --out."
+                    )
+            for key, tensor in weights.items():
+                tensor.copy_(file.get_tensor(key))
+
+    def restore_optimizer(self, model: Module, optimizer: Optimizer) -> None:
+        """State only: the rate and other options are those of the present command."""
+        if self.optimizer != _kind_of(optimizer):
+            log.warning("the run used %s until now, so %s starts afresh", self.optimizer, _kind_of(optimizer))
+            return
+        places = {parameter: place for place, parameter in enumerate(parameters_of(optimizer))}
+        trained = {f"optimizer/{name}": places[p] for name, p in model.named_parameters() if p in places}
+        state: dict[int, dict[str, Tensor]] = {}
+        with _reading(self.path) as file:
+            for key in file.keys():  # noqa: SIM118
+                owner, _, name = key.rpartition("/")
+                if owner in trained:  # cloned, so that nothing keeps the file mapped
+                    state.setdefault(trained[owner], {})[name] = file.get_tensor(key).clone()
+        optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+
+
+def require_known_version(found: int, newest: int, path: Path) -> None:
+    if found > newest:
+        raise InputError(
+            f"{path} has format version {found}, and this snugfit reads up to {newest}: upgrade it"
+        )
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is damaged, or is not a snugfit checkpoint ({first_line(error)}). "
+            "Move it away, and the run goes on from the one before."
+        ) from error
+
+
+def _weights(model: Module) -> dict[str, Tensor]:
+    """Parameters and lasting buffers. A tied weight appears once, under its first name."""
+    names: dict[Tensor, str] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names.setdefault(tensor, name)
+    return {name: tensor for tensor, name in names.items()}
+
+
+def _kind_of(optimizer: Optimizer) -> str:
+    return type(innermost(optimizer)).__name__

@@ -1,0 +1,47 @@
+"""Chooses the device of a command."""
+
+import psutil
+import torch
+from accelerate import Accelerator
+from accelerate.utils import GradientAccumulationPlugin
+
+from snugfit.errors import InputError
+
+
+def choose_device(name: str) -> torch.device:
+    """The device for `--device`, which becomes the current one."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    present = (
+        [torch.device(accelerator.type, n) for n in range(torch.accelerator.device_count())]
+        if accelerator
+        else []
+    )
+    present.append(torch.device("cpu"))
+    for device in present:
+        if name.lower() in ("auto", device.type, f"{device.type}:{device.index or 0}"):
+            if device.index:
+                torch.accelerator.set_device_index(device.index)
+            return device
+    raise InputError(
+        f"--device {name} is not available. PyTorch {torch.__version__} finds: {', '.join(map(str, present))}"
+    )
+
+
+def make_accelerator(device: torch.device) -> Accelerator:
+    # The loop weights accumulated batches itself, whatever Accelerate's own configuration says.
+    plugin = GradientAccumulationPlugin(num_steps=1)
+    accelerator = Accelerator(cpu=device.type == "cpu", gradient_accumulation_plugin=plugin)
+    if accelerator.num_processes > 1:
+        raise InputError(f"training runs in one process, but {accelerator.num_processes} were launched")
+    if accelerator.scaler is not None:
+        raise InputError(
+            "Accelerate is set to fp16, whose loss scale checkpoints do not hold: use bf16 or no"
+        )
+    return accelerator
+
+
+def memory_in_use(device: torch.device) -> int:
+    """What to show where no budget counts: the allocator's peak, or on the CPU, the process's size."""
+    if device.type in ("cuda", "xpu"):
+        return torch.accelerator.max_memory_allocated(device)
+    return psutil.Process().memory_info().rss

@@ -1,0 +1,115 @@
+"""Shows that work goes on: a bar on a terminal, plain lines elsewhere. This module loads without torch."""
+
+import logging
+import re
+import sys
+import threading
+import time
+from datetime import timedelta
+from typing import Self, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column
+
+log = logging.getLogger("snugfit")
+
+_LONGEST_SILENCE = 30.0
+# What a terminal would obey rather than show, the overrides of text direction included.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def format_duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def numbered_sample(number: int, text: str) -> str:
+    return f"======== SAMPLE {number} ========\n{text}"
+
+
+class Display(logging.Handler):
+    """While open, prints the `snugfit` logger: news to `stream`, and warnings to standard error."""
+
+    def __init__(
+        self, stream: TextIO, level: str = "info", longest_silence: float = _LONGEST_SILENCE
+    ) -> None:
+        super().__init__(level.upper())
+        self._stream = stream
+        self._longest_silence = longest_silence
+        self._activity = "starting"
+        self._activity_began = self._last_line = time.monotonic()
+        self._has_ended = threading.Event()
+        console = Console(file=stream, markup=False, emoji=False, highlight=False)
+        self._has_bar = self.level <= logging.INFO and stream.isatty() and console.is_interactive
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
+            BarColumn(bar_width=None, table_column=Column(ratio=1)),
+            TextColumn("{task.fields[figures]}", markup=False, table_column=Column(no_wrap=True)),
+            TimeElapsedColumn(),
+            console=console,
+            expand=True,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            redirect_stderr=sys.stderr.isatty(),
+        )
+        self._row = self._bar.add_task(self._activity, total=None, figures="")
+
+    def __enter__(self) -> Self:
+        log.addHandler(self)
+        log.setLevel(self.level)
+        log.propagate = False
+        if self._has_bar:
+            self._bar.start()
+        else:
+            threading.Thread(target=self._break_silences, daemon=True).start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._has_ended.set()
+        if self._has_bar:
+            self._bar.stop()
+        log.removeHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            self.write(f"Warning: {record.getMessage()}", sys.stderr)
+        else:
+            self.write(record.getMessage(), self._stream)
+
+    def write(self, text: str, stream: TextIO) -> None:
+        self._last_line = time.monotonic()
+        if self._has_bar and stream.isatty():
+            self._bar.console.print(printable(text), soft_wrap=True)
+        else:
+            print(printable(text), file=stream, flush=True)
+
+    def announce(self, activity: str) -> None:
+        """Name what happens now, in a line of its own."""
+        log.info("%s", activity)
+        self.show(activity)
+
+    def show(self, activity: str) -> None:
+        """Name what happens now, on the bar. Without one, it is printed if it takes long."""
+        self._activity, self._activity_began = activity, time.monotonic()
+        self._bar.update(self._row, description=printable(activity))
+
+    def advance(self, done: int, total: int | None, figures: str = "") -> None:
+        # The bar stops its clock at the total, and saving is still to come.
+        self._bar.update(self._row, completed=done, total=total and total + 1e-6, figures=figures)
+
+    def _break_silences(self) -> None:
+        while not self._has_ended.wait(self._longest_silence / 10):
+            now = time.monotonic()
+            if now - self._last_line >= self._longest_silence:
+                log.info(
+                    "Still at work: %s (%s)", self._activity, format_duration(now - self._activity_began)
+                )

@@ -1,0 +1,45 @@
+"""Turns `--budget` into bytes."""
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from snugfit.runtime.budget import resident_bytes
+from snugfit.runtime.devices import resolve_share
+from snugfit.runtime.tensors import size_in_bytes, tensors_in
+from snugfit.sizes import DeviceShare, format_size, parse_limit
+from snugfit.training.display import log
+from snugfit.training.settings import RunSettings
+
+_AUTO = DeviceShare(None)
+# Less than the margin that "auto" leaves, so the earlier limit still fits.
+_AUTO_DRIFT = 0.1
+
+
+def choose_limit(
+    settings: RunSettings,
+    model: Module,
+    optimizer: Optimizer,
+    device: torch.device,
+    earlier_limit: int | None,
+) -> int | None:
+    if settings.budget is None:
+        return None
+    held = [*model.parameters(), *model.buffers(), *tensors_in(list(optimizer.state.values()))]
+    available = resolve_share(_AUTO, device, sum(map(size_in_bytes, held)))
+    limit = parse_limit(settings.budget)
+    if limit == _AUTO:
+        # The limit decides whether the loss is tiled, and so the last bits of the gradients.
+        if earlier_limit is not None and abs(earlier_limit - available) <= available * _AUTO_DRIFT:
+            return earlier_limit
+        return available
+    if isinstance(limit, DeviceShare):
+        limit = resolve_share(limit, device, 0)
+    if settings.budget_excludes_state:
+        limit += resident_bytes(model, optimizer)
+    if limit > available * (1 + _AUTO_DRIFT):
+        log.warning(
+            "the limit of %s is more than %s can spare now (about %s), so memory may run out first",
+            *(format_size(limit), device, format_size(available)),
+        )
+    return limit

@@ -1,0 +1,42 @@
+"""Records logged steps, in `metrics.jsonl` and for TensorBoard."""
+
+import json
+import os
+
+from torch.utils.tensorboard import SummaryWriter
+
+from snugfit.atomic import replacing
+from snugfit.training.run_folder import RunFolder
+
+
+class Metrics:
+    def __init__(self, folder: RunFolder, resumed_step: int) -> None:
+        """Steps after `resumed_step` were lost with their process and will be run again, so they are cut."""
+        if folder.metrics.exists():
+            lines = folder.metrics.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+            with replacing(folder.metrics) as partial:
+                kept = "".join(f"{line}\n" for line in lines if _is_from_before(line, resumed_step))
+                partial.write_text(kept, encoding="utf-8", newline="\n")
+        self._lines = folder.metrics.open("a", encoding="utf-8", newline="\n", buffering=1)
+        self._events = SummaryWriter(str(folder.events), purge_step=resumed_step + 1, flush_secs=10)
+
+    def record(self, step: int, figures: dict[str, float]) -> None:
+        self._lines.write(json.dumps({"step": step, **figures}) + "\n")
+        for name, value in figures.items():
+            self._events.add_scalar(name, value, step)
+
+    def sync(self) -> None:
+        """Call before a checkpoint, so that it is never ahead of the record."""
+        os.fsync(self._lines.fileno())
+        self._events.flush()
+
+    def close(self) -> None:
+        self._lines.close()
+        self._events.close()
+
+
+def _is_from_before(line: str, step: int) -> bool:
+    try:
+        return bool(json.loads(line)["step"] <= step)
+    except (KeyError, TypeError, ValueError):  # a crash can cut the last line short
+        return False

@@ -5,7 +5,25 @@ import os
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
 os.environ["HF_HUB_OFFLINE"] = "1"
 
+import pytest
 import torch
 
 # Workspace grows with threads, and the tests' limits are small.
 torch.set_num_threads(2)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.commands import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys, tiny_model):
+    """The commands, run in an empty folder that holds only `text.txt`."""
+    from tests.commands import TEXT, Commands
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    return Commands(tiny_model, monkeypatch, capsys)

@@ -12,6 +12,7 @@ from snugfit.errors import InputError
 from snugfit.sizes import parse_limit
 
 NO_BUDGET = "none"
+LARGEST_SEED = 2**32 - 1
 _RUNS = Path("checkpoint")
 
 
@@ -83,7 +84,7 @@ Budget = Annotated[
 Device = Annotated[
     str, Option(metavar="NAME", help="cpu, cuda, cuda:1, mps, or auto: a GPU if there is one.")
 ]
-Seed = Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="Fixes every random choice.")]
+Seed = Annotated[int, Option(min=0, max=LARGEST_SEED, metavar="N", help="Fixes every random choice.")]
 LogLevel = Annotated[
     str,
     Option(

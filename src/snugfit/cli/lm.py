@@ -67,7 +67,7 @@ def train(
         Option(
             metavar="SIZE",
             callback=checked_by(parse_size),
-            help=f"A limit on top of weights and optimizer state. Implies --twremat.  [default: {_TWREMAT_LIMIT}]",
+            help=f"On top of weights and optimizer state. Implies --twremat.  [default: {_TWREMAT_LIMIT}]",
         ),
     ] = None,
     memory_saving_gradients: Annotated[
@@ -212,7 +212,7 @@ def sample(
     top_k: TopK = 0,
     top_p: TopP = 0.0,
     seed: Annotated[
-        int | None, Option(min=0, max=2**63 - 1, metavar="N", help="Makes samples repeat.")
+        int | None, Option(min=0, max=flags.LARGEST_SEED, metavar="N", help="Makes samples repeat.")
     ] = None,
     device: flags.Device = "auto",
     log_level: flags.LogLevel = "info",

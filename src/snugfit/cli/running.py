@@ -18,7 +18,7 @@ _BUDGET_NOT_MET = 3
 
 @contextmanager
 def running(stream: TextIO, log_level: str) -> Iterator[Display]:
-    """Import the recipe inside this block, so that the display covers the seconds that torch takes to load."""
+    """Import the recipe inside this block, so that the display is up while torch loads."""
     try:
         with Display(stream, log_level) as display:
             display.show("loading PyTorch")

@@ -105,6 +105,7 @@ class Pretrained:
 
     def load_model(self) -> PreTrainedModel:
         model: PreTrainedModel
+        found: dict[str, Any]
         with self._loading("weights"):
             model, found = AutoModelForCausalLM.from_pretrained(  # type: ignore[misc]
                 self.source,

@@ -55,7 +55,7 @@ def sample(
 
 
 def _find_weights(choice: ModelChoice) -> tuple[str, Checkpoint | None]:
-    """A run gives its latest checkpoint, which is newer than its `model/` while it trains or after a crash."""
+    """A run gives its latest checkpoint: `model/` is behind while it trains, and after a crash."""
     if choice.model is None:
         return find_model(choice), None
     run = RunFolder(Path(choice.model).expanduser())

@@ -1,0 +1,33 @@
+import pytest
+import torch
+from torch.nn import functional
+
+from snugfit.training.devices import make_accelerator
+from snugfit.training.task import Batch
+from snugfit.training.trainer import Trainer
+
+
+class Regression:
+    def __init__(self, sizes):
+        torch.manual_seed(0)
+        self.model = torch.nn.Linear(3, 1)
+        rows = torch.randn(sum(sizes), 4).split(sizes)
+        self.validation_batches = [Batch({"rows": part}, len(part)) for part in rows]
+
+    def batches(self, step, random):
+        return self.validation_batches
+
+    def loss(self, tensors):
+        return functional.mse_loss(self.model(tensors["rows"][:, :3]), tensors["rows"][:, 3:])
+
+
+def outcome(sizes):
+    task = Regression(sizes)
+    optimizer = torch.optim.SGD(task.model.parameters(), lr=0.1)
+    trainer = Trainer(task, optimizer, make_accelerator(torch.device("cpu")), seed=0, limit=2**20)
+    loss, _ = trainer.update(1, lambda done, total: None)
+    return [loss, trainer.validate(1, lambda done, total: None), *task.model.weight[0].tolist()]
+
+
+def test_unequal_batches_are_weighted_by_their_targets():
+    assert outcome([1, 9, 2]) == pytest.approx(outcome([12]), rel=1e-5)

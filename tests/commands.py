@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shlex
 import subprocess
 import sys
@@ -47,7 +48,7 @@ class Result:
 
     def assert_refused(self, *words, status=2):
         assert self.status == status, self.err
-        assert self.err.count("Error:") == 1 and "Traceback" not in self.err
+        assert len(re.findall("^Error: ", self.err, re.MULTILINE)) == 1 and "Traceback" not in self.err
         for word in words:
             assert word in self.err
 

@@ -16,7 +16,7 @@ from tests.commands import save_tiny_model, weights
     [
         ("--lerning_rate 1", ["--lerning-rate", "--learning-rate"]),
         ("--budget lots", ["--budget", "1.5GiB"]),
-        ("--learning_rate nan", ["not a finite number"]),
+        ("--learning_rate inf", ["not a finite number"]),
         ("--optimizer lion", ["adam, sgd"]),
         ("--batch_size 0", ["--batch-size"]),
         ("--device cuda:99", ["cuda:99", "cpu"]),

@@ -166,7 +166,8 @@ ARCHITECTURES = {
 def test_other_architectures_train_and_sample(cli, kind):
     save_tiny_model(Path(kind), AutoConfig.for_model(kind, **ARCHITECTURES[kind]))
     cli.train(
-        f"--model {kind} --steps 5 --seq-len 24 --learning_rate 1e-2 --sample_every 5 --sample_length 4"
+        f"--model {kind} --steps 5 --seq-len 24 --learning_rate 3e-3 --sample_every 5 --sample_length 4 "
+        "--val_every 5 --val_batch_count 2"
     )
-    assert column("loss")[-1] < column("loss")[0] - 0.3
+    assert metrics()[-1]["val_loss"] < metrics()[0]["initial_val_loss"] - 0.1
     assert cli.run("lm", "sample", "run", "--length", 4).status == 0

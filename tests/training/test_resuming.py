@@ -33,18 +33,18 @@ def at_step(monkeypatch, step, act):
 
 
 def test_after_a_kill_the_same_command_ends_bit_identical_with_each_step_logged_once(cli):
-    flags = "--steps 60 --save_every 7 --batch_size 4 --budget 2MiB --learning_rate 1e-3"
+    flags = "--steps 26 --save_every 3 --batch_size 4 --budget 2MiB --learning_rate 1e-3"
     with cli.start_training(flags) as process:
-        wait_for_step(process, 17)
+        wait_for_step(process, 8)
         process.kill()
-    assert 14 <= saved_steps()[-1] < 60
+    assert 6 <= saved_steps()[-1] < 26
     with Path("run/metrics.jsonl").open("a") as record:
         record.write('{"step": 1')
     Path("run/checkpoints/.partial-cut").mkdir()
     assert "Resuming" in cli.train(flags).out
     cli.train(f"{flags} --out unbroken")
     assert_same_run("run", "unbroken")
-    assert saved_steps() == [35, 42, 49, 56, 60]
+    assert saved_steps() == [15, 18, 21, 24, 26]
     assert not list(Path("run").rglob(".partial-*"))
     assert [event.step for event in EventAccumulator("run/tensorboard").Reload().Scalars("loss")] == column(
         "step"

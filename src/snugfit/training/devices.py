@@ -1,11 +1,14 @@
 """Chooses the device of a command."""
 
+import sys
+
 import psutil
 import torch
 from accelerate import Accelerator
 from accelerate.utils import GradientAccumulationPlugin
 
 from snugfit.errors import InputError
+from snugfit.sizes import format_size
 
 
 def choose_device(name: str) -> torch.device:
@@ -40,8 +43,14 @@ def make_accelerator(device: torch.device) -> Accelerator:
     return accelerator
 
 
-def memory_in_use(device: torch.device) -> int:
-    """What to show where no budget counts: the allocator's peak, or on the CPU, the process's size."""
+def describe_peak(device: torch.device) -> str:
+    """What to show where no budget counts."""
     if device.type in ("cuda", "xpu"):
-        return torch.accelerator.max_memory_allocated(device)
-    return psutil.Process().memory_info().rss
+        return f"peak {format_size(torch.accelerator.max_memory_allocated(device))}"
+    if sys.platform == "win32":
+        peak = psutil.Process().memory_info().peak_wset
+    else:
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return f"process peak {format_size(peak)}"

@@ -8,7 +8,7 @@ import torch
 from snugfit.runtime.report import Report
 from snugfit.sizes import format_size
 from snugfit.training.checkpoints import Progress
-from snugfit.training.devices import memory_in_use
+from snugfit.training.devices import describe_peak
 from snugfit.training.display import Display, format_duration, log
 
 _STEPS_TIMED = 20
@@ -46,7 +46,7 @@ class Reporter:
         targets, seconds = map(sum, zip(*self._recent, strict=True))
         figures = [f"{targets / seconds:,.0f} tokens/s"]
         if self._report is None:
-            figures.append(f"memory {format_size(memory_in_use(self._device))}")
+            figures.append(describe_peak(self._device))
         else:
             figures.append(f"peak {format_size(self._report.peak)}")
         if self._steps is not None:

@@ -1,0 +1,228 @@
+"""What the runtime relies on from each private PyTorch name."""
+
+import ast
+from pathlib import Path
+
+import pytest
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
+
+from snugfit.runtime import internals
+
+aten = torch.ops.aten
+
+
+class Spy(internals.TorchDispatchMode):
+    def __init__(self, run=lambda operator, args, kwargs: operator(*args, **kwargs)):
+        super().__init__()
+        self.seen, self._run = [], run
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.seen.append(operator)
+        return self._run(operator, args, kwargs or {})
+
+
+class Wrapper(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, *args):
+        raise NotImplementedError
+
+    def __tensor_flatten__(self):
+        return ["inner"], None
+
+    @staticmethod
+    def __tensor_unflatten__(*args):
+        raise NotImplementedError
+
+
+def test_every_name_has_a_test_here():
+    module = ast.parse(Path(internals.__file__).read_text(encoding="utf-8"))
+    defined = set()
+    for node in module.body:
+        if isinstance(node, ast.FunctionDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            defined.add((node.targets[0] if isinstance(node, ast.Assign) else node.target).id)
+    tests = Path(__file__).read_text(encoding="utf-8")
+    assert [name for name in defined if name[0] != "_" and f"internals.{name}" not in tests] == []
+
+
+def test_a_dispatch_mode_sees_operators_unless_it_is_popped_or_disabled():
+    x = torch.ones(2)
+    with Spy() as spy:
+        assert internals.current_dispatch_mode() is spy
+        assert internals.pop_dispatch_mode() is spy
+        x.sin()
+        internals.push_dispatch_mode(spy)
+        with internals.no_dispatch_modes():
+            x.cos()
+        x.exp()
+    assert spy.seen == [aten.exp.default]
+    assert isinstance(spy.seen[0], internals.OpOverload)
+
+
+def test_function_modes_and_subclasses_can_be_disabled():
+    class Constant(TorchFunctionMode):
+        def __torch_function__(self, *args):
+            return "mode"
+
+    class Subclass(torch.Tensor):
+        pass
+
+    x = torch.ones(2).as_subclass(Subclass)
+    with internals.no_subclass_function():
+        assert type(x.sin()) is torch.Tensor
+        with Constant():
+            assert x.sin() == "mode"
+    with Constant(), internals.no_torch_function():
+        assert type(x.sin()) is torch.Tensor
+
+
+def test_autocast_can_be_disabled():
+    x = torch.ones(2, 2)
+    with torch.autocast("cpu"):
+        with internals.no_autocast():
+            assert (x @ x).dtype == torch.float32
+        assert (x @ x).dtype == torch.bfloat16
+
+
+def test_each_backward_has_an_id_and_names_its_node():
+    seen = []
+    for _ in range(2):
+        y = torch.ones((), requires_grad=True).sin()
+        y.grad_fn.register_prehook(
+            lambda _: seen.append((internals.backward_id(), internals.running_node_name()))
+        )
+        y.backward()
+    assert (internals.backward_id(), internals.running_node_name()) == (-1, "")
+    assert 0 <= seen[0][0] != seen[1][0] and seen[0][1] == "SinBackward0"
+
+
+def test_a_custom_forward_is_told_from_no_grad():
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return torch.tensor(internals.outside_custom_forward())
+
+    assert not Probe.apply(torch.ones(1, requires_grad=True))
+    with torch.no_grad():
+        assert internals.outside_custom_forward()
+
+
+@pytest.mark.parametrize(("read", "write"), internals.KERNEL_SWITCHES)
+def test_a_kernel_switch_reads_what_was_written(read, write):
+    before = read()
+    other = {bool: not before, int: 1, str: "ieee", torch.dtype: torch.float64}[type(before)]
+    try:
+        write(other)
+        assert read() == other != before
+    finally:
+        write(before)
+    assert read() == before
+
+
+def test_a_schema_says_what_is_written():
+    written, read = internals.schema(aten.add_.Tensor).arguments[:2]
+    assert written.alias_info.is_write and read.alias_info is None
+
+
+def test_a_composite_operator_runs_as_its_parts():
+    assert internals.is_composite(aten.matmul.default) and not internals.is_composite(aten.mm.default)
+    x = torch.ones(2, 2)
+    with Spy() as spy:
+        internals.call_composite(aten.matmul.default, (x, x), {})
+    assert spy.seen == [aten.mm.default]
+
+
+def test_lazy_signs_can_be_set_and_are_honoured_inside_a_mode():
+    x = torch.tensor([1 + 2j])
+    internals.set_lazy_signs(x, True, True)
+
+    def run(operator, args, kwargs):
+        with internals.honouring_lazy_signs():
+            return x * 1
+
+    other = torch.ones(1, dtype=x.dtype)
+    with Spy(run):
+        result = other.sin()
+    assert result.item() == -1 + 2j
+
+
+def test_references_to_a_tensors_bytes_are_counted():
+    x = torch.ones(4)
+    alone = internals.ownership(x)
+    assert internals.tensors_on(x.untyped_storage()) == 1
+    alias = x.detach()
+    assert internals.tensors_on(x.untyped_storage()) == 2
+    del alias
+    unchanged = internals.ownership(x)
+    saver = x * torch.ones(4, requires_grad=True)
+    saved = internals.ownership(x)
+    del saver
+    holder = [x]
+    held = internals.ownership(x)
+    assert alone == unchanged and alone not in (saved, held) and holder
+
+
+def test_versions_and_views():
+    x = torch.ones(4)
+    view = x[1:]
+    view.add_(1)
+    assert internals.version(x) == 1
+    assert internals.is_view(view) and not internals.is_view(x)
+    with torch.inference_mode():
+        assert internals.version(torch.ones(1)) == -1
+
+
+def test_sparse_parts_are_not_coalesced():
+    sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,), check_invariants=True)
+    assert [part.tolist() for part in internals.sparse_coo_parts(sparse)] == [[[1, 1]], [2.0, 3.0]]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_nested_shapes():
+    assert internals.nested_shapes(torch.nested.nested_tensor([torch.ones(1, 2), torch.ones(3, 2)])) == [
+        [1, 2],
+        [3, 2],
+    ]
+
+
+def test_a_wrapper_has_the_geometry_it_is_given_and_shows_what_it_stores():
+    like = torch.ones(4, 3, dtype=torch.float64).t()[1:]
+    wrapper = internals.make_wrapper(Wrapper, like, torch.device("cpu"))
+    assert (wrapper.shape, wrapper.stride(), wrapper.dtype) == (like.shape, like.stride(), like.dtype)
+    wrapper.inner = like
+    assert internals.wrapped_tensors(wrapper)[0] is like and internals.wrapped_tensors(like) == []
+
+
+def test_the_innermost_pack_hook_is_found():
+    assert not internals.top_pack_hook()
+    with saved_tensors_hooks(str, str), saved_tensors_hooks(repr, str):
+        assert internals.top_pack_hook() is repr
+
+
+def test_transforms_are_noticed():
+    assert not internals.inside_transform()
+    assert torch.func.vmap(lambda x: x * internals.inside_transform())(torch.ones(1))
+    with torch.autograd.forward_ad.dual_level():
+        assert internals.inside_transform()
+
+
+def test_the_innermost_running_module_is_found():
+    class Probe(torch.nn.Module):
+        def forward(self, _):
+            return internals.running_module()
+
+    assert torch.nn.Sequential(probe := Probe())(None) is probe
+    assert internals.running_module() is None
+
+
+def test_a_convolutions_kernel_is_named():
+    image, weight = torch.ones(2, 3, 8, 8, dtype=torch.float64), torch.ones(4, 3, 3, 3, dtype=torch.float64)
+    assert (
+        internals.convolution_backend(image, weight, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+        == "Slow2d"
+    )

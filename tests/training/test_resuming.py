@@ -136,6 +136,12 @@ def test_a_path_gives_its_weights_to_a_new_run_that_then_resumes(cli):
     assert saved_steps() == [1, 2]
 
 
+def test_a_run_folder_serves_as_a_model(cli):
+    cli.train("--steps 1 --out first --learning_rate 1e-2")
+    cli.train("--steps 1 --model first --learning_rate 0")
+    torch.testing.assert_close(weights(), weights("first/model"), rtol=0, atol=0)
+
+
 def test_a_checkpoint_of_another_model_is_refused(cli):
     cli.train("--steps 1")
     save_tiny_model(Path("deeper"), tiny_gpt2(n_layer=3))

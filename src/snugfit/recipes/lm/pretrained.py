@@ -14,6 +14,7 @@ from snugfit.errors import CommandError, InputError, first_line
 from snugfit.recipes.lm.settings import ModelChoice
 from snugfit.text.chunks import Encoder
 from snugfit.training.display import log
+from snugfit.training.run_folder import RunFolder
 
 _DEFAULT_NAME = "117M"
 # OpenAI published each size under two names.
@@ -56,8 +57,10 @@ def _absolute_if_local(model: str) -> str:
     """So that a run finds its model from any working directory."""
     path = Path(model).expanduser()
     if model and path.is_dir():
+        if (run := RunFolder(path)).command() is not None:
+            path = run.model
         if not (path / "config.json").is_file():
-            raise InputError(f"{model} is not a transformers folder: it has no config.json")
+            raise InputError(f"{path} is not a transformers folder: it has no config.json")
         return str(path.resolve())
     if not model or path.exists() or path.is_absolute() or model.startswith(".") or len(path.parts) > 2:
         raise InputError(f"the model {model!r} is neither a folder nor a hub name")

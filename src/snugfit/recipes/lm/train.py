@@ -55,7 +55,7 @@ class NextToken:
             random = np.random.default_rng(_VALIDATION_SEED)
             drawn = (windows.draw(settings.val_batch_size, random) for _ in range(settings.val_batch_count))
             self.validation_batches = [_batch(tokens, tokens) for tokens in drawn]
-        display.show("loading the weights")
+        display.show("fetching and loading the weights")
         self._model = pretrained.load_model()
         self.model: Module = self._model
         if settings.only_train_transformer_layers:

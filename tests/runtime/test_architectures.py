@@ -156,10 +156,11 @@ def test_three_steps_are_bit_equal_within_the_limit(architecture):
     assert_exact_under_pressure(model, backward_of(loss))
 
 
-@pytest.mark.parametrize("architecture", [gpt2, llama, resnet])
-def test_autocast(architecture):
+# Without bf16 instructions, ResNet's first convolution unfolds the whole batch, which nothing can drop.
+@pytest.mark.parametrize(("architecture", "share"), [(gpt2, 0.6), (llama, 0.6), (resnet, 0.8)])
+def test_autocast(architecture, share):
     model, loss = build(architecture)
-    assert_exact_under_pressure(model, backward_of(torch.autocast("cpu", torch.bfloat16)(loss)))
+    assert_exact_under_pressure(model, backward_of(torch.autocast("cpu", torch.bfloat16)(loss)), share)
 
 
 def test_accumulation():

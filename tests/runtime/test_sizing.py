@@ -1,6 +1,5 @@
 """Predicted footprints bound what kernels really allocate, at sizes where workspace matters."""
 
-import contextlib
 import random
 
 import pytest
@@ -135,11 +134,12 @@ def test_common_layers(name):
     assert underestimates(calls) == []
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("is_padded", [False, True])
 def test_the_fused_transformer_layer(is_padded):
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 256, batch_first=True), 2).eval()
     mask = torch.arange(200) >= torch.tensor([[200], [150], [30]]) if is_padded else None
-    with audit() as calls, torch.no_grad(), pytest.warns() if is_padded else contextlib.nullcontext():
+    with audit() as calls, torch.no_grad():
         model(torch.randn(3, 200, 64), src_key_padding_mask=mask)
     assert "_transformer_encoder_layer_fwd" in [call[0] for call in calls]
     assert underestimates(calls) == []

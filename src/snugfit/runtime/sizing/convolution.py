@@ -32,7 +32,8 @@ def convolution(call: Call) -> int:
         groups_at_once = call["groups"] if backend == "Slow3d" else 1
         return int(copies_of_everything + batch * groups_at_once * unfolded + wide(result))
     is_unfolded = max(*weight.shape[2:], *call["stride"]) > 1 or any(call["padding"])
-    per_thread = unfolded + (wide(source) + wide(result)) // batch + wide(weight)
+    folds_back = call.is_backward and call["output_mask"][0]
+    per_thread = unfolded * folds_back + (wide(source) + wide(result)) // batch + wide(weight)
     copies = 2 * compact_copies(call)
     return int(copies + batch * unfolded * is_unfolded + torch.get_num_threads() * per_thread)
 

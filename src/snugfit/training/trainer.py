@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from snugfit.errors import CommandError
-from snugfit.runtime.budget import Budget
+from snugfit.runtime.budget import Budget, resident_bytes
 from snugfit.runtime.refusal import BudgetError
 from snugfit.runtime.report import Report
+from snugfit.sizes import format_size
 from snugfit.training.task import Batch, Task
 
 # Told how many parts are done, of how many. It may raise, to abandon the work with the weights unchanged.
@@ -120,6 +121,10 @@ class Trainer:
             with self._budget:
                 yield
         except BudgetError as error:
-            error.add_note(f"The flags for that: {self._task.memory_advice}.")
+            model = self._task.model
+            gradients = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+            fixed = format_size(resident_bytes(model, self._optimizer) + gradients)
+            error.add_note(f"Weights, gradients and optimizer state alone come to {fixed}.")
+            error.add_note(f"Try {self._task.memory_advice}.")
             raise
         self._peak = max(self._peak, self._budget.report().peak)

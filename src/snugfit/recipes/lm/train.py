@@ -58,6 +58,9 @@ class NextToken:
         display.show("fetching and loading the weights")
         self._model = pretrained.load_model()
         self.model: Module = self._model
+        # Otherwise a refusal would advise turning off a cache that `loss` never asks for.
+        self._publishes_cache = getattr(self._model.config, "use_cache", False)
+        self._set_cache(False)
         if settings.only_train_transformer_layers:
             _freeze_all_but_layers(self._model)
         flags = asdict(settings)
@@ -71,6 +74,10 @@ class NextToken:
             "top_k": sampling["top_k"],
             "top_p": sampling["top_p"],
         }
+
+    def _set_cache(self, is_on: bool) -> None:
+        if self._publishes_cache:
+            self._model.config.use_cache = is_on
 
     def make_optimizer(self) -> Optimizer:
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
@@ -104,6 +111,7 @@ class NextToken:
         return samples
 
     def export(self, folder: Path) -> None:
+        self._set_cache(True)
         self._model.save_pretrained(folder)
         self._pretrained.tokenizer.save_pretrained(folder)
 

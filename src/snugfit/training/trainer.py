@@ -49,7 +49,7 @@ class Trainer:
         targets = sum(batch.targets for batch in batches)
         self._task.model.train()
         loss = 0.0
-        with self._block():
+        with self._block(f"step {step}"):
             try:
                 for done, batch in enumerate(batches):
                     tick(done, len(batches))
@@ -78,7 +78,7 @@ class Trainer:
         total = 0.0
         for done, batch in enumerate(batches):
             tick(done, len(batches))
-            with self._block(), torch.no_grad():
+            with self._block("validation"), torch.no_grad():
                 total += self._loss(batch).item() * batch.targets
         if not math.isfinite(total):
             raise Diverged(f"the validation loss is not finite ({total}) at step {step}")
@@ -88,7 +88,7 @@ class Trainer:
         random = self._reseed(step, _Purpose.SAMPLES)
         self.require_finite_weights(step)
         self._task.model.eval()
-        with self._block(), torch.no_grad():
+        with self._block("sampling"), torch.no_grad():
             return self._task.samples(random, tick)
 
     def require_finite_weights(self, step: int) -> None:
@@ -113,7 +113,7 @@ class Trainer:
         return random
 
     @contextmanager
-    def _block(self) -> Iterator[None]:
+    def _block(self, activity: str) -> Iterator[None]:
         if self._budget is None:
             yield
             return
@@ -125,6 +125,6 @@ class Trainer:
             gradients = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
             fixed = format_size(resident_bytes(model, self._optimizer) + gradients)
             error.add_note(f"Weights, gradients and optimizer state alone come to {fixed}.")
-            error.add_note(f"Try {self._task.memory_advice}.")
+            error.add_note(f"This was during {activity}. Try {self._task.memory_advice}.")
             raise
         self._peak = max(self._peak, self._budget.report().peak)

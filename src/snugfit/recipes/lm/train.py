@@ -34,7 +34,10 @@ def train(choice: ModelChoice, settings: TrainSettings, run: RunSettings, displa
 
 
 class NextToken:
-    memory_advice = "a higher --budget, a lower --batch_size or --seq-len, or --optimizer sgd"
+    memory_advice = (
+        "a higher --budget, --optimizer sgd, or a lower --batch_size, --seq-len, --val_batch_size or "
+        "--sample_length"
+    )
 
     def __init__(self, source: str, settings: TrainSettings, run: RunSettings, display: Display) -> None:
         self._settings = settings

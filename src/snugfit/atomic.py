@@ -31,6 +31,11 @@ def replacing(target: Path) -> Iterator[Path]:
             raise
 
 
+def replace_text(target: Path, text: str) -> None:
+    with replacing(target) as partial:
+        partial.write_text(text, encoding="utf-8", newline="\n")
+
+
 def remove_leftovers(folder: Path) -> None:
     """Delete what a killed process was in the middle of writing."""
     for scratch in folder.glob(_SCRATCH_PREFIX + "*"):

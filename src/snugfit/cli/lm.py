@@ -177,7 +177,9 @@ def encode(
     """Tokenize text into an archive that train loads quickly."""
     with running(sys.stdout, log_level) as display:
         choice = _model_choice(model, model_name, models_dir)
-        if archive.suffix.lower() != ".npz":
+        from snugfit.text.archives import is_archive
+
+        if not is_archive(archive):
             raise InputError(f"the archive's name must end in .npz, and {archive} does not")
         from snugfit.recipes.lm.encode import encode
 

@@ -46,7 +46,7 @@ class Progress:
 def save_checkpoint(
     path: Path, model: Module, optimizer: Optimizer, progress: Progress, config: dict[str, Any]
 ) -> None:
-    tensors = {f"model/{name}": tensor for name, tensor in _weights(model).items()}
+    tensors = _weights(model)
     for name, parameter in model.named_parameters():
         tensors |= {
             f"optimizer/{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()
@@ -80,7 +80,7 @@ class Checkpoint:
             return cls(path, Progress(**header["progress"]), header["optimizer"], dict(header["config"]))
 
     def restore_weights(self, model: Module) -> None:
-        weights = {f"model/{name}": tensor for name, tensor in _weights(model).items()}
+        weights = _weights(model)
         with _reading(self.path) as file, torch.no_grad():
             stored = {key: file.get_slice(key).get_shape() for key in file.keys() if key.startswith("model/")}  # noqa: SIM118
             wanted = {key: list(tensor.shape) for key, tensor in weights.items()}
@@ -130,11 +130,11 @@ def _reading(path: Path) -> Iterator[Any]:
 
 
 def _weights(model: Module) -> dict[str, Tensor]:
-    """Parameters and lasting buffers. A tied weight appears once, under its first name."""
+    """Parameters and lasting buffers, by their keys. A tied weight appears once, under its first name."""
     names: dict[Tensor, str] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         names.setdefault(tensor, name)
-    return {name: tensor for tensor, name in names.items()}
+    return {f"model/{name}": tensor for tensor, name in names.items()}
 
 
 def _kind_of(optimizer: Optimizer) -> str:

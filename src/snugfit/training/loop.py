@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -65,6 +65,7 @@ class _Run:
         accelerator = devices.make_accelerator(device)
         task.model = accelerator.prepare(task.model)
         self._optimizer = accelerator.prepare(task.make_optimizer())
+        # Found again under the lock: another process may have saved while the model loaded.
         self._progress = self._restore(folder.find_start(settings.restore_from), display)
         self._saved_step = self._progress.step
         limit = choose_limit(settings, task.model, self._optimizer, device, self._progress.limit)
@@ -96,7 +97,7 @@ class _Run:
                 log.warning(
                     "%s was %s in the checkpoint that is resumed, and is now %s", name, earlier, value
                 )
-        return replace(checkpoint.progress)
+        return checkpoint.progress
 
     def to_the_end(self) -> int:
         progress, total = self._progress, self._settings.steps

@@ -5,7 +5,7 @@ import os
 
 from torch.utils.tensorboard import SummaryWriter
 
-from snugfit.atomic import replacing
+from snugfit.atomic import replace_text
 from snugfit.training.run_folder import RunFolder
 
 
@@ -14,9 +14,8 @@ class Metrics:
         """Steps after `resumed_step` were lost with their process and will be run again, so they are cut."""
         if folder.metrics.exists():
             lines = folder.metrics.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-            with replacing(folder.metrics) as partial:
-                kept = "".join(f"{line}\n" for line in lines if _is_from_before(line, resumed_step))
-                partial.write_text(kept, encoding="utf-8", newline="\n")
+            kept = "".join(f"{line}\n" for line in lines if _is_from_before(line, resumed_step))
+            replace_text(folder.metrics, kept)
         self._lines = folder.metrics.open("a", encoding="utf-8", newline="\n", buffering=1)
         self._events = SummaryWriter(str(folder.events), purge_step=resumed_step + 1, flush_secs=10)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from snugfit.atomic import remove_leftovers, replacing
+from snugfit.atomic import remove_leftovers, replace_text
 from snugfit.errors import InputError
 from snugfit.training.checkpoints import Checkpoint, require_known_version
 from snugfit.training.display import log
@@ -124,12 +124,9 @@ class RunFolder:
         log.warning("%s held an earlier run, which is now in %s", self.path, aside)
 
     def write_config(self, config: dict[str, Any]) -> None:
-        _write(self.config, json.dumps({"snugfit_run_version": FORMAT_VERSION, **config}, indent=2) + "\n")
+        replace_text(
+            self.config, json.dumps({"snugfit_run_version": FORMAT_VERSION, **config}, indent=2) + "\n"
+        )
 
     def write_samples(self, step: int, text: str) -> None:
-        _write(self.samples / f"samples-{step}", text + "\n")
-
-
-def _write(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", newline="\n")
+        replace_text(self.samples / f"samples-{step}", text + "\n")

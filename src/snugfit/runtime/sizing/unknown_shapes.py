@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from snugfit.runtime.sizing.call import INDEX, Call, compact_copies, padded_shape
+from snugfit.runtime.sizing.call import INDEX, Call, padded_shape
+from snugfit.runtime.sizing.lstm import lstm
 from snugfit.runtime.sizing.workspace import workspace_bound
 from snugfit.runtime.tensors import is_dense, size_in_bytes, tensors_in
 
@@ -20,7 +21,7 @@ def sparse_bound(call: Call) -> tuple[int, int]:
     if name in ("_nnz", "sparse_dim", "dense_dim", "is_coalesced", "_coalesced", "_dimI", "_dimV"):
         return 0, 0
     if name in ("_to_dense", "to_padded_tensor"):
-        return 2 * _dense_size(sparse[0]), 2 * stored
+        return 2 * math.prod(padded_shape(sparse[0])) * sparse[0].element_size(), 2 * stored
     if name in ("mm", "addmm", "_sparse_addmm", "bmm"):
         left, right = call.inputs[-2:]
         return math.prod(left.shape[:-1]) * right.shape[-1] * right.element_size(), 3 * stored + dense
@@ -29,12 +30,6 @@ def sparse_bound(call: Call) -> tuple[int, int]:
     if name == "sparse_mask" or (call.operator.writes and is_dense(call.inputs[0])):
         return (0 if call.operator.writes else stored), 3 * stored
     return stored + dense, 3 * stored + (0 if name == "add" else dense)
-
-
-def _dense_size(tensor: Tensor) -> int:
-    if not tensor.is_nested:
-        return tensor.numel() * tensor.element_size()
-    return math.prod(padded_shape(tensor)) * tensor.element_size()
 
 
 def _count(mask: Tensor) -> int:
@@ -95,18 +90,6 @@ def _ctc_loss(call: Call) -> tuple[int, int]:
     return call.args[0].element_size() * batch * (steps * (2 * longest + 1) + 1), call.input_bytes
 
 
-def _lstm(call: Call) -> tuple[int, int]:
-    """oneDNN returns its gates and states for backward, which the meta kernel leaves out."""
-    source, state, hidden = call["input"], call["hx_"], call["hidden_size"]
-    rows = source.numel() // source.shape[-1] + state.numel() // hidden
-    results = 4 * (rows * hidden + 4 * state.numel())
-    states = 4 * rows * (5 * (hidden + 16) + 6 * (max(hidden, source.shape[-1]) + 16)) + 8 * 4096
-    gates = 4 * rows * (4 * hidden + 32)
-    weights = sum(4 * (weight.shape[0] + 32) * (weight.shape[1] + 32) for weight in call.inputs[1:3])
-    scratch = gates + weights + compact_copies(call) + 2**15
-    return (results + states + gates, scratch) if torch.is_grad_enabled() else (results, scratch + states)
-
-
 # A rule returns None where the call is an ordinary one after all.
 UNKNOWN_SHAPES: dict[str, Callable[[Call], tuple[int, int] | None]] = {
     "_ctc_loss": _ctc_loss,
@@ -115,7 +98,7 @@ UNKNOWN_SHAPES: dict[str, Callable[[Call], tuple[int, int] | None]] = {
     "bincount": _bincount,
     "index": _masked_index,
     "masked_select": _masked_select,
-    "mkldnn_rnn_layer": _lstm,
+    "mkldnn_rnn_layer": lstm,
     "nonzero": _nonzero,
     "repeat_interleave": _repeat_interleave,
     **dict.fromkeys(("_unique", "_unique2", "unique_consecutive", "unique_dim"), _unique),

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from snugfit.runtime.sizing.call import INDEX, Call, compact_copies, padded_shape, wide
 from snugfit.runtime.sizing.convolution import convolution
+from snugfit.runtime.sizing.lstm import lstm_backward
 from snugfit.runtime.tensors import is_dense, size_in_bytes
 
 Rule = Callable[[Call], int]
@@ -154,12 +155,6 @@ def _fused_transformer(call: Call) -> int:
     return int(4 * batch * length * (3 * heads * length + 8 * width + 2 * widest))
 
 
-def _lstm_backward(call: Call) -> int:
-    gates: int = 4 * (call["output"].numel() // call["hidden_size"]) * (4 * call["hidden_size"] + 32)
-    weights = sum(4 * (weight.shape[0] + 32) * (weight.shape[1] + 32) for weight in call.inputs[1:3])
-    return gates + 2 * weights + 8 * wide(call["hx_"]) + compact_copies(call) + 2**15
-
-
 def _index_copies(call: Call) -> int:
     indices = [t for t in call.inputs[1:] if not t.is_floating_point()]
     count = max((t.numel() for t in indices), default=0)
@@ -240,6 +235,6 @@ _FAMILIES: dict[Rule, str] = {
     _scatter: "scatter scatter_add",
     _embedding_backward: "embedding_dense_backward",
     _bernoulli: "bernoulli",
-    _lstm_backward: "mkldnn_rnn_layer_backward",
+    lstm_backward: "mkldnn_rnn_layer_backward",
 }
 _RULES = {family: rule for rule, families in _FAMILIES.items() for family in families.split()}

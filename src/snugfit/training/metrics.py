@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 
 from torch.utils.tensorboard import SummaryWriter
 
@@ -17,6 +18,10 @@ class Metrics:
             kept = "".join(f"{line}\n" for line in lines if _is_from_before(line, resumed_step))
             replace_text(folder.metrics, kept)
         self._lines = folder.metrics.open("a", encoding="utf-8", newline="\n", buffering=1)
+        # TensorBoard orders files by their names, which begin with the second that they were made in. If
+        # the new one came first, the old one would purge its steps.
+        if any(folder.events.glob(f"*.tfevents.{int(time.time())}.*")):
+            time.sleep(1)
         self._events = SummaryWriter(str(folder.events), purge_step=resumed_step + 1, flush_secs=10)
 
     def record(self, step: int, figures: dict[str, float]) -> None:

@@ -6,7 +6,20 @@ from pathlib import Path
 import snugfit
 
 SOURCE = Path(snugfit.__file__).parent
-LAYERS = ["sizes", "errors", "atomic", "runtime", "text", "training", "recipes", "cli", "__main__"]
+LAYERS = [
+    "sizes",
+    "errors",
+    "terminal",
+    "atomic",
+    "planner",
+    "runtime",
+    "diagnostics",
+    "text",
+    "training",
+    "recipes",
+    "cli",
+    "__main__",
+]
 
 
 def imports_of(file):
@@ -32,6 +45,12 @@ def test_imports_point_one_way():
 def test_the_library_needs_nothing_from_the_train_extra():
     needed = {name.split(".")[0] for file in (SOURCE / "runtime").rglob("*.py") for name in imports_of(file)}
     assert needed - sys.stdlib_module_names <= {"snugfit", "torch", "numpy", "psutil"}
+
+
+def test_the_planner_stands_alone():
+    needed = {name for file in (SOURCE / "planner").rglob("*.py") for name in imports_of(file)}
+    assert {name.split(".")[0] for name in needed} - sys.stdlib_module_names == {"snugfit", "numpy", "numba"}
+    assert {name.split(".")[1] for name in needed if name.startswith("snugfit.")} == {"planner", "errors"}
 
 
 def test_private_torch_names_are_used_in_one_module():

@@ -13,6 +13,10 @@ class InputError(CommandError):
     exit_status = 2
 
 
+class LimitNotMet(CommandError):
+    exit_status = 3
+
+
 def first_line(error: BaseException) -> str:
     """A library's complaint, short enough to quote."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from snugfit.training.display import printable
+from snugfit.terminal import printable
 
 
 @pytest.fixture

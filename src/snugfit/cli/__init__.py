@@ -1,16 +1,15 @@
 """The command line: flags in, recipe called, errors printed. It loads torch only to do work."""
 
-import io
 import sys
 from importlib.util import find_spec
+
+from snugfit.terminal import escape_what_cannot_be_encoded
 
 _EXTRA = ("accelerate", "filelock", "rich", "safetensors", "tensorboard", "transformers", "typer")
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a Windows pipe cannot encode most of what a model writes
-            stream.reconfigure(errors="backslashreplace")
+    escape_what_cannot_be_encoded()
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         sys.exit(
             f"Error: the commands need {', '.join(missing)}. Install snugfit with its train extra: "

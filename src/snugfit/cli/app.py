@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from snugfit.cli import lm
+from snugfit.cli.solve import solve
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -19,6 +20,7 @@ app = typer.Typer(
     },
 )
 app.add_typer(lm.app, name="lm")
+app.command()(solve)
 
 
 def _print_version(asked: bool) -> None:

@@ -10,18 +10,17 @@ from typing import TextIO
 import typer
 
 import snugfit
-from snugfit.errors import CommandError
-from snugfit.training.display import Display, printable
-
-_BUDGET_NOT_MET = 3
+from snugfit.errors import CommandError, LimitNotMet
+from snugfit.terminal import printable
+from snugfit.training.display import Display
 
 
 @contextmanager
-def running(stream: TextIO, log_level: str) -> Iterator[Display]:
+def running(stream: TextIO, log_level: str, activity: str = "loading PyTorch") -> Iterator[Display]:
     """Import the recipe inside this block, so that the display is up while torch loads."""
     try:
         with Display(stream, log_level) as display:
-            display.show("loading PyTorch")
+            display.show(activity)
             yield display
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -42,5 +41,5 @@ def _explain(error: Exception) -> tuple[str, int]:
     if isinstance(error, OSError):
         return str(error), 1
     if "torch" in sys.modules and isinstance(error, snugfit.BudgetError):
-        return str(error), _BUDGET_NOT_MET
+        return str(error), LimitNotMet.exit_status
     return f"{type(error).__name__}: {error}\n--log-level debug shows where this happened.", 1

@@ -1,7 +1,6 @@
 """Shows that work goes on: a bar on a terminal, plain lines elsewhere. This module loads without torch."""
 
 import logging
-import re
 import sys
 import threading
 import time
@@ -12,15 +11,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
+from snugfit.terminal import printable
+
 log = logging.getLogger("snugfit")
 
 _LONGEST_SILENCE = 30.0
-# What a terminal would obey rather than show, the overrides of text direction included.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def printable(text: str) -> str:
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def format_duration(seconds: float) -> str:

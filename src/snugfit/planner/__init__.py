@@ -1,0 +1,1 @@
+"""Graph in, schedule out. Nothing here imports torch."""

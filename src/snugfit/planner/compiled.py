@@ -1,0 +1,34 @@
+"""How the planner's inner loops are compiled."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+# These loops allocate nothing, so reference counts are off: they would take most of the time.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+# Numba compiles a function again for each literal or other type that it is called with. These prevent that.
+integer = cast(Callable[[Any], int], np.int64)
+boolean = cast(Callable[[Any], bool], np.bool_)
+
+
+def entry_point(function: Function) -> Function:
+    """Callable from Python, and cached on disk. The cache notices edits to the function's own file only."""
+    compiled = numba.njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # nowhere to write, as in some containers
+        compiled.enable_caching()
+    return cast(Function, compiled)
+
+
+def inner(function: Function) -> Function:
+    """Callable from compiled code alone, which makes it much quicker to compile."""
+    return cast(Function, numba.njit(**_OPTIONS, **_NO_WRAPPERS)(function))

@@ -1,0 +1,148 @@
+"""Reads a graph as a chain: a forward pass cut into stages, then a backward phase for each, last to first.
+
+Any graph can be read so, but only one shaped like a training step is described well.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from snugfit.planner.compiled import Floats, Integers
+from snugfit.planner.graph import Graph
+
+
+class Option(NamedTuple):
+    """Run stages from `i` on, and keep something for stage `k`. Arrays are bytes, indexed `[i, k]`.
+
+    What earlier stages made is not counted: whoever starts at stage `i` is holding it already.
+    """
+
+    kept: Floats
+    first_peak: Floats  # on the way there in the forward pass, with all other memory
+    repeat_peak: Floats  # on the way there later, without other memory
+
+
+class Stages(NamedTuple):
+    cost_before: Floats
+    checkpoint: Option  # stop before stage k, keeping what it and later ones read
+    save: Option  # run stage k too, and keep what its phase reads as well
+    phase_peak: Floats  # [i, k], with all other memory
+    other_before_phase: Floats
+
+
+class Chain:
+    def __init__(self, graph: Graph) -> None:
+        self._count = count = len(graph.ops)
+        self._makers = np.array(graph.makers(), np.int64)
+        self._sizes = np.array(graph.sizes, np.float64)
+        self._costs = np.array([op.cost for op in graph.ops], np.float64)
+        self._workspace = np.array([op.workspace for op in graph.ops], np.float64)
+        self._readers = np.repeat(np.arange(count), [len(op.inputs) for op in graph.ops])
+        self._reads = np.array([value for op in graph.ops for value in op.inputs], np.int64)
+        self._last_read = self._latest(self._makers, self._reads, self._readers)
+        self._last_read[list(graph.targets)] = count
+        is_repeatable = np.array([op.is_repeatable for op in graph.ops])
+        droppable = is_repeatable[self._makers] & (self._last_read < count)
+        if graph.surroundings is None:
+            self._during, self._before, is_open = self._workspace, np.zeros(count), np.ones(count, bool)
+        else:
+            self._during = np.array([place.during for place in graph.surroundings], np.float64)
+            self._before = np.array([place.before or 0 for place in graph.surroundings], np.float64)
+            is_open = np.array([place.before is not None for place in graph.surroundings])
+        self.turn = max(1, int(np.argmax(is_open * self._held(droppable, self._makers + 1, self._last_read))))
+        self._droppable = droppable & (self._makers < self.turn)
+        self._belongs = self._phases(is_open)
+        self._reach = self._latest(self._makers, self._reads, self._belongs[self._readers])
+        self.crossing = self._held(self._droppable, self._makers + 1, self._reach)[: self.turn]
+
+    @staticmethod
+    def _latest(start: Integers, places: Integers, candidates: Integers) -> Integers:
+        latest = start.copy()
+        np.maximum.at(latest, places, candidates)
+        return latest
+
+    def _held(self, chosen: np.ndarray, first: Integers, last: Integers) -> Floats:
+        """The memory at each operator, with the chosen values live from `first` through `last`."""
+        sizes, length = self._sizes[chosen], self._count + 2
+        steps = np.bincount(first[chosen], sizes, length) - np.bincount(last[chosen] + 1, sizes, length)
+        return np.cumsum(steps, dtype=np.float64)[: self._count]
+
+    def _phases(self, is_open: np.ndarray) -> Integers:
+        """Each backward operator belongs with the latest forward one that it or a later one reads from."""
+        chosen = self._droppable[self._reads]
+        nothing = np.zeros(self._count, np.int64)
+        latest = self._latest(nothing, self._readers[chosen], self._makers[self._reads[chosen]])
+        belongs = np.maximum.accumulate(latest[::-1])[::-1]
+        places = np.arange(self._count)
+        last_start = np.maximum.accumulate(np.where(is_open, places, 0))
+        return np.where(places < self.turn, places, belongs[last_start])
+
+    def cut(self, count: int) -> tuple[Stages, list[range], list[range]]:
+        """This many stages, cut where the least is held across, and the operators of stages and phases."""
+        turn = self.turn
+        windows = pairwise(1 + np.arange(count) * (turn - 1) // max(1, count - 1))
+        cuts = np.array([0, *(start + np.argmin(self.crossing[start:stop]) for start, stop in windows), turn])
+        stage = np.searchsorted(cuts, self._belongs, side="right") - 1
+        edges = turn + np.searchsorted(-stage[turn:], -np.arange(-1, count), side="left")
+        forward = [range(start, stop) for start, stop in pairwise(cuts)]
+        backward = [range(start, stop) for stop, start in pairwise(edges)]
+        return self._describe(cuts, stage, forward, backward), forward, backward
+
+    def _describe(
+        self, cuts: Integers, stage: Integers, forward: list[range], backward: list[range]
+    ) -> Stages:
+        count, makers, droppable = len(forward), self._makers, self._droppable
+        made_in, reach = stage[makers], np.searchsorted(cuts, self._reach, side="right") - 1
+        phase_start, phase_stop = np.array([(phase.start, phase.stop) for phase in backward]).T
+
+        def from_stage_on(values: np.ndarray, columns: Integers) -> Floats:
+            table = np.zeros((count, count + 1))
+            np.add.at(table, (made_in[values], columns), self._sizes[values])
+            return np.cumsum(table[::-1], 0)[::-1]
+
+        def highest(memory: Floats, parts: list[range]) -> Floats:
+            return np.array([memory[part.start : part.stop].max(initial=0) for part in parts])
+
+        carried = np.cumsum(
+            from_stage_on(droppable, made_in[droppable] + 1) - from_stage_on(droppable, reach[droppable] + 1),
+            1,
+        )
+        in_backward = (self._readers >= self.turn) & droppable[self._reads]
+        read, phase = np.unique([self._reads[in_backward], stage[self._readers[in_backward]]], axis=1)
+        is_last = reach[read] == phase
+        saved = carried[:, 1:] + from_stage_on(read[is_last], phase[is_last])[:, :-1]
+        is_older = made_in[read] < phase
+        older_read = from_stage_on(read[is_older], phase[is_older])[:, :-1]
+
+        # What cannot be dropped is held until its own stage's phase is over, since repeats may read it.
+        is_pinned = ~droppable & (makers < self.turn)
+        pinned_until = np.where(is_pinned, phase_stop[made_in] - 1, 0)
+        other_until = np.maximum(self._last_read, pinned_until)
+        other = self._held(~droppable, makers, other_until) + self._during
+        other_before = np.append(self._held(~droppable, makers + 1, other_until) + self._before, 0)[
+            phase_start
+        ]
+
+        is_own = stage[self._readers] == made_in[self._reads]
+        in_stage, in_phase = is_own & (self._readers < self.turn), is_own & in_backward
+        phase_end = self._latest(np.full(len(makers), -1), self._reads[in_phase], self._readers[in_phase])
+        stage_end = self._latest(makers, self._reads[in_stage], self._readers[in_stage])
+        own_read = self._held(phase_end >= 0, phase_start[made_in], phase_end)
+
+        def peaks(is_kept: np.ndarray) -> tuple[Floats, Floats]:
+            own = self._held(droppable, makers, np.where(is_kept, cuts[made_in + 1] - 1, stage_end))
+            first, repeat = (highest(own + rest, forward) for rest in (other, self._workspace))
+            return np.triu(carried[:, :-1] + first), np.triu(carried[:, :-1] + repeat)
+
+        on_the_way = [
+            np.pad(np.maximum.accumulate(p, 1), ((0, 0), (1, 0)))[:, :-1] for p in peaks(reach > made_in)
+        ]
+        saving = map(np.maximum, on_the_way, peaks((reach > made_in) | (phase_end >= 0)))
+        return Stages(
+            cost_before=np.concatenate(([0.0], np.cumsum(self._costs)))[cuts],
+            checkpoint=Option(*map(np.ascontiguousarray, (carried[:, :-1], *on_the_way))),
+            save=Option(*map(np.ascontiguousarray, (saved, *saving))),
+            phase_peak=np.ascontiguousarray(older_read + highest(own_read + other, backward)),
+            other_before_phase=other_before,
+        )

@@ -27,3 +27,22 @@ def cli(tmp_path, monkeypatch, capsys, tiny_model):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
     return Commands(tiny_model, monkeypatch, capsys)
+
+
+@pytest.fixture
+def instant_plans(monkeypatch):
+    """Any route that repeats is planned, in this process, in time for the next block."""
+    from snugfit.planner.search import plan
+    from snugfit.runtime.planning import plans
+
+    class Search:
+        is_done = True
+
+        def __init__(self, graph, limit, effort):
+            self.found = plan(graph, limit, effort=effort / 10, searches=1)
+
+        def schedule(self):
+            return self.found.schedule if self.found.fits else None
+
+    monkeypatch.setattr(plans, "SEARCH_SECONDS", 0)
+    monkeypatch.setattr(plans, "BackgroundSearch", Search)

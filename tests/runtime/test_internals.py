@@ -101,6 +101,19 @@ def test_each_backward_has_an_id_and_names_its_node():
     assert 0 <= seen[0][0] != seen[1][0] and seen[0][1] == "SinBackward0"
 
 
+def test_a_custom_backward_is_told_from_a_built_in_one():
+    seen = []
+
+    class Probe(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, slope: seen.append(internals.inside_custom_backward()) or slope)
+
+    y = Probe.apply(torch.ones((), requires_grad=True)).sin()
+    y.grad_fn.register_prehook(lambda _: seen.append(internals.inside_custom_backward()))
+    y.backward()
+    assert seen == [False, True] and not internals.inside_custom_backward()
+
+
 def test_a_custom_forward_is_told_from_no_grad():
     class Probe(torch.autograd.Function):
         @staticmethod

@@ -1,7 +1,9 @@
 """Random programs under random limits either equal plain PyTorch within the limit, or are refused."""
 
+import math
 import os
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import snugfit
+from snugfit.runtime.planning.script import Translation
 from tests.support import assert_identical, gradient_bytes, train, weight_bytes
 
 ROWS, WIDTH = 192, 48
@@ -103,14 +106,39 @@ def random_step(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_program(seed):
+    check_program(seed, steps=2)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_random_program_by_plan(seed, instant_plans):
+    check_program(seed, steps=8)
+
+
+@pytest.mark.parametrize("seed", SEEDS[1::3])
+def test_random_program_by_a_senseless_plan(seed, instant_plans, monkeypatch):
+    rng, make_script = random.Random(seed), Translation.script
+
+    def senseless(translation, schedule):
+        script = make_script(translation, schedule)
+        cues = [cue for clock in script.cues.values() for cue in clock]
+        for clock, own in script.cues.items():
+            due = [cue for cue in cues if all(place.node < clock for place in (*cue.keep, *cue.release))]
+            own[:] = rng.sample(due, min(len(due), rng.randrange(3)))
+        return replace(script, online_seconds=math.inf)
+
+    monkeypatch.setattr(Translation, "script", senseless)
+    check_program(seed, steps=8)
+
+
+def check_program(seed, steps):
     torch.manual_seed(seed)
     model, step = Parts(), random_step(seed)
-    plain = train(model, step, steps=2)
+    plain = train(model, step, steps=steps)
     fixed = weight_bytes(model) + 3 * gradient_bytes(model)
     limit = fixed + int(random.Random(seed).uniform(0.2, 0.9) * (plain.peak - fixed))
     while True:
         try:
-            ours = train(model, step, limit, steps=2)
+            ours = train(model, step, limit, steps=steps)
             break
         except snugfit.BudgetError as error:
             assert limit < error.needed <= 1.2 * plain.peak

@@ -79,14 +79,17 @@ class Engine:
         pool.dropped_by_module.clear()
         pool.set_aside = 0
         pool.in_block, pool.advice = True, self._advice
+        replay_seconds = None
         try:
             self._count_given_tensors()
             self.updates.reserve()
             self._ledger.note_peak()
             self._leaves.after_block_begins()
             pool.make_room(0, "what is held before the block starts")
+            pool.guide.begin_block(self._setting())
             with self._installed():
                 yield
+            replay_seconds = self._replayer.seconds
         except BudgetError as error:
             if self.updates.is_under_way:
                 error.add_note("This was during an optimizer's step, so the update is partial.")
@@ -98,7 +101,15 @@ class Engine:
                 )
             raise
         finally:
-            self._close(started)
+            try:
+                pool.guide.end_block(replay_seconds, pool.limit - pool.margin)
+            finally:
+                self._close(started)
+
+    def _setting(self) -> tuple[int, int]:
+        """What a block starts with, as far as it changes the best plan."""
+        held = self._ledger.by_kind
+        return held[Kind.GRADIENTS], held[Kind.WEIGHTS] + held[Kind.OPTIMIZER_STATE] + self._pool.reserved
 
     @contextmanager
     def _installed(self) -> Iterator[None]:

@@ -95,10 +95,12 @@ class Handles:
             pool.policy.move_to(handle.position, handle.cost_so_far)
             if handle.tensor is not None:
                 return handle.tensor
-            claim, geometry = handle.claim, handle.geometry
+            claim, geometry, restore = handle.claim, handle.geometry, self._replayer.restore
             assert claim is not None and geometry is not None
-            storage = claim.storage if claim.storage is not None else self._replayer.restore(claim)
-            if not pool.in_block:
+            if pool.in_block:
+                storage = pool.guide.read(claim, handle.position, restore, pool.reserved + pool.set_aside)
+            else:
+                storage = claim.storage if claim.storage is not None else restore([claim.value])[0]
                 self._tape.distrust(claim.value)  # nothing sees what the caller does to it
             with internals.no_dispatch_modes():
                 return geometry.on(storage)

@@ -1,5 +1,6 @@
 """The dispatch mode: makes room before each operator runs, then counts and records what it made."""
 
+import time
 import weakref
 from typing import Any
 
@@ -59,6 +60,8 @@ class Interceptor(TorchDispatchMode):
             with self:
                 return internals.call_composite(func, args, kwargs)
         with self._pool.lock, internals.no_torch_function():
+            if not internals.outside_custom_forward():
+                self._pool.guide.note_custom_forward()
             if operator.is_view:
                 if not is_backward or torch.is_grad_enabled():
                     self._notice_view(operator, args[0])
@@ -92,8 +95,13 @@ class Interceptor(TorchDispatchMode):
 
         counters = None if footprint.is_measured else devices.allocator_counters(ledger.device)
         counted = ledger.total
+        started = time.perf_counter()
         result = self._call(operator, args, kwargs, inputs, footprint, node)
-        self._enter_results(result, written, targets, node, kind)
+        seconds = time.perf_counter() - started
+        if self._enter_results(result, written, targets, node, kind) and node is not None:
+            if pool.guide.survey is not None:
+                pool.guide.survey.note_node(node, [tensor.untyped_storage() for tensor in inputs], seconds)
+            pool.guide.note_node(node)
         if not footprint.is_measured:
             self._learn(footprint, ledger.total - counted, counters)
         ledger.note_peak()
@@ -184,7 +192,8 @@ class Interceptor(TorchDispatchMode):
 
     def _enter_results(
         self, result: Any, written: Any, targets: list[UntypedStorage], node: Node | None, kind: Kind
-    ) -> None:
+    ) -> bool:
+        """Count what a call made, and say whether its node went on the tape."""
         ledger, tape = self._ledger, self._tape
         outputs = [result] if isinstance(result, Tensor) else tensors_in(result)
         for storage in targets:
@@ -215,6 +224,7 @@ class Interceptor(TorchDispatchMode):
                 successors[old] = tape.overwrite(entry, storage, node if is_replayed else None)
         if node is not None:
             node.results += [weakref.ref(successors[old]) for old in node.overwritten]
+        return node is not None
 
     def _learn(self, footprint: Footprint, made: int, counters: tuple[int, int] | None) -> None:
         """Correct a prediction from its first real run."""

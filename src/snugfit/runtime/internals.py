@@ -119,6 +119,10 @@ def running_node_name() -> str:
     return "" if node is None else str(node.name())
 
 
+def inside_custom_backward() -> bool:
+    return isinstance(torch._C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
+
+
 def top_pack_hook() -> Any:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks and hooks[0]

@@ -2,7 +2,7 @@
 
 import enum
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import torch
@@ -50,6 +50,7 @@ class Ledger:
         self.block = 0
         self.peak = 0
         self.by_kind_at_peak = list(self.by_kind)
+        self.on_forget: Callable[[Entry], None] | None = None
         self._freed: list[Entry] = []
         self._on_freed = self._freed.append  # a C method, so no Ctrl-C can be lost in it
 
@@ -105,6 +106,8 @@ class Ledger:
             del self.entries[entry.key]
             self.add(entry.kind, -entry.size)
             entry.value = None
+            if self.on_forget is not None:
+                self.on_forget(entry)
 
     def collect(self) -> None:
         """Take off the books what was freed since the last call."""

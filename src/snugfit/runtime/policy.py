@@ -52,7 +52,7 @@ class OnlinePolicy:
         self._resident = WeakList(resident)
         self._kept_at = sorted(claim.value.node.cost_so_far for claim in resident if claim.value.node)
         self._longest_walk = _SHORTEST_WALK + _WALK_PER_CLAIM * len(resident)
-        claims = [claim for claim in resident if self._can_drop(claim, needed_soon)]
+        claims = [claim for claim in resident if self.can_drop(claim, needed_soon)]
         self._heap = [(self._score(claim), order, weakref.ref(claim)) for order, claim in enumerate(claims)]
         heapq.heapify(self._heap)
         # Scoring everything once per fraction of the claims keeps the work per drop constant.
@@ -62,7 +62,7 @@ class OnlinePolicy:
         while self._heap:
             _, order, ref = heapq.heappop(self._heap)
             claim = ref()
-            if claim is None or not self._can_drop(claim, needed_soon):
+            if claim is None or not self.can_drop(claim, needed_soon):
                 continue
             score = self._score(claim)  # a neighbour may have been dropped since
             if not self._heap or score <= self._heap[0][0]:
@@ -70,7 +70,7 @@ class OnlinePolicy:
             heapq.heappush(self._heap, (score, order, ref))
         return None
 
-    def _can_drop(self, claim: Claim, needed_soon: Container[Value]) -> bool:
+    def can_drop(self, claim: Claim, needed_soon: Container[Value]) -> bool:
         storage, value = claim.storage, claim.value
         return (
             storage is not None

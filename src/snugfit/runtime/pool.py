@@ -8,6 +8,7 @@ from typing import Protocol
 
 from snugfit.runtime import internals
 from snugfit.runtime.ledger import Kind, Ledger
+from snugfit.runtime.planning.guide import Guide
 from snugfit.runtime.policy import OnlinePolicy
 from snugfit.runtime.refusal import BudgetError
 from snugfit.runtime.tape import Tape, Value
@@ -38,6 +39,7 @@ class Pool:
         self.tape = tape
         self.limit = limit
         self.policy = OnlinePolicy(tape)
+        self.guide = Guide(tape, self.policy)
         self.lock = threading.RLock()  # with an accelerator, backward runs on more than one thread
         self.spares: dict[Worth, WeakList[Spare]] = {worth: WeakList() for worth in Worth}
         self.reserved = 0  # for optimizer state that does not exist yet
@@ -50,6 +52,10 @@ class Pool:
     def room(self) -> int:
         self.ledger.collect()
         return self.limit - self.reserved - self.set_aside - self.ledger.total
+
+    @property
+    def margin(self) -> int:
+        return max(0, int((self.limit - self.ledger.by_kind[Kind.WEIGHTS]) * _MARGIN))
 
     def make_room(self, size: int, purpose: str, needed_soon: Collection[Value] = ()) -> None:
         """Free memory until `size` more bytes fit, or raise `BudgetError`."""
@@ -65,11 +71,18 @@ class Pool:
 
     def try_to_make_room(self, size: int, needed_soon: Collection[Value] = ()) -> bool:
         """Free only what can be restored, and say whether `size` more bytes now fit."""
-        wanted = size + max(0, int((self.limit - self.ledger.by_kind[Kind.WEIGHTS]) * _MARGIN))
-        if self.room >= wanted:
-            return True
+        fits = self.room >= size + self.margin or self._free(size, needed_soon)
+        if fits and self.guide.survey is not None:
+            self.guide.survey.note_request(size + self.reserved + self.set_aside)
+        return fits
+
+    def _free(self, size: int, needed_soon: Collection[Value]) -> bool:
+        wanted = size + self.margin
         self._release_leaves(wanted, needed_soon, at_any_price=False)
         self._drop_claims(wanted, needed_soon)
+        if self.room < size:
+            self.guide.let_go()
+            self._drop_claims(size, needed_soon)
         if self.room < size:
             self._release_leaves(size, needed_soon, at_any_price=True)
         if self.room < size and needed_soon:
@@ -78,7 +91,7 @@ class Pool:
 
     def _drop_claims(self, size: int, needed_soon: Collection[Value]) -> None:
         stuck: list[Value] = []
-        while self.room < size and (claim := self.policy.choose(needed_soon)) is not None:
+        while self.room < size and (claim := self.guide.choose(needed_soon)) is not None:
             claim.storage = None
             claim.storage = claim.value.storage()
             if claim.storage is None:

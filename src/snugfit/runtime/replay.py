@@ -10,10 +10,10 @@ from torch import UntypedStorage
 
 from snugfit.runtime import internals, randomness
 from snugfit.runtime.leaves import Leaves
-from snugfit.runtime.ledger import Kind
+from snugfit.runtime.ledger import Entry, Kind
 from snugfit.runtime.patience import Patience
 from snugfit.runtime.pool import Pool
-from snugfit.runtime.tape import Claim, Node, Operand, Value
+from snugfit.runtime.tape import Node, Operand, Value
 from snugfit.runtime.tensors import map_items, tensors_in, unobserved
 from snugfit.runtime.weak import nothing
 
@@ -34,44 +34,48 @@ class Replayer:
         self._backward_id = -1
         self._patience = Patience(pool)
 
-    def restore(self, claim: Claim) -> UntypedStorage:
+    def restore(self, values: list[Value]) -> list[UntypedStorage]:
+        """The storages of some results of one node."""
         if (current := internals.backward_id()) != self._backward_id or current < 0:
             self._backward_id, self._patience = current, Patience(self._pool)
         started = time.perf_counter()
         try:
             with unobserved(), torch.enable_grad():  # only calls made with gradients on are recorded
-                return self._restore(claim)
+                return self._restore(values)
         finally:
             self.seconds += time.perf_counter() - started
 
-    def _restore(self, claim: Claim) -> UntypedStorage:
+    def _restore(self, targets: list[Value]) -> list[UntypedStorage]:
         schedule: list[Node] = []
         uses: Counter[Value] = Counter()
         intermediates: dict[Value, UntypedStorage] = {}
         self._patience.note_restore()
-        while claim.storage is None:
+        while len(found := [kept for value in targets if (kept := value.storage()) is not None]) < len(
+            targets
+        ):
             # Making room may have dropped something that the schedule counted on.
             if not schedule or any(value.storage() is None for value in schedule[-1].inputs):
-                schedule, uses = self._plan(claim.value)
+                schedule, uses = self._plan(targets)
                 intermediates = {value: kept for value, kept in intermediates.items() if value in uses}
                 self._patience.note_plan(schedule)
                 self._verify(schedule, uses)
                 continue
             node = schedule.pop()
             self._patience.note_replay(node)
+            self._pool.guide.note_replay(node)
             self._run(node, uses, intermediates)
             for value in node.inputs:
                 uses[value] -= 1
                 if not uses[value]:
                     del uses[value]
                     intermediates.pop(value, None)
-        return claim.storage
+        return found
 
-    def _plan(self, target: Value) -> tuple[list[Node], Counter[Value]]:
+    def _plan(self, targets: list[Value]) -> tuple[list[Node], Counter[Value]]:
         """The nodes to run, last first, and how often each value is read."""
         nodes: set[Node] = set()
-        uses: Counter[Value] = Counter()
-        missing = [target]
+        uses = Counter(targets)
+        missing = [value for value in targets if value.storage() is None]
         while missing:
             node = missing.pop().node
             if node is None:
@@ -111,10 +115,12 @@ class Replayer:
             args, kwargs = self._arguments(node, storages)
         made = [tensor.untyped_storage() for tensor in tensors_in(_call(node, args, kwargs))]
         made += [storages[value] for value in node.overwritten]
-        for result, storage in zip(node.results, made, strict=True):
+        for index, (result, storage) in enumerate(zip(node.results, made, strict=True)):
             wanted = result()
             if wanted is not None and wanted.node is node and wanted.storage() is None:
-                self._revive(wanted, storage, uses, intermediates)
+                entry = self._revive(wanted, storage, uses, intermediates)
+                if self._pool.guide.survey is not None:
+                    self._pool.guide.survey.note_revived(node, index, entry)
 
     def _revive(
         self,
@@ -122,7 +128,7 @@ class Replayer:
         storage: UntypedStorage,
         uses: Counter[Value],
         intermediates: dict[Value, UntypedStorage],
-    ) -> None:
+    ) -> Entry:
         entry = self._ledger.enter(storage, Kind.ACTIVATIONS)
         if entry.size != value.size:
             raise RuntimeError(f"A replay gave {entry.size} bytes where the first run gave {value.size}.")
@@ -132,6 +138,7 @@ class Replayer:
             self._pool.policy.note_resident(claim)
         elif value in uses:
             intermediates[value] = storage
+        return entry
 
     @staticmethod
     def _arguments(node: Node, storages: dict[Value, UntypedStorage]) -> Any:

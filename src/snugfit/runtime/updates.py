@@ -131,7 +131,7 @@ class Updates:
         ):
             with contextlib.suppress(BudgetError):
                 for claim in dropped:
-                    self._replayer.restore(claim)
+                    self._replayer.restore([claim.value])
             pool.make_room(needed, f"the update of {type(optimizer).__name__}")
 
     def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:

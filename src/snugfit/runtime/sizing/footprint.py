@@ -22,13 +22,14 @@ _RANDOM_STATES = 2 * 5120
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # name: position of the left matrix
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Footprint:
     outputs: int
     workspace: int
     cost: float
     is_measured: bool = False
     has_lazy_signs: bool = False  # kernels on complex numbers may make conjugate views of their own
+    signature: int = 0  # a hash of the call
 
     @property
     def total(self) -> int:
@@ -81,6 +82,7 @@ class Footprints:
         if footprint is None:
             with unobserved():
                 footprint, depends_on_values = self._predict(operator, args, kwargs, inputs)
+            footprint.signature = hash(key)
             if len(self._known) >= _MOST_SIGNATURES:
                 self._known.clear()
             if not depends_on_values:

@@ -1,0 +1,107 @@
+"""Decides which routes are worth a search, and keeps the plans that beat the online policy."""
+
+import warnings
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from snugfit.planner.background import BackgroundSearch, SearchFailed
+from snugfit.runtime.planning.script import Script, Translation
+from snugfit.runtime.planning.survey import Survey
+
+MOST_PLANS = 8
+# A search takes about this long on one core, so a route must first have spent as much on replays.
+SEARCH_SECONDS = 1.0
+_EFFORT = 0.15
+_REMEMBERED_BLOCKS = 256
+_SURVEYS = 8
+_MOST_LOSSES = 3
+# Each plan that has served fewer blocks than this doubles the repeats that the next search waits for.
+_BLOCKS_TO_PAY = 16
+
+
+@dataclass(eq=False)
+class Plan:
+    setting: Hashable  # what the block started with
+    route: list[int]
+    script: Script | None = None  # None where the online policy is as good
+    served: int = 0
+    losses: int = 0  # blocks in a row that replayed more than the online policy had
+
+
+class Plans:
+    def __init__(self) -> None:
+        self.known: list[Plan] = []  # the last used first
+        self.searches = 0
+        self._paid = 0
+        self._history: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED_BLOCKS)
+        self._surveys_left = 0
+        self._pending: tuple[Plan, Translation, BackgroundSearch] | None = None
+        self._has_failed = False
+
+    def take_survey(self) -> bool:
+        """Whether to survey the block that is starting, in the hope that its route is one worth a search."""
+        is_wanted = self._surveys_left > 0 and self._pending is None and not self._has_failed
+        self._surveys_left -= is_wanted
+        return is_wanted
+
+    def matching(self, setting: Hashable, route: list[int]) -> Plan | None:
+        usable = (plan for plan in self.known if plan.script and plan.setting == setting)
+        return next((plan for plan in usable if plan.route[: len(route)] == route), None)
+
+    def note_planned(self, plan: Plan, seconds: float) -> None:
+        """`seconds` is what the block's replays came to, at the plan's own prices."""
+        plan.served += 1
+        self._paid += plan.served == _BLOCKS_TO_PAY
+        self.known.sort(key=lambda each: each is not plan)
+        has_lost = plan.script is not None and seconds > plan.script.online_seconds
+        plan.losses = plan.losses + 1 if has_lost else 0
+        if plan.losses == _MOST_LOSSES:
+            plan.script = None
+
+    def note_online(
+        self, setting: Hashable, route: list[int], seconds: float, survey: Survey | None, limit: int
+    ) -> None:
+        """A block that spent this long on replays has ended."""
+        if any(plan.setting == setting and plan.route == route for plan in self.known):
+            return
+        key = hash((setting, *route))
+        self._history.append((key, seconds))
+        spent = [seconds for other, seconds in self._history if other == key]
+        is_worthwhile = sum(spent) >= SEARCH_SECONDS
+        has_repeated = len(spent) >= 2 << (self.searches - self._paid)
+        if is_worthwhile and has_repeated and survey is not None:
+            self._search(Plan(setting, route), Translation(survey, limit), limit)
+        elif is_worthwhile and (has_repeated or len(self._history) == 1):
+            self._surveys_left = _SURVEYS
+
+    def _search(self, plan: Plan, translation: Translation, limit: int) -> None:
+        self._surveys_left = 0
+        self.searches += 1
+        self.known = [plan, *self.known[: MOST_PLANS - 1]]
+        try:
+            self._pending = plan, translation, BackgroundSearch(translation.graph, limit, _EFFORT)
+        except SearchFailed as error:
+            self._give_up(error)
+
+    def collect(self, wait: bool = False) -> None:
+        """Take in the result of the search, if it is over."""
+        if self._pending is None or not (wait or self._pending[2].is_done):
+            return
+        (plan, translation, search), self._pending = self._pending, None
+        try:
+            schedule = search.schedule()
+        except SearchFailed as error:
+            self._give_up(error)
+            return
+        if schedule is not None:
+            script = translation.script(schedule)
+            plan.script = script if script.planned_seconds < script.online_seconds else None
+
+    def _give_up(self, error: SearchFailed) -> None:
+        self._has_failed = True
+        warnings.warn(
+            f"snugfit could not plan the repeated step ({error}). Training goes on within the limit and with "
+            "the same results, but may recompute more than it has to.",
+            stacklevel=2,
+        )

@@ -4,14 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from snugfit.diagnostics.estimates import estimate
     from snugfit.runtime.budget import Budget
     from snugfit.runtime.refusal import BudgetError
     from snugfit.runtime.report import Report
 
-__all__ = ["Budget", "BudgetError", "Report"]
+__all__ = ["Budget", "BudgetError", "Report", "estimate"]
 
 # Loaded on first use, so that `snugfit --help` starts without torch.
-_HOMES = {"Budget": "runtime.budget", "BudgetError": "runtime.refusal", "Report": "runtime.report"}
+_HOMES = {
+    "Budget": "runtime.budget",
+    "BudgetError": "runtime.refusal",
+    "Report": "runtime.report",
+    "estimate": "diagnostics.estimates",
+}
 
 
 def __getattr__(name: str) -> Any:

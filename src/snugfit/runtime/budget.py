@@ -38,11 +38,7 @@ class Budget:
         exact: bool = False,
     ) -> None:
         self._limit = parse_limit(limit)
-        self._models = _one_or_several(model, Module, "model")
-        if not self._models:
-            raise ValueError("model is empty: give at least one torch.nn.Module")
-        optimizers = [] if optimizer is None else _one_or_several(optimizer, Optimizer, "optimizer")
-        self._optimizers = list(dict.fromkeys(map(innermost, optimizers)))
+        self._models, self._optimizers = models_and_optimizers(model, optimizer)
         self._exact = exact
         self._engine: Engine | None = None
         self._block: AbstractContextManager[None] | None = None
@@ -53,9 +49,9 @@ class Budget:
             weakref.finalize(self, hook.remove)
 
     def __enter__(self) -> Self:
-        if self._block is not None or getattr(_open_block, "is_open", False):
+        if self._block is not None or is_in_block():
             raise RuntimeError("a Budget block is already open: blocks cannot be nested")
-        device = _device_of(self._models)  # not in __init__: trainers move the model later
+        device = device_of(self._models)  # not in __init__: trainers move the model later
         if self._engine is None or self._engine.device != device:
             self._engine = Engine(self._limit, device, self._models, self._optimizers, self._exact)
         block = self._engine.block()
@@ -83,9 +79,13 @@ class Budget:
         return report
 
 
+def is_in_block() -> bool:
+    return getattr(_open_block, "is_open", False)
+
+
 def resident_bytes(model: Module, optimizer: Optimizer) -> int:
     """What a budget counts for the weights, the buffers and the optimizer's complete state."""
-    return Engine(1, _device_of([model]), [model], [innermost(optimizer)], exact=True).resident_bytes
+    return Engine(1, device_of([model]), [model], [innermost(optimizer)], exact=True).resident_bytes
 
 
 def _unguarded_update_hook(budget: "weakref.ref[Budget]") -> Any:
@@ -96,6 +96,16 @@ def _unguarded_update_hook(budget: "weakref.ref[Budget]") -> Any:
     return hook
 
 
+def models_and_optimizers(
+    model: Module | Iterable[Module], optimizer: Optimizer | Iterable[Optimizer] | None
+) -> tuple[list[Module], list[Optimizer]]:
+    models = _one_or_several(model, Module, "model")
+    if not models:
+        raise ValueError("model is empty: give at least one torch.nn.Module")
+    optimizers = [] if optimizer is None else _one_or_several(optimizer, Optimizer, "optimizer")
+    return models, list(dict.fromkeys(map(innermost, optimizers)))
+
+
 def _one_or_several(given: Any, kind: type[T], name: str) -> list[T]:
     items = list(given) if isinstance(given, Iterable) and not isinstance(given, kind | str) else [given]
     for item in items:
@@ -104,7 +114,7 @@ def _one_or_several(given: Any, kind: type[T], name: str) -> list[T]:
     return items
 
 
-def _device_of(models: list[Module]) -> torch.device:
+def device_of(models: list[Module]) -> torch.device:
     """The device that the limit is for. Parts kept on the CPU do not count against an accelerator."""
     found = {tensor.device for model in models for tensor in (*model.parameters(), *model.buffers())}
     accelerators = sorted((device for device in found if device.type not in ("cpu", "meta")), key=str)

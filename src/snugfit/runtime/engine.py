@@ -19,6 +19,7 @@ from snugfit.runtime.pool import Pool
 from snugfit.runtime.refusal import BudgetError
 from snugfit.runtime.replay import Replayer
 from snugfit.runtime.report import Report
+from snugfit.runtime.sizing.footprint import Footprints
 from snugfit.runtime.tape import Tape
 from snugfit.runtime.updates import Updates
 from snugfit.sizes import DeviceShare, format_size
@@ -32,6 +33,7 @@ class Engine:
         models: list[Module],
         optimizers: list[Optimizer],
         exact: bool,
+        footprints: Footprints | None = None,
     ) -> None:
         self.device = device
         self._models = models
@@ -40,7 +42,7 @@ class Engine:
         self._pool = Pool(self._ledger, Tape(self._ledger), limit=0)
         self._leaves = Leaves(self._pool)
         self._replayer = Replayer(self._pool, self._leaves)
-        self._interceptor = Interceptor(self._pool, self._leaves)
+        self._interceptor = Interceptor(self._pool, self._leaves, footprints or Footprints(device))
         self._handles = Handles(self._pool, self._replayer, self._interceptor)
         self.updates = Updates(self._pool, self._interceptor, self._replayer, optimizers)
         self._head = None if exact else HeadMode(self._pool, self._leaves, self._handles, self._interceptor)

@@ -32,14 +32,14 @@ _LARGEST_SNAPSHOT = 64 * 1024
 
 
 class Interceptor(TorchDispatchMode):
-    def __init__(self, pool: Pool, leaves: Leaves) -> None:
+    def __init__(self, pool: Pool, leaves: Leaves, footprints: Footprints) -> None:
         super().__init__()
         self._pool = pool
         self._ledger = pool.ledger
         self._tape = pool.tape
         self._leaves = leaves
         self._sensitive_input_size: int | None = None
-        self.footprints = Footprints(pool.ledger.device)
+        self.footprints = footprints
         self.making: Kind | None = None  # what new tensors count as, where the phase does not tell
         self.is_recording = True
 
@@ -95,6 +95,7 @@ class Interceptor(TorchDispatchMode):
 
         counters = None if footprint.is_measured else devices.allocator_counters(ledger.device)
         counted = ledger.total
+        pool.work += footprint.cost
         started = time.perf_counter()
         result = self._call(operator, args, kwargs, inputs, footprint, node)
         seconds = time.perf_counter() - started

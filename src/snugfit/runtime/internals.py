@@ -16,6 +16,7 @@ OpOverload = torch._ops.OpOverload
 pop_dispatch_mode = _python_dispatch._pop_mode
 push_dispatch_mode = _python_dispatch._push_mode
 current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
+modes_set_aside: Callable[[], AbstractContextManager[Any]] = _python_dispatch._disable_current_modes
 no_dispatch_modes: Callable[[], AbstractContextManager[Any]] = torch._C._DisableTorchDispatch
 no_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
 no_subclass_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass
@@ -91,6 +92,23 @@ def ownership(tensor: Tensor) -> tuple[int, ...]:
 
 def version(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, number: int) -> None:
+    if not tensor.is_inference():
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
+
+
+def swap_contents(one: Tensor, other: Tensor) -> None:
+    """Unlike `torch.utils.swap_tensors`, this does not mind that something still refers to them."""
+    torch._C._swap_tensor_impl(one, other)
+
+
+def read_only_storage(address: int, device: torch.device, size: int) -> UntypedStorage:
+    """A storage on memory that it does not own. Asking for a pointer to write through raises."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    torch._C._set_throw_on_mutable_data_ptr(torch.empty(0, device=device).set_(storage, 0, (0,), (1,)))
+    return storage  # type: ignore[return-value]
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -18,8 +18,9 @@ _MOST_PLANS = 64
 
 
 class Patience:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, share: float) -> None:
         self._pool = pool
+        self._per_operator = _PER_OPERATOR_PASSED * share
         self._start = self._reached = pool.policy.cursor
         self._replayed = 0
         self._distinct: set[int] = set()
@@ -39,7 +40,7 @@ class Patience:
     def note_replay(self, node: Node) -> None:
         self._replayed += 1
         self._distinct.add(node.position)
-        earned = _PER_OPERATOR_PASSED * (self._start - self._reached) + _STARTING_PASSES * len(self._distinct)
+        earned = self._per_operator * (self._start - self._reached) + _STARTING_PASSES * len(self._distinct)
         if self._replayed > earned + _ALLOWANCE:
             raise self._refusal()
 

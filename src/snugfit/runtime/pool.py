@@ -45,6 +45,7 @@ class Pool:
         self.reserved = 0  # for optimizer state that does not exist yet
         self.set_aside = 0  # for work that is running unseen
         self.in_block = False
+        self.work = 0.0  # the costs of all that has run, replays included
         self.dropped_by_module: Counter[str] = Counter()
         self.advice: Callable[[], list[str]] = list
 

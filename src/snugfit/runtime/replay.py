@@ -3,6 +3,8 @@
 import time
 import weakref
 from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -32,15 +34,18 @@ class Replayer:
         self._leaves = leaves
         self.seconds = 0.0
         self._backward_id = -1
-        self._patience = Patience(pool)
+        # An estimate replaces these, to replay on fake tensors and give up sooner.
+        self.unobserved: Callable[[], AbstractContextManager[None]] = unobserved
+        self.patience_share = 1.0
+        self._patience = Patience(pool, self.patience_share)
 
     def restore(self, values: list[Value]) -> list[UntypedStorage]:
         """The storages of some results of one node."""
         if (current := internals.backward_id()) != self._backward_id or current < 0:
-            self._backward_id, self._patience = current, Patience(self._pool)
+            self._backward_id, self._patience = current, Patience(self._pool, self.patience_share)
         started = time.perf_counter()
         try:
-            with unobserved(), torch.enable_grad():  # only calls made with gradients on are recorded
+            with self.unobserved(), torch.enable_grad():  # only calls made with gradients on are recorded
                 return self._restore(values)
         finally:
             self.seconds += time.perf_counter() - started
@@ -63,6 +68,7 @@ class Replayer:
             node = schedule.pop()
             self._patience.note_replay(node)
             self._pool.guide.note_replay(node)
+            self._pool.work += node.footprint.cost
             self._run(node, uses, intermediates)
             for value in node.inputs:
                 uses[value] -= 1

@@ -119,6 +119,13 @@ class Updates:
         self._interceptor.making = Kind.OPTIMIZER_STATE
         self.is_under_way = True
 
+    def rehearse(self, optimizer: Optimizer) -> int:
+        """Make room for an update without running it, and give its peak."""
+        self._pool.reserved = sum(self._missing_state(each, each is optimizer) for each in self._optimizers)
+        temporaries = self._needs(optimizer)[1]
+        self._pool.make_room(temporaries, f"the update of {type(optimizer).__name__}")
+        return self._pool.limit - self._pool.room + temporaries
+
     def _restore_leftovers(self, optimizer: Optimizer, needed: int) -> None:
         """Bring back what a surviving graph has dropped, where copies of the old weights would not fit."""
         pool = self._pool

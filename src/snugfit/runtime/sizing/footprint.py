@@ -155,8 +155,11 @@ def _flops(call: Call) -> int:
     if operator.name == "convolution":
         is_transposed = args[6]
         return int(2 * (args[0].numel() if is_transposed else count) * math.prod(args[1].shape[1:]))
+    if operator.name == "convolution_backward":
+        larger = args[1] if call["transposed"] else args[0]
+        return int(2 * sum(call["output_mask"][:2]) * larger.numel() * math.prod(args[2].shape[1:]))
     if "_attention" in operator.name and len(args) > 1 and args[1].dim() > 1:
-        return int(5 * count * args[1].shape[-2])
+        return int((12 if call.is_backward else 5) * count * args[1].shape[-2])
     if operator.name == "mkldnn_rnn_layer":
         return int(8 * count * (args[1].shape[1] + args[2].shape[1]))
     return 200 * count if operator.is_random else 0

@@ -1,0 +1,101 @@
+"""`estimate`: a step's plain peak, a limit that works, and the cost in time of the limits between."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from snugfit.diagnostics.isolation import off_the_meta_device, own_tensors
+from snugfit.diagnostics.trials import UNLIMITED, Trial, Trials
+from snugfit.runtime.budget import device_of, is_in_block, models_and_optimizers
+from snugfit.sizes import format_size
+
+_POINTS = 8
+# The floor is found to this share of itself, and then raised by as much, since no real step is quite the same.
+_PRECISION = 1 / 200
+# A floor should be usable, and safely short of where a real step gives up on its replays.
+_PATIENCE = 1 / 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """Sizes are bytes, with weights and optimizer state. `curve` has (limit, extra share of time), rising."""
+
+    plain_peak: int
+    floor: int
+    curve: list[tuple[int, float]]
+
+    def __str__(self) -> str:
+        rows = [("plain peak", format_size(self.plain_peak)), ("floor", format_size(self.floor)), ("", "")]
+        rows.append(("limit", "extra time"))
+        rows += [(format_size(limit), f"{extra:.0%}") for limit, extra in reversed(self.curve)]
+        return "\n".join(f"{left:<14}{right:>12}".rstrip() for left, right in rows)
+
+
+def estimate(
+    step: Callable[[], object],
+    model: Module | Iterable[Module],
+    optimizer: Optimizer | Iterable[Optimizer] | None = None,
+    *,
+    exact: bool = False,
+) -> Estimate:
+    """Size a step without running its kernels or changing the model, which may be on the meta device.
+
+    step: takes no arguments, and runs forward and backward. It is called several times, on fake tensors.
+    model, optimizer, exact: as for `Budget`. An optimizer's state and update are added to the step.
+    """
+    with trials_of(step, model, optimizer, exact) as trials:
+        plain = trials.run(UNLIMITED)
+        floor, at_floor = find_floor(trials, plain.peak)
+        points = {floor: at_floor}
+        # Closer together near the floor, where the curve bends.
+        spread = (floor + (plain.peak - floor) * point**2 // _POINTS**2 for point in range(1, _POINTS + 1))
+        points |= {limit: trials.run(limit, _PATIENCE) for limit in spread if limit > floor}
+    curve, least = [], float("inf")
+    for limit, trial in sorted(points.items()):
+        if trial.fits:
+            least = min(least, trial.seconds)  # a plan for a lower limit serves a higher one
+            curve.append((limit, max(0.0, least / plain.seconds - 1) if plain.seconds else 0.0))
+    return Estimate(plain.peak, floor, curve)
+
+
+@contextmanager
+def trials_of(
+    step: Callable[[], object],
+    model: Module | Iterable[Module],
+    optimizer: Optimizer | Iterable[Optimizer] | None,
+    exact: bool,
+) -> Iterator[Trials]:
+    if not callable(step):
+        raise TypeError(f"step must be a function that takes no arguments, not {type(step).__name__}")
+    if is_in_block():
+        raise RuntimeError("an estimate cannot be made inside a Budget block")
+    models, optimizers = models_and_optimizers(model, optimizer)
+    tensors, device = own_tensors(models), device_of(models)
+    if any(map(torch.nn.parameter.is_lazy, tensors)):
+        raise ValueError(
+            "the model has lazy parameters: run it once, to give them shapes, before an estimate"
+        )
+    is_meta = any(tensor.is_meta for tensor in tensors)
+    if is_meta and (default := torch.get_default_device()).type not in ("cpu", "meta"):
+        device = default
+    with off_the_meta_device(models, device):
+        yield Trials(step, models, optimizers, exact, device, is_meta)
+
+
+def find_floor(trials: Trials, plain_peak: int) -> tuple[int, Trial]:
+    """A low limit that a trial has met, and that trial."""
+    too_low, enough = 0, plain_peak
+    while enough - too_low > enough * _PRECISION + 1:
+        # A refusal names a lower bound, and the floor is usually nearer to that than to the plain peak.
+        limit = too_low + (enough - too_low) // 4 + 1
+        trial = trials.run(limit, _PATIENCE)
+        too_low, enough = (too_low, limit) if trial.fits else (max(limit, trial.peak - 1), enough)
+    while True:
+        enough += int(enough * _PRECISION) + 1024
+        if (trial := trials.run(enough, _PATIENCE)).fits:
+            return enough, trial
+        enough = max(enough, trial.peak)

@@ -1,0 +1,126 @@
+"""Lets a step run on fake tensors, then puts back all that it changed in the models and the random state."""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from snugfit.diagnostics.hollow import hollow_like
+from snugfit.diagnostics.kernels import LARGEST_INDICES, Kernels, NeedsValues
+from snugfit.runtime import internals
+from snugfit.runtime.sizing.footprint import Footprints
+from snugfit.runtime.tensors import PLAIN_TYPES, has_own_dispatch, map_items, storages_of, unobserved
+
+# These read a tensor without calling an operator.
+_READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
+
+
+def own_tensors(models: list[Module]) -> list[Tensor]:
+    return list(
+        dict.fromkeys(tensor for model in models for tensor in (*model.parameters(), *model.buffers()))
+    )
+
+
+def _stand_in(tensor: Tensor, device: torch.device) -> Tensor:
+    """For a tensor on the meta device. Ones serve as token ids, as labels and as a mask."""
+    with unobserved():
+        if tensor.is_floating_point() or tensor.is_complex() or tensor.nbytes > LARGEST_INDICES:
+            return hollow_like(tensor, device).requires_grad_(tensor.requires_grad)
+        return torch.ones_like(tensor, device=device)
+
+
+@contextmanager
+def off_the_meta_device(models: list[Module], device: torch.device) -> Iterator[None]:
+    """On the meta device, PyTorch would choose other kernels and ignore autocast."""
+    with ExitStack() as undo:
+        for tensor in own_tensors(models):
+            if tensor.is_meta:
+                other = _stand_in(tensor, device)
+                internals.swap_contents(tensor, other)
+                undo.callback(internals.swap_contents, tensor, other)
+        yield
+
+
+class Functions(TorchFunctionMode):
+    """Replaces inputs on the meta device, and refuses to show values that are not there."""
+
+    def __init__(self, kernels: Kernels, device: torch.device | None) -> None:
+        super().__init__()
+        self._kernels = kernels
+        self._device = (
+            device  # None where the models are real, so that meta tensors are the step's own affair
+        )
+        self._stand_ins: dict[Tensor, Tensor] = {}
+
+    def _replaced(self, tensor: Tensor) -> Tensor:
+        if self._device is None or type(tensor) not in PLAIN_TYPES or not tensor.is_meta:
+            return tensor
+        if tensor not in self._stand_ins:
+            self._stand_ins[tensor] = _stand_in(tensor, self._device)
+        return self._stand_ins[tensor]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with internals.no_torch_function():
+            args, kwargs = map_items((args, kwargs or {}), Tensor, self._replaced)
+            if func in _READERS and (has_own_dispatch(type(args[0])) or not self._kernels.is_known(args[0])):
+                raise NeedsValues(f"Tensor.{func.__name__}()")
+        return func(*args, **kwargs)
+
+
+def _refuse_update(*_: Any) -> None:
+    raise ValueError(
+        "step must run only forward and backward: give the optimizer to estimate() to add its update"
+    )
+
+
+def _put_back(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+class Isolation:
+    def __init__(self, models: list[Module], footprints: Footprints) -> None:
+        self._models = models
+        self._device = footprints.device
+        self._gradients: dict[Tensor, Tensor | None] = {}
+        self.kernels = Kernels(footprints, self._set_gradient_aside)
+
+    def _set_gradient_aside(self, leaf: Tensor) -> None:
+        if leaf not in self._gradients and (isinstance(leaf, Parameter) or self.kernels.is_known(leaf)):
+            self._gradients[leaf], leaf.grad = leaf.grad, None
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        is_cpu = self._device.type == "cpu"
+        with ExitStack() as undo:
+            undo.enter_context(
+                torch.random.fork_rng([] if is_cpu else [self._device], device_type=self._device.type)
+            )
+            undo.callback(random.setstate, random.getstate())
+            undo.callback(np.random.set_state, np.random.get_state())
+            undo.enter_context(register_optimizer_step_pre_hook(_refuse_update))
+            for module in {module for model in self._models for module in model.modules()}:
+                for container in (vars(module), *vars(module).values()):
+                    if isinstance(container, dict | list):
+                        undo.callback(_put_back, container, container.copy())
+            undo.callback(self._put_gradients_back)
+            for tensor in own_tensors(self._models):
+                with unobserved():
+                    undo.callback(setattr, tensor, "data", tensor.data)
+                undo.callback(internals.set_version, tensor, internals.version(tensor))
+                if isinstance(tensor, Parameter):
+                    self.kernels.unknown.update(storages_of(tensor))
+                    self._set_gradient_aside(tensor)
+            self.kernels.is_after_backward = False
+            yield
+
+    def _put_gradients_back(self) -> None:
+        while self._gradients:
+            leaf, leaf.grad = self._gradients.popitem()

@@ -1,0 +1,167 @@
+"""A dispatch mode, beneath the runtime's, that stands in for kernels and writes nothing that existed before.
+
+Small results of known tensors are really computed, since models branch on masks, positions and labels.
+Whatever depends on a weight is hollow.
+"""
+
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from snugfit.diagnostics.hollow import HollowStorage, hollow_like, hollow_storage
+from snugfit.runtime import internals
+from snugfit.runtime.internals import OpOverload, TorchDispatchMode
+from snugfit.runtime.operators import Args, Kwargs, Operator, describe
+from snugfit.runtime.sizing.footprint import Footprints, scan
+from snugfit.runtime.tensors import Geometry, has_own_dispatch, is_dense, map_items, storages_of, tensors_in
+
+LARGEST_INDICES = 16 * 2**20  # bytes of integers or booleans that are really computed
+_LARGEST_NUMBERS = 1024
+# These only arrange tensors, and read none of their bytes.
+_ARRANGING = {
+    "set_",
+    "_sparse_coo_tensor_with_dims_and_tensors",
+    "_nnz",
+    "sparse_dim",
+    "dense_dim",
+    "is_coalesced",
+}
+_OWN_CODE = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_META = torch.device("meta")
+
+
+class NeedsValues(ValueError):
+    def __init__(self, action: str) -> None:
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        frame = next((f for f in frames if not f.f_code.co_filename.startswith(_OWN_CODE)), None)
+        where = "" if frame is None else f" at {frame.f_code.co_filename}:{frame.f_lineno}"
+        super().__init__(
+            f"This step cannot be estimated: {action}{where} needs real values, and an estimate runs on fake "
+            "tensors. To measure it, run one real step under a Budget and read its report()."
+        )
+
+
+class Kernels(TorchDispatchMode):
+    def __init__(self, footprints: Footprints, on_leaf: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._footprints = footprints
+        self._on_leaf = on_leaf
+        self._own: WeakSet[UntypedStorage] = WeakSet()  # real ones that the step has made
+        self.unknown: WeakSet[UntypedStorage] = WeakSet()  # real ones whose contents mean nothing
+        self._results: dict[tuple[Any, ...], Any] = {}
+        self.is_after_backward = False
+
+    def is_known(self, tensor: Tensor) -> bool:
+        return not any(isinstance(s, HollowStorage) or s in self.unknown for s in storages_of(tensor))
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        if types and any(map(has_own_dispatch, types)):
+            return NotImplemented
+        operator, kwargs = describe(func), kwargs or {}
+        with internals.no_torch_function():
+            inputs: list[Tensor] = []
+            signature: list[Any] = [operator, torch.get_default_dtype(), *kwargs]
+            scan((args, tuple(kwargs.values())), signature, inputs, keep_numbers=True)
+            for tensor in inputs:
+                if tensor.requires_grad and not internals.is_view(tensor) and tensor.is_leaf:
+                    self._on_leaf(tensor)
+            if internals.backward_id() >= 0:
+                self.is_after_backward = True
+            if operator.name == "lift_fresh" and args[0].untyped_storage().resizable():
+                self._own.add(args[0].untyped_storage())
+            if operator.is_view or operator.name in _ARRANGING or any(tensor.is_meta for tensor in inputs):
+                return func(*args, **kwargs)
+            return self._run(operator, args, kwargs, inputs, tuple(signature))
+
+    def _run(self, operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor], key: Any) -> Any:
+        device = kwargs.get("device") or next((t.device for t in inputs if not t.is_cpu), torch.device("cpu"))
+        written = [storage for tensor in operator.written(args, kwargs) for storage in storages_of(tensor)]
+        is_known = all(map(self.is_known, inputs))
+        may_run = is_known and all(storage in self._own for storage in written)
+        if operator.name == "_local_scalar_dense" and not is_known:
+            if self.is_after_backward and args[0].is_floating_point():
+                return 0.0  # a loss on its way to a log
+            raise NeedsValues("reading a tensor as a number or a truth value")
+        if operator.name == "index" and not may_run:
+            args, key = self._without_masks(args, key)
+        try:
+            shapes = self._meta_result(operator, args, kwargs, key)
+        except Exception as error:
+            if may_run:
+                return self._really(operator, args, kwargs)
+            if isinstance(error, NotImplementedError) or "meta" in str(error).lower():
+                raise NeedsValues(f"the operator {operator.name}") from error
+            raise
+        if device == _META or (may_run and all(map(_is_small, tensors_in(shapes)))):
+            return self._really(operator, args, kwargs)
+        self.unknown.update(storage for storage in written if storage in self._own)
+        result = map_items(shapes, Tensor, lambda like: hollow_like(like, device))
+        result = map_items(result, _Given, lambda given: given.pick(inputs))
+        if operator.name == "mkldnn_rnn_layer":  # its meta kernel leaves out what it keeps for backward
+            kept = self._footprints.of(operator, args, kwargs)[0].outputs - sum(t.nbytes for t in result[:3])
+            result = (
+                *result[:3],
+                Geometry(torch.uint8, (kept,), (1,), 0, False, False).on(hollow_storage(kept, device)),
+            )
+        return result
+
+    def _really(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        args, kwargs = map_items((args, kwargs), torch.Generator, torch.Generator.clone_state)
+        result = operator.func(*args, **kwargs)
+        self._own.update(storage for tensor in tensors_in(result) for storage in storages_of(tensor))
+        return result
+
+    def _without_masks(self, args: Args, key: Any) -> tuple[Args, Any]:
+        indices: list[Tensor | None] = []
+        for index in args[1]:
+            is_mask = index is not None and index.dtype is torch.bool and self.is_known(index)
+            indices += index.nonzero(as_tuple=True) if is_mask else [index]
+        return (args[0], indices), (key, *(index is not None and index.shape for index in indices))
+
+    def _meta_result(self, operator: Operator, args: Args, kwargs: Kwargs, key: Any) -> Any:
+        if key not in self._results:
+            given: list[Tensor] = []
+
+            def twin(tensor: Tensor) -> Tensor:
+                if not is_dense(tensor):
+                    raise NotImplementedError
+                given.append(
+                    torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
+                )
+                return given[-1]
+
+            args, kwargs = map_items(map_items((args, kwargs), Tensor, twin), torch.Generator, lambda _: None)
+            if "device" in operator.positions:
+                args, kwargs = operator.with_argument("device", _META, args, kwargs)
+            kwargs.pop("pin_memory", None)
+            places = {id(tensor): place for place, tensor in enumerate(given)}
+            self._results[key] = map_items(
+                operator.func(*args, **kwargs),
+                Tensor,
+                lambda t: _Given(places[id(t)], t) if id(t) in places else t,
+            )
+        return self._results[key]
+
+
+class _Given:
+    """A result that is one of the call's own arguments."""
+
+    def __init__(self, place: int, like: Tensor) -> None:
+        self._place = place
+        self._like = like
+
+    def pick(self, inputs: list[Tensor]) -> Tensor:
+        tensor = inputs[self._place]
+        if tensor.shape != self._like.shape:  # an empty `out=`, or a resize
+            tensor.set_(hollow_like(self._like, tensor.device))
+        return tensor
+
+
+def _is_small(tensor: Tensor) -> bool:
+    is_numbers = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.untyped_storage().nbytes() <= (_LARGEST_NUMBERS if is_numbers else LARGEST_INDICES)

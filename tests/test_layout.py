@@ -11,6 +11,7 @@ LAYERS = [
     "errors",
     "terminal",
     "atomic",
+    "plots",
     "planner",
     "runtime",
     "diagnostics",
@@ -43,7 +44,8 @@ def test_imports_point_one_way():
 
 
 def test_the_library_needs_nothing_from_the_train_extra():
-    needed = {name.split(".")[0] for file in (SOURCE / "runtime").rglob("*.py") for name in imports_of(file)}
+    files = [*(SOURCE / "runtime").rglob("*.py"), *(SOURCE / "diagnostics").rglob("*.py")]
+    needed = {name.split(".")[0] for file in files for name in imports_of(file)}
     assert needed - sys.stdlib_module_names <= {"snugfit", "torch", "numpy", "psutil"}
 
 

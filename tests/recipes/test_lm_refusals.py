@@ -1,6 +1,8 @@
 import json
+import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from safetensors.torch import save_file
@@ -8,7 +10,7 @@ from transformers import BertConfig, T5Config
 
 from snugfit.recipes.lm.pretrained import find_model
 from snugfit.recipes.lm.settings import ModelChoice
-from tests.commands import save_tiny_model, weights
+from tests.commands import save_tiny_model, saved_steps, weights
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,23 @@ def test_an_impossible_budget_has_its_own_status_and_names_flags(cli):
     result = cli.try_train("--steps 1 --budget 500KiB")
     result.assert_refused("500.0 KiB", "alone come to 580.1 KiB", "--batch_size", status=3)
     assert "use_cache" not in result.err
-    cli.train("--steps 1 --budget 10MiB")
+    assert "Training" not in result.out and not Path("run/config.json").exists()
+
+
+@pytest.mark.parametrize("flag", ["--budget", "--twremat_memlimit"])
+@pytest.mark.parametrize("more", ["--accumulate_gradients 3", "--val_every 1 --val_batch_size 32"])
+def test_a_refusal_names_a_budget_that_works_and_is_not_far_too_high(cli, flag, more):
+    flags = f"--steps 2 --batch_size 4 --val_batch_count 1 {more} {flag}"
+    size = int(re.search(rf"does with {flag} (\d+)KiB", cli.try_train(f"{flags} 10KiB").err)[1])
+    cli.train(f"{flags} {size}KiB")
+    with mock.patch("snugfit.training.loop.require_fit"):
+        assert cli.try_train(f"{flags} {size * 0.9}KiB --out other").status == 3
+
+
+def test_a_refused_budget_leaves_an_earlier_run_in_place(cli):
+    cli.train("--steps 1")
+    assert cli.try_train("--steps 1 --restore_from fresh --budget 10KiB").status == 3
+    assert saved_steps() == [1]
 
 
 def test_chunks_too_short_to_use_are_reported(cli):

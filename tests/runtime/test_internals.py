@@ -1,12 +1,14 @@
 """What the runtime relies on from each private PyTorch name."""
 
 import ast
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from snugfit.runtime import internals
 
@@ -99,6 +101,34 @@ def test_each_backward_has_an_id_and_names_its_node():
         y.backward()
     assert (internals.backward_id(), internals.running_node_name()) == (-1, "")
     assert 0 <= seen[0][0] != seen[1][0] and seen[0][1] == "SinBackward0"
+
+
+def test_modes_can_be_set_aside():
+    with FlopCounterMode(display=False), internals.modes_set_aside():
+        assert internals.current_dispatch_mode() is None
+
+
+def test_a_version_can_be_put_back():
+    tensor = torch.ones(1).add_(1)
+    internals.set_version(tensor, 0)
+    assert internals.version(tensor) == 0
+
+
+def test_swapping_contents_keeps_each_object():
+    one, other = torch.nn.Parameter(torch.ones(2, device="meta")), torch.ones(3)
+    reference = weakref.ref(one)
+    internals.swap_contents(one, other)
+    assert reference().shape == (3,) and isinstance(one, torch.nn.Parameter) and other.is_meta
+
+
+def test_a_read_only_storage_reads_and_refuses_writes():
+    owner = torch.arange(4.0)
+    tensor = torch.empty(0).set_(
+        internals.read_only_storage(owner.data_ptr(), owner.device, 16), 0, (4,), (1,)
+    )
+    assert tensor.sum() == 6
+    with pytest.raises(RuntimeError, match="data pointer"):
+        tensor.zero_()
 
 
 def test_a_custom_backward_is_told_from_a_built_in_one():

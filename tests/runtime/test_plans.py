@@ -14,7 +14,8 @@ from torch import nn
 import snugfit
 from snugfit.runtime.planning import plans
 from snugfit.runtime.planning.guide import Guide
-from snugfit.runtime.planning.script import Translation
+from snugfit.runtime.planning.script import Cue, Translation
+from snugfit.runtime.planning.survey import Place
 from snugfit.runtime.policy import OnlinePolicy
 from tests.runtime import test_architectures as models
 from tests.support import assert_exact_under_pressure, assert_identical, backward_of, train, weight_bytes
@@ -117,15 +118,40 @@ class Scribbles(torch.autograd.Function):
         return slope
 
 
-def test_a_plan_keeps_nothing_that_a_custom_kernel_may_have_written(instant_plans, blocks):
-    model = Residual()
+class ScribblesBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        ctx.save_for_backward(tensor)
+        return tensor.clone()
 
-    def visit(number, stream):
-        return Scribbles.apply(stream) if number % 6 == 5 else stream
+    @staticmethod
+    def backward(ctx, slope):
+        ctypes.memset(ctx.saved_tensors[0].data_ptr(), 0, slope.nbytes)
+        return slope
 
-    step = backward_of(lambda model: model(visit=visit))
-    assert_identical(train(model, step, residual_limit(model), steps=5), train(model, step, steps=5))
-    assert any(is_planned for is_planned, _, _ in blocks)
+
+@pytest.mark.parametrize("kernel", [Scribbles, ScribblesBackward])
+def test_a_plan_keeps_nothing_that_a_custom_kernel_may_have_written(
+    kernel, instant_plans, blocks, monkeypatch
+):
+    make_script = Translation.script
+    monkeypatch.setattr(Translation, "script", lambda *given: keeps_small(make_script(*given)))
+
+    def keeps_small(script):
+        """The first node's result stays to the end, and all others may go."""
+        small = Place(0, 0)
+        cues = {node + 1: [Cue((), (Place(node, 0),))] for node in range(len(script.costs))}
+        return replace(script, cues=cues | {1: [Cue((small,), ())]}, planned_seconds=0, online_seconds=1e9)
+
+    def loss(model):
+        small = model.weight * 2
+        total = sum((small.expand(256, 16, 16) + shift).sin().mean() for shift in range(12))
+        return total + kernel.apply(small).sum()
+
+    model, limit = nn.Linear(16, 16), 6 * 256 * 16 * 16 * 4
+    ours = train(model, backward_of(loss), limit, steps=5, make_optimizer=None)
+    assert_identical(ours, train(model, backward_of(loss), steps=5, make_optimizer=None))
+    assert blocks[-1][0] and blocks[-1][1] > 0
 
 
 def run_lengths(lengths):

@@ -5,7 +5,16 @@ from importlib.util import find_spec
 
 from snugfit.terminal import escape_what_cannot_be_encoded
 
-_EXTRA = ("accelerate", "filelock", "rich", "safetensors", "tensorboard", "transformers", "typer")
+_EXTRA = (
+    "accelerate",
+    "filelock",
+    "matplotlib",
+    "rich",
+    "safetensors",
+    "tensorboard",
+    "transformers",
+    "typer",
+)
 
 
 def main() -> None:

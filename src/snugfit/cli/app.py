@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from snugfit.cli import lm
+from snugfit.cli.estimate import estimate
 from snugfit.cli.solve import solve
 
 app = typer.Typer(
@@ -20,6 +21,7 @@ app = typer.Typer(
     },
 )
 app.add_typer(lm.app, name="lm")
+app.command()(estimate)
 app.command()(solve)
 
 

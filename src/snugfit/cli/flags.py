@@ -84,6 +84,9 @@ Budget = Annotated[
 Device = Annotated[
     str, Option(metavar="NAME", help="cpu, cuda, cuda:1, mps, or auto: a GPU if there is one.")
 ]
+SeqLen = Annotated[
+    int | None, Option(min=2, metavar="N", help="Tokens in an example.  [default: the context, at most 1024]")
+]
 Seed = Annotated[int, Option(min=0, max=LARGEST_SEED, metavar="N", help="Fixes every random choice.")]
 LogLevel = Annotated[
     str,

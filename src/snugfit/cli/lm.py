@@ -73,10 +73,7 @@ def train(
     memory_saving_gradients: Annotated[
         bool, Option("--memory-saving-gradients", help="Recompute to fit the budget, as every budget does.")
     ] = False,
-    seq_len: Annotated[
-        int | None,
-        Option(min=2, metavar="N", help="Tokens in an example.  [default: the context, at most 1024]"),
-    ] = None,
+    seq_len: flags.SeqLen = None,
     batch_size: Annotated[int, Option(min=1, metavar="N", help="Examples in a batch.")] = 1,
     accumulate_gradients: Annotated[int, Option(min=1, metavar="N", help="Batches in a step.")] = 1,
     learning_rate: Annotated[

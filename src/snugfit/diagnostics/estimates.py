@@ -13,8 +13,8 @@ from snugfit.diagnostics.trials import UNLIMITED, Trial, Trials
 from snugfit.runtime.budget import device_of, is_in_block, models_and_optimizers
 from snugfit.sizes import format_size
 
-_POINTS = 8
-# The floor is found to this share of itself, and then raised by as much, since no real step is quite the same.
+_POINTS = 6
+# The floor is found to this share of itself, and raised by as much, as no real step is quite the same.
 _PRECISION = 1 / 200
 # A floor should be usable, and safely short of where a real step gives up on its replays.
 _PATIENCE = 1 / 8
@@ -48,12 +48,16 @@ def estimate(
     model, optimizer, exact: as for `Budget`. An optimizer's state and update are added to the step.
     """
     with trials_of(step, model, optimizer, exact) as trials:
-        plain = trials.run(UNLIMITED)
-        floor, at_floor = find_floor(trials, plain.peak)
-        points = {floor: at_floor}
-        # Closer together near the floor, where the curve bends.
-        spread = (floor + (plain.peak - floor) * point**2 // _POINTS**2 for point in range(1, _POINTS + 1))
-        points |= {limit: trials.run(limit, _PATIENCE) for limit in spread if limit > floor}
+        return estimate_from(trials)
+
+
+def estimate_from(trials: Trials) -> Estimate:
+    plain = trials.run(UNLIMITED)
+    floor, at_floor = find_floor(trials, plain)
+    points = {floor: at_floor}
+    # Closer together near the floor, where the curve bends.
+    spread = (floor + (plain.peak - floor) * point**2 // _POINTS**2 for point in range(1, _POINTS + 1))
+    points |= {limit: trials.run(limit, _PATIENCE) for limit in spread if limit > floor}
     curve, least = [], float("inf")
     for limit, trial in sorted(points.items()):
         if trial.fits:
@@ -68,6 +72,7 @@ def trials_of(
     model: Module | Iterable[Module],
     optimizer: Optimizer | Iterable[Optimizer] | None,
     exact: bool,
+    in_place_of_meta: torch.device | None = None,
 ) -> Iterator[Trials]:
     if not callable(step):
         raise TypeError(f"step must be a function that takes no arguments, not {type(step).__name__}")
@@ -80,20 +85,22 @@ def trials_of(
             "the model has lazy parameters: run it once, to give them shapes, before an estimate"
         )
     is_meta = any(tensor.is_meta for tensor in tensors)
-    if is_meta and (default := torch.get_default_device()).type not in ("cpu", "meta"):
-        device = default
+    if is_meta and (wanted := in_place_of_meta or torch.get_default_device()).type != "meta":
+        device = wanted
     with off_the_meta_device(models, device):
         yield Trials(step, models, optimizers, exact, device, is_meta)
 
 
-def find_floor(trials: Trials, plain_peak: int) -> tuple[int, Trial]:
+def find_floor(trials: Trials, plain: Trial, too_low: int = 0) -> tuple[int, Trial]:
     """A low limit that a trial has met, and that trial."""
-    too_low, enough = 0, plain_peak
+    too_low = max(too_low, plain.final_peak - 1)
+    enough, reach = max(plain.peak, too_low + 1), int(too_low * _PRECISION) + 1
     while enough - too_low > enough * _PRECISION + 1:
-        # A refusal names a lower bound, and the floor is usually nearer to that than to the plain peak.
-        limit = too_low + (enough - too_low) // 4 + 1
+        # The floor of a large model is usually just above what cannot be dropped, so look there first.
+        limit = too_low + min(reach, (enough - too_low) // 2)
         trial = trials.run(limit, _PATIENCE)
         too_low, enough = (too_low, limit) if trial.fits else (max(limit, trial.peak - 1), enough)
+        reach = max(8 * reach, (enough - too_low) // 16)
     while True:
         enough += int(enough * _PRECISION) + 1024
         if (trial := trials.run(enough, _PATIENCE)).fits:

@@ -1,7 +1,7 @@
 """Fake tensors: ordinary ones, on their real device, whose storages have a size and no memory of their own.
 
-PyTorch's `FakeTensor` is a subclass, and libraries that see one take the paths that they keep for tracing, with
-other masks and kernels and so other memory. These take the paths of a real step.
+PyTorch's `FakeTensor` is a subclass, and libraries that see one take the paths that they keep for tracing,
+with other masks and kernels and so other memory. These take the paths of a real step.
 """
 
 import functools

@@ -15,7 +15,6 @@ from torch.overrides import TorchFunctionMode
 from snugfit.diagnostics.hollow import hollow_like
 from snugfit.diagnostics.kernels import LARGEST_INDICES, Kernels, NeedsValues
 from snugfit.runtime import internals
-from snugfit.runtime.sizing.footprint import Footprints
 from snugfit.runtime.tensors import PLAIN_TYPES, has_own_dispatch, map_items, storages_of, unobserved
 
 # These read a tensor without calling an operator.
@@ -86,11 +85,11 @@ def _put_back(container: Any, contents: Any) -> None:
 
 
 class Isolation:
-    def __init__(self, models: list[Module], footprints: Footprints) -> None:
+    def __init__(self, models: list[Module], device: torch.device) -> None:
         self._models = models
-        self._device = footprints.device
+        self._device = device
         self._gradients: dict[Tensor, Tensor | None] = {}
-        self.kernels = Kernels(footprints, self._set_gradient_aside)
+        self.kernels = Kernels(self._set_gradient_aside)
 
     def _set_gradient_aside(self, leaf: Tensor) -> None:
         if leaf not in self._gradients and (isinstance(leaf, Parameter) or self.kernels.is_known(leaf)):
@@ -123,4 +122,5 @@ class Isolation:
 
     def _put_gradients_back(self) -> None:
         while self._gradients:
-            leaf, leaf.grad = self._gradients.popitem()
+            leaf, gradient = self._gradients.popitem()
+            leaf.grad = gradient

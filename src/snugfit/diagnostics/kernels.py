@@ -4,21 +4,21 @@ Small results of known tensors are really computed, since models branch on masks
 Whatever depends on a weight is hollow.
 """
 
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from snugfit.diagnostics.hollow import HollowStorage, hollow_like, hollow_storage
+from snugfit.diagnostics.hollow import HollowStorage, hollow_like
 from snugfit.runtime import internals
 from snugfit.runtime.internals import OpOverload, TorchDispatchMode
 from snugfit.runtime.operators import Args, Kwargs, Operator, describe
-from snugfit.runtime.sizing.footprint import Footprints, scan
-from snugfit.runtime.tensors import Geometry, has_own_dispatch, is_dense, map_items, storages_of, tensors_in
+from snugfit.runtime.refusal import users_line
+from snugfit.runtime.sizing.footprint import scan
+from snugfit.runtime.sizing.meta import META, meta_call, meta_result
+from snugfit.runtime.tensors import has_own_dispatch, is_dense, map_items, storages_of, tensors_in
 
 LARGEST_INDICES = 16 * 2**20  # bytes of integers or booleans that are really computed
 _LARGEST_NUMBERS = 1024
@@ -31,15 +31,11 @@ _ARRANGING = {
     "dense_dim",
     "is_coalesced",
 }
-_OWN_CODE = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
-_META = torch.device("meta")
 
 
 class NeedsValues(ValueError):
     def __init__(self, action: str) -> None:
-        frames = (frame for frame, _ in traceback.walk_stack(None))
-        frame = next((f for f in frames if not f.f_code.co_filename.startswith(_OWN_CODE)), None)
-        where = "" if frame is None else f" at {frame.f_code.co_filename}:{frame.f_lineno}"
+        where = f" at {line}" if (line := users_line()) else ""
         super().__init__(
             f"This step cannot be estimated: {action}{where} needs real values, and an estimate runs on fake "
             "tensors. To measure it, run one real step under a Budget and read its report()."
@@ -47,9 +43,8 @@ class NeedsValues(ValueError):
 
 
 class Kernels(TorchDispatchMode):
-    def __init__(self, footprints: Footprints, on_leaf: Callable[[Tensor], None]) -> None:
+    def __init__(self, on_leaf: Callable[[Tensor], None]) -> None:
         super().__init__()
-        self._footprints = footprints
         self._on_leaf = on_leaf
         self._own: WeakSet[UntypedStorage] = WeakSet()  # real ones that the step has made
         self.unknown: WeakSet[UntypedStorage] = WeakSet()  # real ones whose contents mean nothing
@@ -65,7 +60,7 @@ class Kernels(TorchDispatchMode):
         operator, kwargs = describe(func), kwargs or {}
         with internals.no_torch_function():
             inputs: list[Tensor] = []
-            signature: list[Any] = [operator, torch.get_default_dtype(), *kwargs]
+            signature: list[Any] = [operator, torch.get_default_dtype(), torch.is_grad_enabled(), *kwargs]
             scan((args, tuple(kwargs.values())), signature, inputs, keep_numbers=True)
             for tensor in inputs:
                 if tensor.requires_grad and not internals.is_view(tensor) and tensor.is_leaf:
@@ -87,6 +82,8 @@ class Kernels(TorchDispatchMode):
             if self.is_after_backward and args[0].is_floating_point():
                 return 0.0  # a loss on its way to a log
             raise NeedsValues("reading a tensor as a number or a truth value")
+        if operator.name == "_pack_padded_sequence" and self.is_known(args[1]):
+            return self._packed(operator, *args)
         if operator.name == "index" and not may_run:
             args, key = self._without_masks(args, key)
         try:
@@ -96,25 +93,26 @@ class Kernels(TorchDispatchMode):
                 return self._really(operator, args, kwargs)
             if isinstance(error, NotImplementedError) or "meta" in str(error).lower():
                 raise NeedsValues(f"the operator {operator.name}") from error
+            error.add_note(f"This was in {operator.name}, on the fake tensors of an estimate.")
             raise
-        if device == _META or (may_run and all(map(_is_small, tensors_in(shapes)))):
+        if device == META or (may_run and all(map(_is_small, tensors_in(shapes)))):
             return self._really(operator, args, kwargs)
         self.unknown.update(storage for storage in written if storage in self._own)
         result = map_items(shapes, Tensor, lambda like: hollow_like(like, device))
-        result = map_items(result, _Given, lambda given: given.pick(inputs))
-        if operator.name == "mkldnn_rnn_layer":  # its meta kernel leaves out what it keeps for backward
-            kept = self._footprints.of(operator, args, kwargs)[0].outputs - sum(t.nbytes for t in result[:3])
-            result = (
-                *result[:3],
-                Geometry(torch.uint8, (kept,), (1,), 0, False, False).on(hollow_storage(kept, device)),
-            )
-        return result
+        return map_items(result, _Given, lambda given: given.pick(inputs))
 
     def _really(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = map_items((args, kwargs), torch.Generator, torch.Generator.clone_state)
         result = operator.func(*args, **kwargs)
         self._own.update(storage for tensor in tensors_in(result) for storage in storages_of(tensor))
         return result
+
+    def _packed(
+        self, operator: Operator, padded: Tensor, lengths: Tensor, *rest: Any
+    ) -> tuple[Tensor, Tensor]:
+        rows, batch_sizes = operator.func(torch.empty(padded.shape[:2], device="cpu"), lengths, *rest)
+        like = torch.empty(len(rows), *padded.shape[2:], dtype=padded.dtype, device=META)
+        return hollow_like(like, padded.device), batch_sizes
 
     def _without_masks(self, args: Args, key: Any) -> tuple[Args, Any]:
         indices: list[Tensor | None] = []
@@ -125,26 +123,11 @@ class Kernels(TorchDispatchMode):
 
     def _meta_result(self, operator: Operator, args: Args, kwargs: Kwargs, key: Any) -> Any:
         if key not in self._results:
-            given: list[Tensor] = []
-
-            def twin(tensor: Tensor) -> Tensor:
-                if not is_dense(tensor):
-                    raise NotImplementedError
-                given.append(
-                    torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
-                )
-                return given[-1]
-
-            args, kwargs = map_items(map_items((args, kwargs), Tensor, twin), torch.Generator, lambda _: None)
-            if "device" in operator.positions:
-                args, kwargs = operator.with_argument("device", _META, args, kwargs)
-            kwargs.pop("pin_memory", None)
-            places = {id(tensor): place for place, tensor in enumerate(given)}
-            self._results[key] = map_items(
-                operator.func(*args, **kwargs),
-                Tensor,
-                lambda t: _Given(places[id(t)], t) if id(t) in places else t,
-            )
+            if not all(map(is_dense, tensors_in((args, kwargs)))):
+                raise NotImplementedError
+            call = meta_call(operator, args, kwargs)
+            given = {id(tensor): _Given(place, tensor) for place, tensor in enumerate(call.inputs)}
+            self._results[key] = map_items(meta_result(call), Tensor, lambda like: given.get(id(like), like))
         return self._results[key]
 
 
@@ -158,7 +141,8 @@ class _Given:
     def pick(self, inputs: list[Tensor]) -> Tensor:
         tensor = inputs[self._place]
         if tensor.shape != self._like.shape:  # an empty `out=`, or a resize
-            tensor.set_(hollow_like(self._like, tensor.device))
+            storage = hollow_like(self._like, tensor.device).untyped_storage()
+            tensor.set_(storage, 0, self._like.shape, self._like.stride())
         return tensor
 
 

@@ -23,10 +23,11 @@ class Trial(NamedTuple):
     fits: bool
     peak: int  # if it does not fit, a lower bound on a limit that does
     seconds: float  # by the formula that ranks replays
+    final_peak: int = 0  # from the end of backward on, when nothing is left to drop
 
 
 class _Predictions(Footprints):
-    def _predict(self, *call: Any) -> tuple[Footprint, bool]:  # type: ignore[override]
+    def _predict(self, *call: Any) -> tuple[Footprint, bool]:
         footprint, depends_on_values = super()._predict(*call)
         footprint.is_measured = True  # there is no real run to learn from
         return footprint, depends_on_values
@@ -46,9 +47,8 @@ class _HollowEngine(Engine):
         with kernels, self.block():
             work()
             peak, seconds = self._ledger.peak + pool.reserved, pool.work
-            for optimizer in self._optimizers:
-                peak = max(peak, self.updates.rehearse(optimizer))
-        return Trial(True, peak, seconds)
+            final_peak = max([pool.limit - pool.room, *map(self.updates.rehearse, self._optimizers)])
+        return Trial(True, max(peak, final_peak), seconds, final_peak)
 
     def _close(self, started: float) -> None:
         self._pool.in_block = False  # and nothing is preserved for later
@@ -67,7 +67,7 @@ class Trials:
         self._step, self._models, self._optimizers, self._exact = step, models, optimizers, exact
         self._device, self._replaces_meta = device, replaces_meta
         self._footprints = _Predictions(device)
-        self._isolation = Isolation(models, self._footprints)
+        self._isolation = Isolation(models, device)
 
     def run(self, limit: int, patience: float = 1.0) -> Trial:
         """`patience` is the share of the usual replays after which the limit counts as not met."""

@@ -133,13 +133,14 @@ class Engine:
         self.updates.end()
         self._leaves.before_block_ends()
         self._leaves.forget_inputs()
+        self._ledger.note_peak()
         self.last_report = Report(
             limit=pool.limit,
             peak=self._ledger.peak,
             recompute_share=self._replayer.seconds / (time.perf_counter() - started),
             by_kind={kind.label: self._ledger.by_kind_at_peak[kind] for kind in Kind},
             dropped_by_module=dict(pool.dropped_by_module),
-        )
+        )._with_history(self._ledger.history)
 
     def _advice(self) -> list[str]:
         held, limit = self._ledger.by_kind, self._pool.limit

@@ -105,8 +105,8 @@ class Interceptor(TorchDispatchMode):
             pool.guide.note_node(node)
         if not footprint.is_measured:
             self._learn(footprint, ledger.total - counted, counters)
-        ledger.note_peak()
         if ledger.total - counted > footprint.total:
+            ledger.note_peak()
             pool.make_room(0, f"{operator.name}, whose size could not be foreseen,")
         if operator.family in autograd_quirks.MODE_SENSITIVE_OPERATORS:
             self._sensitive_input_size = size_in_bytes(inputs[0])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from snugfit.runtime import devices
+from snugfit.runtime.history import History
 from snugfit.runtime.tensors import storages_of
 
 if TYPE_CHECKING:
@@ -26,6 +27,9 @@ class Kind(enum.IntEnum):
     @property
     def label(self) -> str:
         return self.name.lower()
+
+
+_WORKSPACE = int(Kind.WORKSPACE)
 
 
 class Entry(weakref.ref[UntypedStorage]):
@@ -50,12 +54,14 @@ class Ledger:
         self.block = 0
         self.peak = 0
         self.by_kind_at_peak = list(self.by_kind)
+        self.history = History(len(Kind))
         self.on_forget: Callable[[Entry], None] | None = None
         self._freed: list[Entry] = []
         self._on_freed = self._freed.append  # a C method, so no Ctrl-C can be lost in it
 
     def begin_block(self) -> None:
         self.block += 1
+        self.history = History(len(Kind))
         self.peak = 0
 
     def find(self, storage: UntypedStorage) -> Entry | None:
@@ -116,8 +122,9 @@ class Ledger:
 
     def note_peak(self, kind: Kind = Kind.WORKSPACE, outputs: int = 0, workspace: int = 0) -> None:
         """Record the high point of a call that is about to allocate this much."""
+        by_kind = self.by_kind.copy()
+        by_kind[kind] += outputs
+        by_kind[_WORKSPACE] += workspace
+        self.history.add(by_kind)
         if self.total + outputs + workspace > self.peak:
-            self.peak = self.total + outputs + workspace
-            self.by_kind_at_peak = list(self.by_kind)
-            self.by_kind_at_peak[kind] += outputs
-            self.by_kind_at_peak[Kind.WORKSPACE] += workspace
+            self.peak, self.by_kind_at_peak = self.total + outputs + workspace, by_kind

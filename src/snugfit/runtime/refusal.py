@@ -1,8 +1,12 @@
 """The error raised instead of exceeding a limit."""
 
+import traceback
+from pathlib import Path
 from typing import Any
 
 import torch
+
+_OWN_CODE = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 
 class BudgetError(torch.OutOfMemoryError):
@@ -17,3 +21,10 @@ class BudgetError(torch.OutOfMemoryError):
 
 
 BudgetError.__module__ = "snugfit"
+
+
+def users_line() -> str | None:
+    """The running line outside PyTorch and snugfit, for an error to name."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    frame = next((f for f in frames if not f.f_code.co_filename.startswith(_OWN_CODE)), None)
+    return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -44,10 +44,12 @@ class Replayer:
         if (current := internals.backward_id()) != self._backward_id or current < 0:
             self._backward_id, self._patience = current, Patience(self._pool, self.patience_share)
         started = time.perf_counter()
+        self._ledger.history.is_replaying = True
         try:
             with self.unobserved(), torch.enable_grad():  # only calls made with gradients on are recorded
                 return self._restore(values)
         finally:
+            self._ledger.history.is_replaying = False
             self.seconds += time.perf_counter() - started
 
     def _restore(self, targets: list[Value]) -> list[UntypedStorage]:

@@ -1,8 +1,11 @@
 """What a block used."""
 
 import dataclasses
-from typing import Any
+import os
+from pathlib import Path
+from typing import Any, Self
 
+from snugfit.runtime.history import History
 from snugfit.sizes import format_size
 
 _MODULES_SHOWN = 8
@@ -25,6 +28,21 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
+
+    def _with_history(self, history: History) -> Self:
+        object.__setattr__(self, "_history", history)  # not a field, so that a report stays five plain values
+        return self
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw memory through the block by kind, with the limit and the replays. Needs matplotlib."""
+        from snugfit.plots import plot_block
+
+        history: History | None = getattr(self, "_history", None)
+        if history is None:
+            raise ValueError("only a report from Budget.report() can be plotted")
+        samples = history.samples()
+        by_kind = dict(zip(self.by_kind, samples[:, 2:].T, strict=True))
+        plot_block(Path(path), samples[:, 0] - samples[0, 0], samples[:, 1] > 0, by_kind, self.limit)
 
     def __str__(self) -> str:
         dropped = sorted(self.dropped_by_module.items(), key=lambda item: -item[1])

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from snugfit.training.display import Display, log, numbered_sample
 from snugfit.training.interrupts import Interrupts, StopRequested
 from snugfit.training.limits import choose_limit
 from snugfit.training.metrics import Metrics
+from snugfit.training.preflight import require_fit
 from snugfit.training.reporter import Reporter
 from snugfit.training.run_folder import RunFolder, Start
 from snugfit.training.settings import RunSettings
@@ -66,11 +68,18 @@ class _Run:
         task.model = accelerator.prepare(task.model)
         self._optimizer = accelerator.prepare(task.make_optimizer())
         # Found again under the lock: another process may have saved while the model loaded.
-        self._progress = self._restore(folder.find_start(settings.restore_from), display)
+        start = folder.find_start(settings.restore_from)
+        self._progress = self._restore(start, display)
         self._saved_step = self._progress.step
         limit = choose_limit(settings, task.model, self._optimizer, device, self._progress.limit)
         self._progress.limit = limit
         self._trainer = Trainer(task, self._optimizer, accelerator, settings.seed, limit)
+        if limit is not None and not self._is_finished():
+            display.show("checking that the budget can be met")
+            step = partial(self._trainer.rehearse, self._progress.step + 1)
+            require_fit(step, task, self._optimizer, limit, settings.budget_excludes_state)
+        if start.checkpoint is None or not start.resumes:
+            folder.set_earlier_run_aside()
         self._reporter = Reporter(display, self._progress, settings.steps, device)
         self._unlogged: dict[str, float] = {}
         self.interrupts = Interrupts(self._reporter.acknowledge_stop)
@@ -89,7 +98,6 @@ class _Run:
             )
             checkpoint.restore_weights(self._task.model)
         if checkpoint is None or not start.resumes:
-            self._folder.set_earlier_run_aside()
             return Progress()
         checkpoint.restore_optimizer(self._task.model, self._optimizer)
         for name, value in self._config.items():
@@ -114,8 +122,8 @@ class _Run:
             raise CommandError(f"{error}. {kept}. A lower learning rate usually cures this.") from error
         if progress.step:
             self._reporter.show("writing the model")
-            with replacing(self._folder.model) as partial:
-                self._task.export(partial)
+            with replacing(self._folder.model) as unfinished:
+                self._task.export(unfinished)
             log.info("The model of step %d is in %s", progress.step, self._folder.model)
         if self.interrupts.received is None or total is None or self._is_finished():
             return 0

@@ -63,6 +63,17 @@ class Trainer:
         self.is_mid_update = False
         return loss, targets
 
+    def rehearse(self, step: int) -> None:
+        """What a validation and an update compute, short of the update itself, for an estimate to run."""
+        self._task.model.eval()
+        for batch in self._task.validation_batches[:1]:
+            with torch.no_grad():
+                self._loss(batch)
+        self._task.model.train()
+        # The second batch is the first to meet gradients, and the rest are like it.
+        for batch in self._task.batches(step, self._reseed(step, _Purpose.UPDATE))[:2]:
+            self._backward(batch, 0.5)
+
     def _backward(self, batch: Batch, share: float) -> float:
         loss = self._loss(batch) * share
         self._accelerator.backward(loss)
@@ -121,10 +132,13 @@ class Trainer:
             with self._budget:
                 yield
         except BudgetError as error:
-            model = self._task.model
-            gradients = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-            fixed = format_size(resident_bytes(model, self._optimizer) + gradients)
-            error.add_note(f"Weights, gradients and optimizer state alone come to {fixed}.")
+            error.add_note(describe_fixed_memory(self._task, self._optimizer))
             error.add_note(f"This was during {activity}. Try {self._task.memory_advice}.")
             raise
         self._peak = max(self._peak, self._budget.report().peak)
+
+
+def describe_fixed_memory(task: Task, optimizer: Optimizer) -> str:
+    gradients = sum(weight.nbytes for weight in task.model.parameters() if weight.requires_grad)
+    fixed = format_size(resident_bytes(task.model, optimizer) + gradients)
+    return f"Weights, gradients and optimizer state alone come to {fixed}."

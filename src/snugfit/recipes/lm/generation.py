@@ -8,10 +8,8 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, StoppingCriteriaList
 
 from snugfit.errors import InputError
-from snugfit.recipes.lm.pretrained import Pretrained
+from snugfit.recipes.lm.pretrained import LONGEST_DEFAULT, Pretrained
 from snugfit.recipes.lm.settings import Sampling
-
-LONGEST_DEFAULT = 1024
 
 
 def sample_length(pretrained: Pretrained, wanted: int | None, prompt_length: int, flag: str) -> int:

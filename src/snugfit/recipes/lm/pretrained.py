@@ -17,6 +17,7 @@ from snugfit.training.display import log
 from snugfit.training.run_folder import RunFolder
 
 _DEFAULT_NAME = "117M"
+LONGEST_DEFAULT = 1024  # tokens
 # OpenAI published each size under two names.
 _GPT2_SIZES = {
     "117M": "gpt2",
@@ -67,27 +68,21 @@ def _absolute_if_local(model: str) -> str:
     return model
 
 
-class Pretrained:
-    """The configuration and tokenizer load at once. The weights wait, so that bad data is refused quickly."""
+class Architecture:
+    """What a model's configuration tells."""
 
     def __init__(self, source: str) -> None:
         self.source = source
         transformers.logging.disable_progress_bar()
         transformers.logging.set_verbosity(os.environ.get("TRANSFORMERS_VERBOSITY", "error").upper())  # type: ignore[arg-type]
-        with self._loading("configuration"):
+        with self.loading("configuration"):
             self.config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         if (
             self.config.is_encoder_decoder
             or type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         ):
             raise InputError(f"{source} is a {self.config.model_type} model, not a causal language model")
-        with self._loading("tokenizer"):
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        # Without its files, transformers builds a tokenizer that turns every text into nothing.
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
-            raise InputError(f"{source} has no tokenizer files")
         self.text_config = self.config.get_text_config()
-        self.encoder = Encoder(self._encode, self.tokenizer.eos_token_id, self.text_config.vocab_size)
 
     @property
     def context(self) -> int | None:
@@ -96,6 +91,39 @@ class Pretrained:
             getattr(self.text_config, name, None) for name in ("max_position_embeddings", "max_seq_len")
         )
         return next((length for length in stated if isinstance(length, int) and length > 0), None)
+
+    @contextmanager
+    def loading(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError as error:
+            raise CommandError(f"memory ran out while loading the {part} of {self.source}") from error
+        except Exception as error:  # each file format and the hub have errors of their own
+            raise InputError(f"the {part} of {self.source} cannot be loaded: {first_line(error)}") from error
+
+
+def window_length(architecture: Architecture, wanted: int | None) -> int:
+    context = architecture.context
+    if wanted is None:
+        return min(context or LONGEST_DEFAULT, LONGEST_DEFAULT)
+    if context is not None and wanted > context:
+        raise InputError(
+            f"--seq-len {wanted} is more than the {context} tokens that {architecture.source} takes"
+        )
+    return wanted
+
+
+class Pretrained(Architecture):
+    """The configuration and tokenizer load at once. The weights wait, so that bad data is refused quickly."""
+
+    def __init__(self, source: str) -> None:
+        super().__init__(source)
+        with self.loading("tokenizer"):
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        # Without its files, transformers builds a tokenizer that turns every text into nothing.
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
+            raise InputError(f"{source} has no tokenizer files")
+        self.encoder = Encoder(self._encode, self.tokenizer.eos_token_id, self.text_config.vocab_size)
 
     def _encode(self, text: str) -> list[int]:
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -109,7 +137,7 @@ class Pretrained:
     def load_model(self) -> PreTrainedModel:
         model: PreTrainedModel
         found: dict[str, Any]
-        with self._loading("weights"):
+        with self.loading("weights"):
             model, found = AutoModelForCausalLM.from_pretrained(  # type: ignore[misc]
                 self.source,
                 config=self.config,
@@ -129,15 +157,6 @@ class Pretrained:
                 f"{self.source} is not a causal language model: its outputs depend on later tokens"
             )
         return model
-
-    @contextmanager
-    def _loading(self, part: str) -> Iterator[None]:
-        try:
-            yield
-        except MemoryError as error:
-            raise CommandError(f"memory ran out while loading the {part} of {self.source}") from error
-        except Exception as error:  # each file format and the hub have errors of their own
-            raise InputError(f"the {part} of {self.source} cannot be loaded: {first_line(error)}") from error
 
 
 def _looks_ahead(model: PreTrainedModel) -> bool:

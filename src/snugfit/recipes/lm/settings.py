@@ -43,3 +43,16 @@ class TrainSettings:
     val_batch_count: int
     sampling: Sampling
     sample_num: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSettings:
+    """The step that `estimate` sizes."""
+
+    batch_size: int
+    seq_len: int | None
+    optimizer: str
+    fused: bool
+    precision: str
+    exact: bool
+    device: str

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from snugfit.errors import InputError
 from snugfit.recipes.lm.corpus import Corpus
-from snugfit.recipes.lm.generation import LONGEST_DEFAULT, continue_prompts, sample_length
-from snugfit.recipes.lm.pretrained import Pretrained, find_model
+from snugfit.recipes.lm.generation import continue_prompts, sample_length
+from snugfit.recipes.lm.pretrained import Pretrained, find_model, window_length
 from snugfit.recipes.lm.settings import COMMAND, ModelChoice, TrainSettings
 from snugfit.training import loop
 from snugfit.training.display import Display
@@ -45,7 +45,7 @@ class NextToken:
         held_out = None if settings.val_dataset is None else Corpus(settings.val_dataset, excluding=run.out)
         display.announce(f"Loading {source}")
         self._pretrained = pretrained = Pretrained(source)
-        length = _window_length(pretrained, settings.seq_len)
+        length = window_length(pretrained, settings.seq_len)
         self._sample_length = sample_length(pretrained, settings.sampling.length, 1, "--sample_length")
         self._windows = corpus.windows(length, pretrained.encoder, settings.text, display)
         self.validation_batches: list[Batch] = []
@@ -122,17 +122,6 @@ class NextToken:
 def _batch(inputs: NDArray[np.int64], tokens: NDArray[np.int64]) -> Batch:
     labels = functional.pad(torch.tensor(tokens[:, 1:]), (0, 1), value=_NO_LABEL)
     return Batch({"inputs": torch.tensor(inputs), "labels": labels}, targets=tokens[:, 1:].size)
-
-
-def _window_length(pretrained: Pretrained, wanted: int | None) -> int:
-    context = pretrained.context
-    if wanted is None:
-        return min(context or LONGEST_DEFAULT, LONGEST_DEFAULT)
-    if context is not None and wanted > context:
-        raise InputError(
-            f"--seq-len {wanted} is more than the {context} tokens that {pretrained.source} takes"
-        )
-    return wanted
 
 
 def _freeze_all_but_layers(model: Module) -> None:

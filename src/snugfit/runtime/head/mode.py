@@ -1,10 +1,8 @@
 """The function mode that decides which matrix products are loss heads worth deferring."""
 
-import traceback
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +21,7 @@ from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.ledger import Kind
 from snugfit.runtime.pool import Pool
+from snugfit.runtime.refusal import users_line
 from snugfit.runtime.tensors import PLAIN_TYPES, is_dense, size_in_bytes, unobserved
 
 _FEWEST_CLASSES = 512
@@ -35,7 +34,6 @@ _FEWEST_COPIES, _MOST_COPIES = 3, 5.25
 # Tiles take this share of what weights, gradients and state leave. Taller ones than this are no faster.
 _TILE_SHARE = 1 / 4
 _TALLEST_TILE = 1024
-_OWN_CODE = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 
 class HeadMode(TorchFunctionMode):
@@ -148,9 +146,7 @@ class HeadMode(TorchFunctionMode):
         return height // 16 * 16 if height >= 16 else max(2, height)
 
     def note_forced(self) -> None:
-        frames = (frame for frame, _ in traceback.walk_stack(None))
-        frame = next((f for f in frames if not f.f_code.co_filename.startswith(_OWN_CODE)), None)
-        self.forced_at = None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        self.forced_at = users_line()
 
     @contextmanager
     def reads(self, projection: Projection) -> Iterator[None]:

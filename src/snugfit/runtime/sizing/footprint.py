@@ -10,9 +10,10 @@ from torch import Tensor
 from snugfit.runtime import devices
 from snugfit.runtime.operators import Args, Kwargs, Operator
 from snugfit.runtime.sizing.call import Call
+from snugfit.runtime.sizing.meta import meta_call, meta_result
 from snugfit.runtime.sizing.unknown_shapes import UNKNOWN_SHAPES, sparse_bound
 from snugfit.runtime.sizing.workspace import workspace_bound
-from snugfit.runtime.tensors import is_dense, map_items, meta_twin, size_in_bytes, tensors_in, unobserved
+from snugfit.runtime.tensors import is_dense, size_in_bytes, tensors_in, unobserved
 
 _MOST_SIGNATURES = 50_000
 # Python numbers become small tensors inside kernels.
@@ -129,17 +130,11 @@ class Footprints:
 
 def _meta_run(call: Call) -> list[int]:
     """Fill in `call.outputs`, and return the sizes of the storages that the call makes or grows."""
-    operator = call.operator
-    args, kwargs = map_items((call.args, call.kwargs), Tensor, meta_twin)
-    args, kwargs = map_items((args, kwargs), torch.Generator, lambda _: None)
-    if "device" in operator.positions:
-        args, kwargs = operator.with_argument("device", torch.device("meta"), args, kwargs)
-    if kwargs.get("pin_memory"):
-        kwargs["pin_memory"] = False
-    given = {(s := t.untyped_storage()): s.nbytes() for t in tensors_in((args, kwargs))}
+    operator, twin = call.operator, meta_call(call.operator, call.args, call.kwargs)
+    given = {(s := t.untyped_storage()): s.nbytes() for t in twin.inputs}
     has_no_result = not operator.writes and operator.name in ("_local_scalar_dense", "equal")
     is_sized_already = operator.name.startswith(("_foreach_", "_fused_")) and operator.name.endswith("_")
-    result = None if has_no_result or is_sized_already else operator.func(*args, **kwargs)
+    result = None if has_no_result or is_sized_already else meta_result(twin)
     call.outputs = tensors_in(result)
     storages = {t.untyped_storage() for t in call.outputs}
     return [s.nbytes() for s in storages if s.nbytes() > given.get(s, -1)]

@@ -4,17 +4,37 @@ import torch
 
 from snugfit.runtime.sizing.call import Call, compact_copies, wide
 
+_PAGE = 4096
+
 
 def lstm(call: Call) -> tuple[int, int]:
     """oneDNN returns its gates and states for backward, which the meta kernel leaves out."""
     source, state, hidden = call["input"], call["hx_"], call["hidden_size"]
     rows = source.numel() // source.shape[-1] + state.numel() // hidden
     results = 4 * (rows * hidden + 4 * state.numel())
-    states = 4 * rows * (5 * (hidden + 16) + 6 * (max(hidden, source.shape[-1]) + 16)) + 8 * 4096
-    scratch = _scratch(call, rows)
-    if torch.is_grad_enabled():
-        return results + states + _gates(call, rows), scratch
-    return results, scratch + states
+    saved, scratch = saved_for_backward(call), _scratch(call, rows)
+    return (results + saved, scratch) if torch.is_grad_enabled() else (results, scratch + saved)
+
+
+def saved_for_backward(call: Call) -> int:
+    """Seven arrays of floats, each on pages of its own."""
+    source, hidden = call["input"], call["hidden_size"]
+    rows = source.numel() // source.shape[-1]
+    state_rows = 2 * (rows + call["hx_"].numel() // hidden)
+    widest = _padded(max(hidden, source.shape[-1]))
+    counts = (
+        rows * _padded(4 * hidden),
+        rows * _padded(hidden),
+        *[state_rows * widest] * 3,
+        *[state_rows * hidden] * 2,
+    )
+    return sum(-(-4 * count // _PAGE) * _PAGE for count in counts)
+
+
+def _padded(width: int) -> int:
+    """Rows are whole cache lines, and never a multiple of 256 floats, which would share cache sets."""
+    width = -(-width // 16) * 16
+    return width + 16 * (width % 256 == 0)
 
 
 def lstm_backward(call: Call) -> int:
@@ -32,4 +52,5 @@ def _gates(call: Call, rows: int) -> int:
 
 
 def _padded_weights(call: Call) -> int:
-    return sum(4 * (weight.shape[0] + 32) * (weight.shape[1] + 32) for weight in call.inputs[1:3])
+    gate_padding = 32 if torch.is_grad_enabled() or call.is_backward else 128  # inference packs each gate
+    return sum(4 * (weight.shape[0] + gate_padding) * (weight.shape[1] + 32) for weight in call.inputs[1:3])

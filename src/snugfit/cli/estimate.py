@@ -1,0 +1,79 @@
+"""`snugfit estimate`."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from snugfit.cli import flags
+from snugfit.cli.flags import checked_by, one_of
+from snugfit.cli.running import running
+from snugfit.recipes.lm.settings import ModelChoice, StepSettings
+from snugfit.terminal import printable
+from snugfit.training.display import log
+
+
+def _picture(path: Path) -> None:
+    from snugfit.plots import picture_format
+
+    picture_format(path)
+
+
+def estimate(
+    *,
+    model: Annotated[
+        str, Option(metavar="NAME|DIR", help="A hub name or a transformers folder. Only config.json is read.")
+    ],
+    batch_size: Annotated[int, Option(min=1, metavar="N", help="Examples in a batch.")] = 1,
+    seq_len: flags.SeqLen = None,
+    optimizer: Annotated[
+        str, Option(help="adamw keeps two numbers for each weight.", **one_of("adamw", "sgd"))
+    ] = "adamw",
+    fused: Annotated[
+        bool, Option("--fused", help="A fused optimizer, whose update has no temporaries.")
+    ] = False,
+    precision: Annotated[
+        str, Option(help="bf16 is autocast; weights stay in fp32.", **one_of("fp32", "bf16"))
+    ] = "fp32",
+    exact: Annotated[bool, Option("--exact", help="Without the tiled loss.")] = False,
+    plot: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            dir_okay=False,
+            callback=checked_by(_picture),
+            help="Draw extra time against limit.",
+        ),
+    ] = None,
+    as_json: Annotated[
+        bool, Option("--json", help="Print plain_peak, floor and curve as JSON, in bytes.")
+    ] = False,
+    device: flags.Device = "auto",
+    log_level: flags.LogLevel = "info",
+) -> None:
+    """Say what a language model's training step needs, and what lower limits cost, without its weights."""
+    with running(sys.stderr, log_level) as display:
+        from snugfit.recipes.lm.sizing import size_step
+
+        display.show(f"sizing {model}")
+        settings = StepSettings(
+            batch_size=batch_size,
+            seq_len=seq_len,
+            optimizer=optimizer,
+            fused=fused,
+            precision=precision,
+            exact=exact,
+            device=device,
+        )
+        description, found = size_step(ModelChoice(model=model, model_name=None, models_dir=Path()), settings)
+        display.write(
+            json.dumps(asdict(found)) if as_json else f"{model}: {description}\n{found}", sys.stdout
+        )
+        if plot is not None:
+            from snugfit.plots import plot_curve
+
+            plot_curve(plot, printable(f"{model}\n{description}"), found.curve, found.plain_peak)
+            log.info("Drew %s", plot)

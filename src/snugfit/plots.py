@@ -1,0 +1,102 @@
+"""The pictures. Only they need matplotlib, and they use no window and none of its global state."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.atomic import replacing
+from snugfit.sizes import format_size
+
+try:
+    from matplotlib.axes import Axes
+    from matplotlib.backend_bases import FigureCanvasBase
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+except ImportError as error:
+    error.add_note("snugfit draws with matplotlib: pip install matplotlib")
+    raise
+
+# From the bottom of the stack up, in Okabe and Ito's colours, which the colour-blind can tell apart.
+_COLOURS = {
+    "weights": "#999999",
+    "optimizer_state": "#CC79A7",
+    "gradients": "#E69F00",
+    "inputs": "#009E73",
+    "activations": "#56B4E9",
+    "workspace": "#F0E442",
+}
+_MARKS, _LINE = "#D55E00", "#0072B2"
+
+
+def picture_format(path: Path) -> str:
+    known = FigureCanvasBase.get_supported_filetypes()
+    if (suffix := path.suffix.lower().removeprefix(".")) not in known:
+        raise ValueError(f"the name of a picture must end in its format, such as .png, .svg or .pdf: {path}")
+    return suffix
+
+
+def _figure(title: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(8, 3.8), layout="constrained")
+    axes = figure.subplots()
+    axes.set_title(title, loc="left", parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _unit(size: float) -> tuple[str, int]:
+    return ("GiB", 2**30) if size >= 10 * 2**30 else ("MiB", 2**20) if size >= 2**20 else ("KiB", 2**10)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    kind = picture_format(path)
+    with replacing(path) as partial:
+        figure.savefig(partial, format=kind, dpi=120)
+
+
+def plot_block(
+    path: Path,
+    seconds: NDArray[np.float64],
+    is_replay: NDArray[np.bool_],
+    by_kind: dict[str, NDArray[np.float64]],
+    limit: int,
+) -> None:
+    peak = int(np.sum(list(by_kind.values()), axis=0).max())
+    name, unit = _unit(peak)
+    figure, axes = _figure(f"Peak {format_size(peak)} under a limit of {format_size(limit)}")
+    kinds = [kind for kind in _COLOURS if by_kind[kind].any()] or ["activations"]
+    axes.stackplot(
+        seconds,
+        [by_kind[kind] / unit for kind in kinds],
+        labels=[kind.replace("_", " ") for kind in kinds],
+        colors=[_COLOURS[kind] for kind in kinds],
+        step="post",
+        linewidth=0,
+    )
+    top = max(peak, 1) / unit
+    if limit <= 4 * peak:  # a distant limit would flatten the rest
+        top = limit / unit
+        axes.axhline(top, color="black", linestyle="--", linewidth=1, label="limit")
+    if is_replay.any():
+        band = np.where(is_replay, 1.07, 1.03) * top
+        axes.fill_between(seconds, 1.03 * top, band, step="post", color=_MARKS, linewidth=0, label="replays")
+    axes.set(xlabel="seconds", ylabel=name, xlim=(0, seconds[-1]), ylim=(0, 1.08 * top))
+    figure.legend(loc="outside right center", frameon=False, reverse=True)
+    _save(figure, path)
+
+
+def plot_curve(path: Path, title: str, curve: Sequence[tuple[int, float]], plain_peak: int) -> None:
+    name, unit = _unit(plain_peak)
+    figure, axes = _figure(title)
+    axes.plot(
+        [limit / unit for limit, _ in curve], [extra for _, extra in curve], "o-", color=_LINE, clip_on=False
+    )
+    for label, size, colour in (("floor", curve[0][0], _MARKS), ("plain peak", plain_peak, "black")):
+        axes.axvline(
+            size / unit, color=colour, linestyle="--", linewidth=1, label=f"{label}, {format_size(size)}"
+        )
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set(xlabel=f"limit, {name}", ylabel="estimated extra time", ylim=(0, max(0.1, 1.1 * curve[0][1])))
+    axes.legend(frameon=False, loc="upper center")
+    _save(figure, path)

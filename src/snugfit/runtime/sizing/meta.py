@@ -1,0 +1,35 @@
+"""Runs a call on the meta device, which gives the shapes of its results and computes nothing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.runtime.operators import Args, Kwargs, Operator
+from snugfit.runtime.sizing.call import Call
+from snugfit.runtime.sizing.lstm import saved_for_backward
+from snugfit.runtime.tensors import map_items, meta_twin, tensors_in
+
+META = torch.device("meta")
+
+
+def meta_call(operator: Operator, args: Args, kwargs: Kwargs) -> Call:
+    args, kwargs = map_items((args, kwargs), Tensor, meta_twin)
+    args, kwargs = map_items((args, kwargs), torch.Generator, lambda _: None)
+    inputs = tensors_in((args, kwargs))
+    if "device" in operator.positions:
+        args, kwargs = operator.with_argument("device", META, args, kwargs)
+    if kwargs.get("pin_memory"):
+        kwargs["pin_memory"] = False
+    return Call(operator, args, kwargs, inputs, [], META)
+
+
+def meta_result(call: Call) -> Any:
+    func, args, kwargs = call.operator.func, call.args, call.kwargs
+    if call.operator.name == "_grouped_mm":  # its meta kernel takes only the type that GPUs do
+        product = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs)
+        return product.to(call["out_dtype"] or args[0].dtype)
+    result = func(*args, **kwargs)
+    if call.operator.name == "mkldnn_rnn_layer" and torch.is_grad_enabled():
+        return (*result[:3], torch.empty(saved_for_backward(call), dtype=torch.uint8, device=META))
+    return result

@@ -84,6 +84,10 @@ class Kernels(TorchDispatchMode):
             raise NeedsValues("reading a tensor as a number or a truth value")
         if operator.name == "_pack_padded_sequence" and self.is_known(args[1]):
             return self._packed(operator, *args)
+        if operator.name == "clone" and args[0].is_sparse and not is_known:  # an embedding's gradient
+            indices, values = internals.sparse_coo_parts(args[0])
+            parts = hollow_like(indices, device), hollow_like(values, device)
+            return torch.sparse_coo_tensor(*parts, args[0].shape, check_invariants=False)
         if operator.name == "index" and not may_run:
             args, key = self._without_masks(args, key)
         try:

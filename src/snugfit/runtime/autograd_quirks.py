@@ -13,7 +13,7 @@ from torch import Tensor
 from snugfit.runtime import internals
 from snugfit.runtime.internals import OpOverload, TorchDispatchMode
 from snugfit.runtime.ledger import Kind
-from snugfit.runtime.operators import Args
+from snugfit.runtime.operators import Args, describe
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.tensors import is_dense, size_in_bytes, storages_of, tensors_in
 
@@ -26,6 +26,7 @@ IN_PLACE_TWINS: dict[OpOverload, OpOverload] = {
     aten.scatter.src: aten.scatter_.src,
     aten.scatter_add.default: aten.scatter_add_.default,
 }
+TWINNED_NAMES = {describe(func).name for func in IN_PLACE_TWINS}  # hashing an operator is slow
 # Each of these makes zeros, scatters the gradient into them and returns the result.
 _SCATTERING_NODES = {
     "GatherBackward0", "IndexBackward0", "IndexSelectBackward0", "KthvalueBackward0", "MaxBackward0",

@@ -84,6 +84,7 @@ class Engine:
         replay_seconds = None
         try:
             self._count_given_tensors()
+            pool.set_margin()
             self.updates.reserve()
             self._ledger.note_peak()
             self._leaves.after_block_begins()

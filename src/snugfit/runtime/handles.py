@@ -58,10 +58,12 @@ class Handles:
                 handle = Handle(tensor if grad_fn is None else tensor.detach(), *place)
                 self.on_subclass(tensor, handle)
                 return handle
-            self._interceptor.notice_saved(tensor)
+            self._interceptor.notice_saved(tensor, pool.ledger.find(tensor.untyped_storage()))
+            handle = Handle(tensor, *place)
             with internals.no_dispatch_modes():
-                handle = Handle(tensor if grad_fn is None else tensor.detach(), *place)
                 self.hand_to_pool(handle, tensor)
+                if handle.claim is None and grad_fn is not None:
+                    handle.tensor = handle.watcher = tensor.detach()
             return handle
 
     def hand_to_pool(self, handle: Handle, tensor: Tensor) -> None:

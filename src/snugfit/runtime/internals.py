@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
+from operator import call
 from types import FrameType
 from typing import Any
 
@@ -35,13 +37,14 @@ KERNEL_SWITCHES: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
     *(
         (
-            lambda backend=backend: torch._C._get_fp32_precision_getter(backend, "matmul"),
-            lambda value, backend=backend: torch._C._set_fp32_precision_setter(backend, "matmul", value),
+            partial(torch._C._get_fp32_precision_getter, backend, "matmul"),
+            partial(torch._C._set_fp32_precision_setter, backend, "matmul"),
         )
         for backend in ("mkldnn", "cuda")
     ),
 )
 
+_SWITCH_READERS = [read for read, _ in KERNEL_SWITCHES]
 _Key = torch._C.DispatchKey
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _LAZY_SIGN_KEYS = torch._C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative)
@@ -49,6 +52,15 @@ _LAZY_SIGN_KEYS = torch._C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative)
 
 def schema(operator: OpOverload) -> torch.FunctionSchema:
     return operator._schema
+
+
+def unwrapped(operator: OpOverload) -> Callable[..., Any]:
+    """Subclasses, such as those for TorchBind, do work of their own in a call."""
+    return operator._op if type(operator) is OpOverload else operator
+
+
+def read_kernel_switches() -> list[Any]:
+    return list(map(call, _SWITCH_READERS))
 
 
 def is_composite(operator: OpOverload) -> bool:

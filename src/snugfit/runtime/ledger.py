@@ -48,6 +48,7 @@ class Entry(weakref.ref[UntypedStorage]):
 class Ledger:
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._is_cpu = device.type == "cpu"
         self.entries: dict[int, Entry] = {}
         self.by_kind = [0] * len(Kind)
         self.total = 0
@@ -70,17 +71,27 @@ class Ledger:
 
     def enter(self, storage: UntypedStorage, kind: Kind) -> Entry:
         """The storage's entry, made with `kind` if it has none."""
-        entry = self.entries.get(id(storage))
+        key = id(storage)
+        entry = self.entries.get(key)
         if entry is not None:
             if entry() is storage:
                 return entry
             self.forget(entry)
-        entry = Entry(storage, self._on_freed)
-        entry.key, entry.kind, entry.block = id(storage), kind, self.block
-        entry.size, entry.is_parameter, entry.value = 0, False, None
-        self.entries[entry.key] = entry
-        self.measure(entry, storage)
+        entry = self.entries[key] = Entry(storage, self._on_freed)
+        entry.key, entry.kind, entry.block = key, kind, self.block
+        entry.is_parameter, entry.value = False, None
+        size = entry.size = self.size_of(storage)
+        self.by_kind[kind] += size
+        self.total += size
         return entry
+
+    def enter_all(self, tensors: list[Tensor], kind: Kind) -> None:
+        for tensor in tensors:
+            if type(tensor) is Tensor and tensor.layout is torch.strided:
+                self.enter(tensor.untyped_storage(), kind)
+            else:
+                for storage in storages_of(tensor):
+                    self.enter(storage, kind)
 
     def measure(self, entry: Entry, storage: UntypedStorage) -> None:
         size = self.size_of(storage)
@@ -88,16 +99,20 @@ class Ledger:
         entry.size = size
 
     def size_of(self, storage: UntypedStorage) -> int:
-        return devices.allocated_size(storage.nbytes(), self.device) if storage.device == self.device else 0
+        if storage.device != self.device:
+            return 0
+        return storage.nbytes() if self._is_cpu else devices.allocated_size(storage.nbytes(), self.device)
 
     def count(self, tensors: Iterable[Tensor], kind: Kind, is_parameter: bool = False) -> None:
         """Enter tensors whose kind is known, correcting what their entries say."""
         for tensor in tensors:
             for storage in storages_of(tensor):
                 entry = self.enter(storage, kind)
-                self.add(entry.kind, -entry.size)
-                entry.kind, entry.size, entry.is_parameter = kind, 0, is_parameter
-                self.measure(entry, storage)
+                entry.is_parameter = is_parameter
+                if entry.kind is not kind or entry.size != self.size_of(storage):
+                    self.add(entry.kind, -entry.size)
+                    entry.kind, entry.size = kind, 0
+                    self.measure(entry, storage)
 
     def count_parameters(self, parameters: list[Tensor]) -> None:
         self.count(parameters, Kind.WEIGHTS, is_parameter=True)
@@ -110,7 +125,8 @@ class Ledger:
     def forget(self, entry: Entry) -> None:
         if self.entries.get(entry.key) is entry:
             del self.entries[entry.key]
-            self.add(entry.kind, -entry.size)
+            self.by_kind[entry.kind] -= entry.size
+            self.total -= entry.size
             entry.value = None
             if self.on_forget is not None:
                 self.on_forget(entry)

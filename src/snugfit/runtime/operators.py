@@ -1,6 +1,7 @@
 """What an operator writes, whether it draws random numbers, and whether it may be run again."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,7 @@ _INDEXED_WRITES = {"index_put", "_index_put_impl", "_unsafe_index_put", "put"}
 @dataclass(frozen=True, slots=True, eq=False)
 class Operator:
     func: OpOverload
+    kernel: Callable[..., Any]  # the same, with one Python call fewer
     name: str
     family: str  # the name without the underscore of an in-place variant
     positions: dict[str, int]
@@ -55,9 +57,11 @@ class Operator:
     is_view: bool
     is_composite: bool
     is_pointwise: bool
+    is_sized_by_numbers: bool  # whether the numbers among its arguments can change what it allocates
     is_random: bool
     is_replayable: bool
     updates_statistics: bool
+    changes_arguments: bool
 
     def argument(self, name: str, args: Args, kwargs: Kwargs, default: Any = None) -> Any:
         position = self.positions.get(name, len(args))
@@ -98,18 +102,24 @@ def describe(func: OpOverload) -> Operator:
     is_composite = internals.is_composite(func)
     # `reshape` and `to` are declared as views but may copy, which their parts will show.
     is_view = is_aten and not is_composite and (func.is_view or changes_geometry or name in _UNDECLARED_VIEWS)
+    writes = tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
+    updates_statistics = is_aten and name in _UNDECLARED_WRITERS
     return Operator(
         func=func,
+        kernel=internals.unwrapped(func),
         name=name if is_aten else schema.name,
         family=name.removesuffix("_") if is_aten else schema.name,
         positions={argument.name: position for position, argument in enumerate(schema.arguments)},
-        writes=tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write),
+        writes=writes,
         is_view=is_view,
         is_composite=is_composite,
         is_pointwise=torch.Tag.pointwise in func.tags,
+        is_sized_by_numbers=torch.Tag.pointwise not in func.tags
+        and not name.startswith(("_foreach_", "_fused_")),
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
         is_replayable=is_aten
         and name not in _NEVER_REPLAYED
         and torch.Tag.nondeterministic_bitwise not in func.tags,
-        updates_statistics=is_aten and name in _UNDECLARED_WRITERS,
+        updates_statistics=updates_statistics,
+        changes_arguments=bool(writes) or updates_statistics,
     )

@@ -38,6 +38,7 @@ class Pool:
         self.ledger = ledger
         self.tape = tape
         self.limit = limit
+        self.margin = 0
         self.policy = OnlinePolicy(tape)
         self.guide = Guide(tape, self.policy)
         self.lock = threading.RLock()  # with an accelerator, backward runs on more than one thread
@@ -54,9 +55,8 @@ class Pool:
         self.ledger.collect()
         return self.limit - self.reserved - self.set_aside - self.ledger.total
 
-    @property
-    def margin(self) -> int:
-        return max(0, int((self.limit - self.ledger.by_kind[Kind.WEIGHTS]) * _MARGIN))
+    def set_margin(self) -> None:
+        self.margin = max(0, int((self.limit - self.ledger.by_kind[Kind.WEIGHTS]) * _MARGIN))
 
     def make_room(self, size: int, purpose: str, needed_soon: Collection[Value] = ()) -> None:
         """Free memory until `size` more bytes fit, or raise `BudgetError`."""

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from snugfit.runtime import internals, randomness
 from snugfit.runtime.leaves import Leaves
@@ -150,12 +150,18 @@ class Replayer:
 
     @staticmethod
     def _arguments(node: Node, storages: dict[Value, UntypedStorage]) -> Any:
-        return map_items(
-            (node.args, node.kwargs), Operand, lambda item: item.geometry.on(storages[item.value])
-        )
+        def tensor_for(operand: Operand) -> Tensor:
+            return operand.geometry.on(storages[operand.value])
+
+        if node.footprint.places is None:
+            return map_items((node.args, node.kwargs), Operand, tensor_for)
+        return tuple([tensor_for(item) if type(item) is Operand else item for item in node.args]), node.kwargs
 
 
 def _call(node: Node, args: Any, kwargs: Any) -> Any:
+    is_as_recorded = node.switches == internals.read_kernel_switches()
+    if is_as_recorded and node.random_state is None and not node.footprint.has_lazy_signs:
+        return node.operator.kernel(*args, **kwargs)
     changed = [
         (write, present, recorded)
         for (read, write), recorded in zip(internals.KERNEL_SWITCHES, node.switches, strict=True)

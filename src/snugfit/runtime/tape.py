@@ -114,9 +114,6 @@ class Tape:
         self.weight_anchors: WeakList[Anchor] = WeakList()
         self.other_anchors: WeakList[Anchor] = WeakList()
 
-    def value_of(self, entry: Entry, storage: UntypedStorage) -> Value:
-        return entry.value or Value(None, entry, storage)
-
     def append(self, node: Node) -> None:
         self.length += 1
         self.cost = node.cost_so_far = self.cost + node.footprint.cost

@@ -13,13 +13,15 @@ from snugfit.runtime.sizing.call import Call
 from snugfit.runtime.sizing.meta import meta_call, meta_result
 from snugfit.runtime.sizing.unknown_shapes import UNKNOWN_SHAPES, sparse_bound
 from snugfit.runtime.sizing.workspace import workspace_bound
-from snugfit.runtime.tensors import is_dense, size_in_bytes, tensors_in, unobserved
+from snugfit.runtime.tensors import Geometry, is_dense, size_in_bytes, tensors_in, unobserved
 
 _MOST_SIGNATURES = 50_000
 # Python numbers become small tensors inside kernels.
 _SCALARS = 128
 # Saving and restoring a CPU generator goes through tensors of about 5 KiB.
 _RANDOM_STATES = 2 * 5120
+_STRIDED = torch.strided
+_NOT_TENSORS = {int, float, bool, list, tuple, type(None)}  # isinstance is slow to say no
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # name: position of the left matrix
 
 
@@ -28,9 +30,15 @@ class Footprint:
     outputs: int
     workspace: int
     cost: float
-    is_measured: bool = False
-    has_lazy_signs: bool = False  # kernels on complex numbers may make conjugate views of their own
-    signature: int = 0  # a hash of the call
+    is_measured: bool
+    has_lazy_signs: bool  # kernels on complex numbers may make conjugate views of their own
+    # The rest is what else follows from the signature, so that a repeated call need not work it out.
+    device: torch.device
+    is_dense: bool
+    repeats_itself: bool
+    geometries: list[Geometry]  # of dense inputs, whose offsets may differ from call to call
+    places: list[int] | None  # of the inputs among the arguments, unless some are in lists or named
+    signature: int = 0  # as a hash
 
     @property
     def total(self) -> int:
@@ -41,11 +49,19 @@ def scan(items: Any, signature: list[Any], tensors: list[Tensor], keep_numbers: 
     """Collect the tensors among arguments, and all that the sizes of the results can depend on."""
     for item in items:
         kind = type(item)
-        if isinstance(item, Tensor):
+        if kind is Tensor or (kind not in _NOT_TENSORS and isinstance(item, Tensor)):
             tensors.append(item)
-            if is_dense(item):
+            if item.layout is _STRIDED and not item.is_nested and not item.is_quantized:
+                dtype, where = item.dtype, item.is_cpu or item.device
                 signature.append(
-                    (item.shape, item.stride(), item.dtype, item.is_cpu, item.is_conj(), item.is_neg())
+                    (
+                        item.shape,
+                        item.stride(),
+                        dtype,
+                        where,
+                        dtype.is_complex and item.is_conj(),
+                        item.is_neg(),
+                    )
                 )
             else:
                 signature.append((item.layout, item.is_nested or item.shape, item.dtype, size_in_bytes(item)))
@@ -74,7 +90,7 @@ class Footprints:
         """The footprint of a call, and the tensors that it is given."""
         signature: list[Any] = [operator, torch.get_default_dtype(), torch.get_num_threads(), *kwargs]
         inputs: list[Tensor] = []
-        keep_numbers = not (operator.is_pointwise or operator.name.startswith(("_foreach_", "_fused_")))
+        keep_numbers = operator.is_sized_by_numbers
         scan(args, signature, inputs, keep_numbers)
         if kwargs:
             scan(kwargs.values(), signature, inputs, keep_numbers)
@@ -105,7 +121,23 @@ class Footprints:
         if not self._runs_here(call):
             outputs = workspace = 0
         has_lazy_signs = any(t.is_complex() or t.is_neg() for t in (*inputs, *call.outputs))
-        return Footprint(outputs, workspace, cost, depends_on_values, has_lazy_signs), depends_on_values
+        # CPU scalars may be mixed with tensors on an accelerator.
+        device = kwargs.get("device") or next((t.device for t in inputs if not t.is_cpu), torch.device("cpu"))
+        are_dense = all(map(is_dense, inputs))
+        places = [place for place, argument in enumerate(args) if isinstance(argument, Tensor)]
+        footprint = Footprint(
+            outputs,
+            workspace,
+            cost,
+            is_measured=depends_on_values,
+            has_lazy_signs=has_lazy_signs,
+            device=device,
+            is_dense=are_dense,
+            repeats_itself=device.type != "meta" and operator.repeats_itself(args, device),
+            geometries=list(map(Geometry.of, inputs)) if are_dense else [],
+            places=places if len(places) == len(inputs) else None,
+        )
+        return footprint, depends_on_values
 
     def _runs_here(self, call: Call) -> bool:
         target = call.kwargs.get("device")

@@ -17,7 +17,12 @@ import snugfit
 from snugfit.runtime.planning import plans
 
 CONFIG = LlamaConfig(
-    num_hidden_layers=24, hidden_size=16, intermediate_size=32, num_attention_heads=2, vocab_size=64, use_cache=False
+    num_hidden_layers=24,
+    hidden_size=16,
+    intermediate_size=32,
+    num_attention_heads=2,
+    vocab_size=64,
+    use_cache=False,
 )
 
 

@@ -14,24 +14,16 @@ from collections.abc import Callable
 
 import torch
 from allocator import allocator_peak
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaForCausalLM
+from workloads import LLAMA
 
 import snugfit
 
 MiB = 2**20
-CONFIG = LlamaConfig(
-    num_hidden_layers=12,
-    hidden_size=384,
-    intermediate_size=1024,
-    num_attention_heads=6,
-    vocab_size=49_152,
-    tie_word_embeddings=True,
-    use_cache=False,
-)
 
 
 def methods(model: LlamaForCausalLM, limits: list[int]) -> dict[str, Callable[[], None]]:
-    ids = torch.randint(CONFIG.vocab_size, (1, 2048), device=model.device)
+    ids = torch.randint(LLAMA.vocab_size, (1, 2048), device=model.device)
     weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
     def step(budget: snugfit.Budget | None = None) -> None:
@@ -57,7 +49,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     torch.manual_seed(0)
-    model = LlamaForCausalLM(CONFIG).to(options.device).train()
+    model = LlamaForCausalLM(LLAMA).to(options.device).train()
     steps = methods(model, options.limits)
 
     peaks, gradients = {}, {}

@@ -1,0 +1,85 @@
+"""What replays cost, online and by plan, at five limits on each workload.
+
+    python benchmarks/plans.py [gpt2 llama vit resnet words]
+
+Each limit runs two steps online, waits for the search, and runs one step by the plan. Replays are priced with
+one table of operator times for each workload, so that rows can be compared; shares are each step's own clock.
+"""
+
+import statistics
+import sys
+from collections import defaultdict
+
+import torch
+from allocator import allocator_peak
+from workloads import WORKLOADS
+
+import snugfit
+from snugfit.runtime.planning import plans
+from snugfit.runtime.planning.guide import Guide
+
+MiB = 2**20
+LIMITS = {
+    "gpt2": (2600, 1740, 1200, 900, 700),
+    "llama": (800, 570, 400, 300, 270),
+    "vit": (700, 455, 300, 200, 150),
+    "resnet": (1000, 670, 520, 450, 400),
+    "words": (1500, 600, 300, 220, 180),
+}
+
+
+class Watcher:
+    """Collects the operators' times from surveys, and the signatures of each block's replays."""
+
+    def __init__(self):
+        self.seconds, self.replays = defaultdict(list), []
+        note_replay, end_block = Guide.note_replay, Guide.end_block
+
+        def noting_replay(guide, node):
+            self.replays.append(node.footprint.signature)
+            note_replay(guide, node)
+
+        def noting_survey(guide, *arguments):
+            for footprint, seconds in guide.survey.seconds.items() if guide.survey else ():
+                self.seconds[footprint.signature] += seconds
+            end_block(guide, *arguments)
+
+        Guide.note_replay, Guide.end_block = noting_replay, noting_survey
+
+    def price(self, replays):
+        return sum(statistics.median(self.seconds[signature]) for signature in replays)
+
+
+def measure(name, watcher):
+    torch.manual_seed(0)
+    model, loss = WORKLOADS[name]()
+    model.train()
+    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+    def step(budget):
+        watcher.replays = []
+        with budget:
+            loss().backward()
+        model.zero_grad()
+        return watcher.replays, budget.report().recompute_share
+
+    rows = []
+    for limit in LIMITS[name]:
+        budget, planned = snugfit.Budget(weights + limit * MiB, model), []
+        online = [step(budget) for _ in range(2)][-1]
+        budget._engine._pool.guide.plans.collect(wait=True)
+        peak = allocator_peak(lambda budget=budget, planned=planned: planned.extend(step(budget)))
+        rows.append((limit, peak, online, planned))
+    for limit, peak, *steps in rows:
+        cells = [f"{watcher.price(replays) * 1000:,.0f} ({share:.1%})" for replays, share in steps]
+        print(f"| {name} | {limit:,} | {peak / MiB:,.0f} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    plans.SEARCH_SECONDS = 0
+    print(
+        "| Workload | Limit, MiB | Peak by plan | Online, ms (share of step) | By plan |\n|---|---|---|---|---|"
+    )
+    watcher = Watcher()
+    for workload in sys.argv[1:] or LIMITS:
+        measure(workload, watcher)

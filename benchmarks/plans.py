@@ -77,9 +77,8 @@ def measure(name, watcher):
 
 if __name__ == "__main__":
     plans.SEARCH_SECONDS = 0
-    print(
-        "| Workload | Limit, MiB | Peak by plan | Online, ms (share of step) | By plan |\n|---|---|---|---|---|"
-    )
+    print("| Workload | Limit, MiB | Peak by plan | Online, ms (share of step) | By plan |")
+    print("|---|---|---|---|---|")
     watcher = Watcher()
     for workload in sys.argv[1:] or LIMITS:
         measure(workload, watcher)

@@ -1,3 +1,4 @@
+import functools
 import re
 from pathlib import Path
 
@@ -13,15 +14,17 @@ def read(name):
     return (DOCS / name).read_text(encoding="utf-8")
 
 
-def test_the_librarys_example_runs(capsys):
-    [example] = re.findall(r"```python\n(.*?)```", read("library.md"), re.DOTALL)
+@pytest.mark.parametrize(("page", "output"), [("library.md", "recompute share"), ("estimate.md", "floor")])
+def test_the_example_runs(capsys, page, output):
+    [example] = re.findall(r"```python\n(.*?)```", read(page), re.DOTALL)
     exec(example, {})
-    assert "recompute share" in capsys.readouterr().out
+    assert output in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("command", ["train", "encode", "sample"])
+@pytest.mark.parametrize("command", ["lm train", "lm encode", "lm sample", "estimate", "solve"])
 def test_every_flag_is_documented(command):
-    manual = (read("lm.md") + read("runs.md")).replace("_", "-")
-    parameters = typer.main.get_command(app).commands["lm"].commands[command].params
+    manual = (read(f"{command.split()[0]}.md") + read("runs.md")).replace("_", "-")
+    group = typer.main.get_command(app)
+    parameters = functools.reduce(lambda group, name: group.commands[name], command.split(), group).params
     flags = {flag for parameter in parameters for flag in parameter.opts if flag.startswith("--")}
     assert flags and flags <= set(re.findall(r"`(--[\w-]+)", manual))

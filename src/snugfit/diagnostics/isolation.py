@@ -1,6 +1,7 @@
 """Lets a step run on fake tensors, then puts back all that it changed in the models and the random state."""
 
 import random
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -67,10 +68,11 @@ class Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with internals.no_torch_function():
-            args, kwargs = map_items((args, kwargs or {}), Tensor, self._replaced)
+            if self._device is not None:
+                args, kwargs = map_items((args, kwargs), Tensor, self._replaced)
             if func in _READERS and (has_own_dispatch(type(args[0])) or not self._kernels.is_known(args[0])):
                 raise NeedsValues(f"Tensor.{func.__name__}()")
-        return func(*args, **kwargs)
+        return func(*args, **(kwargs or {}))
 
 
 def _refuse_update(*_: Any) -> None:
@@ -107,11 +109,11 @@ class Isolation:
             undo.enter_context(register_optimizer_step_pre_hook(_refuse_update))
             for module in {module for model in self._models for module in model.modules()}:
                 for container in (vars(module), *vars(module).values()):
-                    if isinstance(container, dict | list):
+                    if type(container) in (dict, OrderedDict, list):
                         undo.callback(_put_back, container, container.copy())
             undo.callback(self._put_gradients_back)
             for tensor in own_tensors(self._models):
-                with unobserved():
+                if type(tensor) in PLAIN_TYPES:
                     undo.callback(setattr, tensor, "data", tensor.data)
                 undo.callback(internals.set_version, tensor, internals.version(tensor))
                 if isinstance(tensor, Parameter):

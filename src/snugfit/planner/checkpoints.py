@@ -1,6 +1,6 @@
 """A first schedule from dynamic programming over a chain, for the deep graphs where annealing is weak.
 
-The recurrence is that of Beaumont et al., *Optimal checkpointing for heterogeneous chains* (2019), which on
+The recurrence is after the Rotor solver (*Optimal checkpointing for heterogeneous chains*), and on
 equal layers gives Griewank's binomial schedule. On long chains, only splits near those of the two
 neighbouring subproblems are tried, as in Knuth's optimal search trees.
 """

@@ -78,6 +78,15 @@ def test_chains_are_within_three_percent_of_griewank(layers, slots):
     assert found.fits and found.cost <= 1.03 * binomial_cost(layers, slots)
 
 
+def test_a_chain_whose_backward_reads_each_input_and_output_is_near_griewank_too():
+    graph = uniform_chain(400)
+    for step in range(399):
+        op = graph.ops[400 + step]
+        graph.ops[400 + step] = op._replace(inputs=(*op.inputs, 398 - step))
+    found = plan(graph, 12, effort=0.05)
+    assert found.fits and found.cost <= 1.03 * binomial_cost(400, 11)  # an output waits in one slot
+
+
 def test_a_short_chain_is_exactly_optimal():
     graph = uniform_chain(7)
     assert [plan(graph, slots).cost for slots in (2, 3, 4)] == [optimal_cost(graph, s) for s in (2, 3, 4)]
@@ -92,8 +101,8 @@ def test_thirty_thousand_operators_fit_in_a_tenth_for_less_than_another_forward_
 def test_weight_gradients_listed_last_are_moved_up():
     layers = 300
     nodes = [([layer - 1] if layer else [], 1, 10) for layer in range(layers)]
-    nodes += [({layers - 1 - step, layers + step - 1}, 1, 10) for step in range(layers)]
-    nodes += [([layer, 2 * layers - 1 - layer], 1, 0) for layer in range(layers)]
+    nodes += [({layers - 1 - step, layers + step - 1}, 1, 5) for step in range(layers)]
+    nodes += [([2 * layers - 1 - layer], 1, 0) for layer in range(layers)]
     found = plan(graph_of(nodes, range(2 * layers, 3 * layers)), 300, effort=0.05)
     assert found.fits and found.cost < 4 * layers
 

@@ -64,7 +64,11 @@ def _resolution(chain: Chain, room: int, cells: int) -> tuple[int, float, int]:
 
 def checkpointed(graph: Graph, limit: int, cells: int) -> list[int] | None:
     """A schedule that is at or near the limit, or None if the graph, read as a chain, cannot meet it."""
-    chain = Chain(graph)
+    found = (_solve(graph, Chain(graph, restores_once), limit, cells) for restores_once in (False, True))
+    return min(filter(None, found), key=lambda ops: sum(graph.ops[op].cost for op in ops), default=None)
+
+
+def _solve(graph: Graph, chain: Chain, limit: int, cells: int) -> list[int] | None:
     outside = min((p.before for p in graph.surroundings or () if p.before is not None), default=0)
     count, unit, units = _resolution(chain, max(1, limit - outside), cells)
     stages, forward, backward = chain.cut(count)

@@ -9,7 +9,7 @@ from snugfit.planner.annealing import anneal
 from snugfit.planner.checkpoints import checkpointed
 from snugfit.planner.graph import Graph
 from snugfit.planner.orders import thrifty_order
-from snugfit.planner.simulator import simulate
+from snugfit.planner.simulator import levels, simulate
 
 # At an effort of 1. Past the middle figure, work grows again by the last one.
 _WORK_PER_OPERATOR, _USUAL_WORK, _LEAST_WORK_PER_OPERATOR = 600_000, 300_000_000, 30_000
@@ -33,8 +33,9 @@ def plan(graph: Graph, limit: int, *, seed: int = 0, effort: float = 1.0, search
     order = list(range(len(graph.ops)))
     best = _checked(graph, order, limit)
     if not best.fits and graph.surroundings is None:
-        best = min(best, _checked(graph, thrifty_order(graph), limit), key=lambda each: each.peak)
-        order = best.schedule
+        best = _checked(graph, thrifty_order(graph), limit)
+        # Not by the peak, which recomputing will lower: an order may hold much that it need not.
+        order = min(order, best.schedule, key=lambda each: sum(levels(graph, each)))
     if best.fits:
         return best
     ordered = replace(graph, ops=[graph.ops[number] for number in order])

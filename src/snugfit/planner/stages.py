@@ -32,7 +32,8 @@ class Stages(NamedTuple):
 
 
 class Chain:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, restores_once: bool) -> None:
+        """`restores_once`: what backward has read stays until its last read, and is not dropped between."""
         self._count = count = len(graph.ops)
         self._makers = np.array(graph.makers(), np.int64)
         self._sizes = np.array(graph.sizes, np.float64)
@@ -52,6 +53,8 @@ class Chain:
             is_open = np.array([place.before is not None for place in graph.surroundings])
         self.turn = max(1, int(np.argmax(is_open * self._held(droppable, self._makers + 1, self._last_read))))
         self._droppable = droppable & (self._makers < self.turn)
+        if restores_once:
+            self._keep_after_first_read()
         self._belongs = self._phases(is_open)
         self._reach = self._latest(self._makers, self._reads, self._belongs[self._readers])
         self.crossing = self._held(self._droppable, self._makers + 1, self._reach)[: self.turn]
@@ -67,6 +70,15 @@ class Chain:
         sizes, length = self._sizes[chosen], self._count + 2
         steps = np.bincount(first[chosen], sizes, length) - np.bincount(last[chosen] + 1, sizes, length)
         return np.cumsum(steps, dtype=np.float64)[: self._count]
+
+    def _keep_after_first_read(self) -> None:
+        in_backward = (self._readers >= self.turn) & self._droppable[self._reads]
+        first_read = np.full(len(self._makers), self._count)
+        np.minimum.at(first_read, self._reads[in_backward], self._readers[in_backward])
+        kept = self._held(first_read < self._last_read, first_read + 1, self._last_read)
+        self._during, self._before = self._during + kept, self._before + kept
+        counts = ~in_backward | (self._readers == first_read[self._reads])
+        self._readers, self._reads = self._readers[counts], self._reads[counts]
 
     def _phases(self, is_open: np.ndarray) -> Integers:
         """Each backward operator belongs with the latest forward one that it or a later one reads from."""

@@ -10,8 +10,8 @@ from snugfit.runtime.planning.script import Script, Translation
 from snugfit.runtime.planning.survey import Survey
 
 MOST_PLANS = 8
-# A search takes about this long on one core, so a route must first have spent as much on replays.
-SEARCH_SECONDS = 1.0
+# A search can take about this much from training, so a route must first spend as much on replays.
+SEARCH_SECONDS = 3.0
 _EFFORT = 0.15
 _REMEMBERED_BLOCKS = 256
 _SURVEYS = 8

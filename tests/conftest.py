@@ -30,8 +30,23 @@ def cli(tmp_path, monkeypatch, capsys, tiny_model):
 
 
 @pytest.fixture
-def instant_plans(monkeypatch):
-    """Any route that repeats is planned, in this process, in time for the next block."""
+def untimed_plans(monkeypatch):
+    """Any route that repeats is searched for, with costs from the formula, so no clock decides a test."""
+    from snugfit.runtime.planning import plans
+    from snugfit.runtime.planning.survey import Survey
+
+    note_node = Survey.note_node
+    monkeypatch.setattr(
+        Survey,
+        "note_node",
+        lambda survey, node, sources, _: note_node(survey, node, sources, node.footprint.cost),
+    )
+    monkeypatch.setattr(plans, "SEARCH_SECONDS", 0)
+
+
+@pytest.fixture
+def instant_plans(untimed_plans, monkeypatch):
+    """Searches run in this process, in time for the next block."""
     from snugfit.planner.search import plan
     from snugfit.runtime.planning import plans
 
@@ -44,5 +59,4 @@ def instant_plans(monkeypatch):
         def schedule(self):
             return self.found.schedule if self.found.fits else None
 
-    monkeypatch.setattr(plans, "SEARCH_SECONDS", 0)
     monkeypatch.setattr(plans, "BackgroundSearch", Search)

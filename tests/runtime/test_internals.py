@@ -103,6 +103,16 @@ def test_each_backward_has_an_id_and_names_its_node():
     assert 0 <= seen[0][0] != seen[1][0] and seen[0][1] == "SinBackward0"
 
 
+def test_an_unwrapped_operator_is_the_same_operator():
+    func = torch.ops.aten.add.Tensor
+    assert internals.unwrapped(func) is not func
+    assert internals.unwrapped(func)(torch.ones(()), torch.ones(()), alpha=2) == 3
+
+
+def test_all_kernel_switches_are_read_at_once():
+    assert internals.read_kernel_switches() == [read() for read, _ in internals.KERNEL_SWITCHES]
+
+
 def test_modes_can_be_set_aside():
     with FlopCounterMode(display=False), internals.modes_set_aside():
         assert internals.current_dispatch_mode() is None

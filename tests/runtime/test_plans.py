@@ -2,9 +2,11 @@
 
 import ctypes
 import gc
+import itertools
 import random
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import psutil
 import pytest
@@ -192,13 +194,26 @@ def test_a_plan_that_does_worse_than_online_is_dropped(instant_plans, blocks, mo
     assert plans_of(ours.budget).searches == 1
 
 
+def test_a_plan_is_priced_by_the_clock(monkeypatch):
+    ticks, graphs = itertools.count(step=7), []
+
+    def search(graph, *_):
+        graphs.append(graph)
+        return mock.Mock(is_done=False)
+
+    monkeypatch.setattr("snugfit.runtime.interceptor.perf_counter", lambda: next(ticks))
+    monkeypatch.setattr(plans, "SEARCH_SECONDS", 0)
+    monkeypatch.setattr(plans, "BackgroundSearch", search)
+    run_lengths([0] * 3)
+    assert {round(op.cost) for op in graphs[0].ops if op.outputs} == {7}
+
+
 def test_replays_that_take_no_time_start_no_search(monkeypatch):
     monkeypatch.setattr(plans, "SEARCH_SECONDS", 1000)
     assert run_lengths([0] * 5).searches == 0
 
 
-def test_the_search_has_its_own_process_which_ends_with_the_budget(monkeypatch):
-    monkeypatch.setattr(plans, "SEARCH_SECONDS", 0)
+def test_the_search_has_its_own_process_which_ends_with_the_budget(untimed_plans):
     model, before = Residual(), set(psutil.Process().children())
     for is_awaited in (True, False):
         budget = train(model, backward_of(lambda model: model()), residual_limit(model), steps=3).budget
@@ -212,8 +227,7 @@ def test_the_search_has_its_own_process_which_ends_with_the_budget(monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["absent", "broken"])
-def test_a_failed_search_is_one_warning(fault, monkeypatch, tmp_path):
-    monkeypatch.setattr(plans, "SEARCH_SECONDS", 0)
+def test_a_failed_search_is_one_warning(fault, untimed_plans, monkeypatch, tmp_path):
     if fault == "absent":
         monkeypatch.setattr(sys, "executable", str(tmp_path / "absent"))
     else:

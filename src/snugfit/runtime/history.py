@@ -21,12 +21,15 @@ class History:
             self._thin()
 
     def _thin(self) -> None:
-        """Keep the highest sample in each of some equal spans of time, so the peak stays."""
+        """Keep the highest sample in each of some equal spans of time, and any mark of a replay."""
         samples = self.samples()
         edges = np.linspace(samples[0, 0], samples[-1, 0], MOST_SAMPLES // 2, endpoint=False)
         spans = np.searchsorted(edges, samples[:, 0], side="right")
         by_height = np.lexsort((-samples[:, 2:].sum(1), spans))
-        self._numbers = array("d", samples[by_height[np.unique(spans, return_index=True)[1]]].tobytes())
+        starts = np.unique(spans, return_index=True)[1]
+        kept = samples[by_height[starts]]
+        kept[:, 1] = np.maximum.reduceat(samples[:, 1], starts)
+        self._numbers = array("d", kept.tobytes())
 
     def samples(self) -> NDArray[np.float64]:
         """Rows of the time, whether a replay was running, and the bytes of each kind."""

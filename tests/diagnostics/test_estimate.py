@@ -36,6 +36,12 @@ def test_the_plain_peak_is_right_and_the_floor_works_and_is_low(architecture):
         train(model, backward_of(loss), int(0.8 * found.floor), steps=1, exact=False)
 
 
+def test_positions_made_from_a_mask_of_floats():
+    model, _ = models.build(models.opt)
+    del model.model.decoder.layers[1:]
+    checked_estimate(model, lambda model: model(ids := models.tokens(), labels=ids, use_cache=False).loss)
+
+
 def wide_head():
     inputs, labels = torch.randn(512, 32), torch.randint(4000, (512,))
     model = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 4000))

@@ -21,7 +21,7 @@ from snugfit.runtime.sizing.meta import META, meta_call, meta_result
 from snugfit.runtime.tensors import has_own_dispatch, is_dense, map_items, storages_of, tensors_in
 
 LARGEST_INDICES = 16 * 2**20  # bytes of integers or booleans that are really computed
-_LARGEST_NUMBERS = 1024
+_LARGEST_NUMBERS = 2**18  # some masks are floats
 # These only arrange tensors, and read none of their bytes.
 _ARRANGING = {
     "set_",

@@ -9,7 +9,7 @@ import time
 
 import torch
 from allocator import allocator_peak
-from workloads import WORKLOADS
+from workloads import WORKLOADS, weight_bytes
 
 import snugfit
 
@@ -19,7 +19,7 @@ MiB = 2**20
 def measure(name):
     model, loss = WORKLOADS[name]()
     model.train()
-    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    weights = weight_bytes(model)
 
     def peak_of_two_steps(limit):
         optimizer = torch.optim.AdamW(model.parameters())

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import torch
 from allocator import allocator_peak
 from transformers import LlamaForCausalLM
-from workloads import LLAMA
+from workloads import LLAMA, weight_bytes
 
 import snugfit
 
@@ -24,7 +24,7 @@ MiB = 2**20
 
 def methods(model: LlamaForCausalLM, limits: list[int]) -> dict[str, Callable[[], None]]:
     ids = torch.randint(LLAMA.vocab_size, (1, 2048), device=model.device)
-    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    weights = weight_bytes(model)
 
     def step(budget: snugfit.Budget | None = None) -> None:
         with budget or contextlib.nullcontext():

@@ -12,7 +12,7 @@ from collections import defaultdict
 
 import torch
 from allocator import allocator_peak
-from workloads import WORKLOADS
+from workloads import WORKLOADS, weight_bytes
 
 import snugfit
 from snugfit.runtime.planning import plans
@@ -54,7 +54,7 @@ def measure(name, watcher):
     torch.manual_seed(0)
     model, loss = WORKLOADS[name]()
     model.train()
-    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    weights = weight_bytes(model)
 
     def step(budget):
         watcher.replays = []

@@ -5,6 +5,10 @@ import transformers
 from torch import nn
 
 
+def weight_bytes(model):
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
 def _language_model(config, tokens):
     model = transformers.AutoModelForCausalLM.from_config(config)
     ids = torch.randint(config.vocab_size, (1, tokens))

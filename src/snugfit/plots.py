@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.atomic import replacing
-from snugfit.sizes import format_size
+from snugfit.sizes import format_size, unit_for
 
 try:
     from matplotlib.axes import Axes
@@ -45,10 +45,6 @@ def _figure(title: str) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def _unit(size: float) -> tuple[str, int]:
-    return ("GiB", 2**30) if size >= 10 * 2**30 else ("MiB", 2**20) if size >= 2**20 else ("KiB", 2**10)
-
-
 def _save(figure: Figure, path: Path) -> None:
     kind = picture_format(path)
     with replacing(path) as partial:
@@ -63,7 +59,7 @@ def plot_block(
     limit: int,
 ) -> None:
     peak = int(np.sum(list(by_kind.values()), axis=0).max())
-    name, unit = _unit(peak)
+    name, unit = unit_for(peak)
     figure, axes = _figure(f"Peak {format_size(peak)} under a limit of {format_size(limit)}")
     kinds = [kind for kind in _COLOURS if by_kind[kind].any()] or ["activations"]
     axes.stackplot(
@@ -87,7 +83,7 @@ def plot_block(
 
 
 def plot_curve(path: Path, title: str, curve: Sequence[tuple[int, float]], plain_peak: int) -> None:
-    name, unit = _unit(plain_peak)
+    name, unit = unit_for(plain_peak)
     figure, axes = _figure(title)
     axes.plot(
         [limit / unit for limit, _ in curve], [extra for _, extra in curve], "o-", color=_LINE, clip_on=False

@@ -46,8 +46,11 @@ def parse_limit(limit: int | str) -> int | DeviceShare:
     return parse_size(limit)
 
 
+def unit_for(size: int) -> tuple[str, int]:
+    """The name and the bytes of the unit to show a size in, KiB at the least."""
+    return ("GiB", 2**30) if size >= 10 * 2**30 else ("MiB", 2**20) if size >= 2**20 else ("KiB", 2**10)
+
+
 def format_size(size: int) -> str:
-    for unit, scale, smallest in (("GiB", 2**30, 10), ("MiB", 2**20, 1), ("KiB", 2**10, 1)):
-        if size >= scale * smallest:
-            return f"{size / scale:,.1f} {unit}"
-    return f"{size} B"
+    name, unit = unit_for(size)
+    return f"{size / unit:,.1f} {name}" if size >= unit else f"{size} B"

@@ -27,7 +27,7 @@ def estimate(
     model: Annotated[
         str, Option(metavar="NAME|DIR", help="A hub name or a transformers folder. Only config.json is read.")
     ],
-    batch_size: Annotated[int, Option(min=1, metavar="N", help="Examples in a batch.")] = 1,
+    batch_size: flags.BatchSize = 1,
     seq_len: flags.SeqLen = None,
     optimizer: Annotated[
         str, Option(help="adamw keeps two numbers for each weight.", **one_of("adamw", "sgd"))

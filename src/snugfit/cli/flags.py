@@ -84,6 +84,7 @@ Budget = Annotated[
 Device = Annotated[
     str, Option(metavar="NAME", help="cpu, cuda, cuda:1, mps, or auto: a GPU if there is one.")
 ]
+BatchSize = Annotated[int, Option(min=1, metavar="N", help="Examples in a batch.")]
 SeqLen = Annotated[
     int | None, Option(min=2, metavar="N", help="Tokens in an example.  [default: the context, at most 1024]")
 ]

@@ -74,7 +74,7 @@ def train(
         bool, Option("--memory-saving-gradients", help="Recompute to fit the budget, as every budget does.")
     ] = False,
     seq_len: flags.SeqLen = None,
-    batch_size: Annotated[int, Option(min=1, metavar="N", help="Examples in a batch.")] = 1,
+    batch_size: flags.BatchSize = 1,
     accumulate_gradients: Annotated[int, Option(min=1, metavar="N", help="Batches in a step.")] = 1,
     learning_rate: Annotated[
         float, Option(min=0, callback=finite, metavar="RATE", help="Constant. Try 6e-4 with sgd.")

@@ -16,16 +16,17 @@ from torch.overrides import TorchFunctionMode
 from snugfit.diagnostics.hollow import hollow_like
 from snugfit.diagnostics.kernels import LARGEST_INDICES, Kernels, NeedsValues
 from snugfit.runtime import internals
-from snugfit.runtime.tensors import PLAIN_TYPES, has_own_dispatch, map_items, storages_of, unobserved
+from snugfit.runtime.tensors import (
+    PLAIN_TYPES,
+    has_own_dispatch,
+    map_items,
+    own_tensors,
+    storages_of,
+    unobserved,
+)
 
 # These read a tensor without calling an operator.
 _READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
-
-
-def own_tensors(models: list[Module]) -> list[Tensor]:
-    return list(
-        dict.fromkeys(tensor for model in models for tensor in (*model.parameters(), *model.buffers()))
-    )
 
 
 def _stand_in(tensor: Tensor, device: torch.device) -> Tensor:
@@ -54,9 +55,8 @@ class Functions(TorchFunctionMode):
     def __init__(self, kernels: Kernels, device: torch.device | None) -> None:
         super().__init__()
         self._kernels = kernels
-        self._device = (
-            device  # None where the models are real, so that meta tensors are the step's own affair
-        )
+        # None where the models are real, so that meta tensors are the step's own affair.
+        self._device = device
         self._stand_ins: dict[Tensor, Tensor] = {}
 
     def _replaced(self, tensor: Tensor) -> Tensor:

@@ -17,8 +17,16 @@ from snugfit.runtime.internals import OpOverload, TorchDispatchMode
 from snugfit.runtime.operators import Args, Kwargs, Operator, describe
 from snugfit.runtime.refusal import users_line
 from snugfit.runtime.sizing.footprint import scan
-from snugfit.runtime.sizing.meta import META, meta_call, meta_result
-from snugfit.runtime.tensors import has_own_dispatch, is_dense, map_items, storages_of, tensors_in
+from snugfit.runtime.sizing.meta import meta_call, meta_result
+from snugfit.runtime.tensors import (
+    META,
+    device_of_call,
+    has_own_dispatch,
+    is_dense,
+    map_items,
+    storages_of,
+    tensors_in,
+)
 
 LARGEST_INDICES = 16 * 2**20  # bytes of integers or booleans that are really computed
 _LARGEST_NUMBERS = 2**18  # some masks are floats
@@ -74,7 +82,7 @@ class Kernels(TorchDispatchMode):
             return self._run(operator, args, kwargs, inputs, tuple(signature))
 
     def _run(self, operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor], key: Any) -> Any:
-        device = kwargs.get("device") or next((t.device for t in inputs if not t.is_cpu), torch.device("cpu"))
+        device = device_of_call(inputs, kwargs)
         written = [storage for tensor in operator.written(args, kwargs) for storage in storages_of(tensor)]
         is_known = all(map(self.is_known, inputs))
         may_run = is_known and all(storage in self._own for storage in written)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from snugfit.runtime.engine import Engine
 from snugfit.runtime.report import Report
+from snugfit.runtime.tensors import own_tensors
 from snugfit.runtime.updates import innermost
 from snugfit.sizes import parse_limit
 
@@ -116,7 +117,7 @@ def _one_or_several(given: Any, kind: type[T], name: str) -> list[T]:
 
 def device_of(models: list[Module]) -> torch.device:
     """The device that the limit is for. Parts kept on the CPU do not count against an accelerator."""
-    found = {tensor.device for model in models for tensor in (*model.parameters(), *model.buffers())}
+    found = {tensor.device for tensor in own_tensors(models)}
     accelerators = sorted((device for device in found if device.type not in ("cpu", "meta")), key=str)
     if len(accelerators) > 1:
         raise ValueError(

@@ -58,7 +58,7 @@ class Handles:
                 handle = Handle(tensor if grad_fn is None else tensor.detach(), *place)
                 self.on_subclass(tensor, handle)
                 return handle
-            self._interceptor.notice_saved(tensor, pool.ledger.find(tensor.untyped_storage()))
+            self._interceptor.notice_saved(tensor)
             handle = Handle(tensor, *place)
             with internals.no_dispatch_modes():
                 self.hand_to_pool(handle, tensor)

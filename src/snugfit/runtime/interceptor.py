@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 from snugfit.runtime import autograd_quirks, devices, internals, randomness
 from snugfit.runtime.internals import OpOverload, TorchDispatchMode
 from snugfit.runtime.leaves import Leaves
-from snugfit.runtime.ledger import Entry, Kind
+from snugfit.runtime.ledger import Kind
 from snugfit.runtime.operators import Args, Kwargs, Operator, describe
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.recorder import Recorder
@@ -168,9 +168,9 @@ class Interceptor(TorchDispatchMode):
         else:
             value.passed_custom_function = True
 
-    def notice_saved(self, tensor: Tensor, entry: Entry | None) -> None:
+    def notice_saved(self, tensor: Tensor) -> None:
         """Called for each dense tensor that autograd saves. Outputs have their grad_fn by then."""
-        if entry is not None:
+        if (entry := self._ledger.find(tensor.untyped_storage())) is not None:
             self._recorder.check_origin(tensor, entry.value)
         size, self._sensitive_input_size = self._sensitive_input_size, None
         if size is not None and tensor.grad_fn is not None:

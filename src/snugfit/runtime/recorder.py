@@ -43,15 +43,16 @@ class Recorder:
         sources = []
         for tensor, entry in zip(inputs, entries, strict=True):
             self.check_origin(tensor, entry.value)
-            storage: UntypedStorage | None = tensor.untyped_storage()
+            storage = tensor.untyped_storage()
             # Weights loaded from a mapped file are unresizable too, but are not NumPy's.
-            if storage is not None and not entry.is_parameter and not storage.resizable():
+            if not entry.is_parameter and not storage.resizable():
                 if entry.value is not None:
                     self._tape.distrust(entry.value)
-                may_copy = not operator.writes and storage.nbytes() <= _LARGEST_SNAPSHOT
-                storage = self._leaves.copy(storage, footprint.total) if may_copy else None
-            if storage is None:
-                return None
+                if operator.writes or storage.nbytes() > _LARGEST_SNAPSHOT:
+                    return None
+                if (copy := self._leaves.copy(storage, footprint.total)) is None:
+                    return None
+                storage = copy
             sources.append(storage)
         return sources
 

@@ -15,9 +15,8 @@ from snugfit.runtime.internals import OpOverload, TorchDispatchMode, no_torch_fu
 from snugfit.runtime.ledger import Kind, Ledger
 from snugfit.runtime.operators import Args, describe
 from snugfit.runtime.sizing.footprint import Footprints, scan
-from snugfit.runtime.tensors import map_items, meta_twin, size_in_bytes, tensors_in, unobserved
+from snugfit.runtime.tensors import META, map_items, meta_twin, size_in_bytes, tensors_in, unobserved
 
-_META = torch.device("meta")
 _PLAIN_DATA = (bool, int, float, str, type(None), tuple, torch.dtype)
 # Every optimizer has these, beside its dictionaries of hooks.
 _STANDARD_ATTRIBUTES = ("defaults", "state", "param_groups", "step")
@@ -85,7 +84,7 @@ class _Rehearsal(TorchDispatchMode):
     def __init__(self, footprints: Footprints) -> None:
         super().__init__()
         self._footprints = footprints
-        self._ledger = Ledger(_META)
+        self._ledger = Ledger(META)
         self._results: dict[tuple[Any, ...], Any] = {}
         self.peak = 0
 
@@ -118,6 +117,6 @@ class _Rehearsal(TorchDispatchMode):
         if key not in self._results:  # a meta run is slow, and layers repeat
             args, kwargs = map_items((args, kwargs), Tensor, meta_twin)
             if "device" in describe(func).positions:
-                kwargs["device"] = _META
+                kwargs["device"] = META
             self._results[key] = func(*args, **kwargs)
         return map_items(self._results[key], Tensor, meta_twin)

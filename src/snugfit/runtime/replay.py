@@ -57,9 +57,10 @@ class Replayer:
         uses: Counter[Value] = Counter()
         intermediates: dict[Value, UntypedStorage] = {}
         self._patience.note_restore()
-        while len(found := [kept for value in targets if (kept := value.storage()) is not None]) < len(
-            targets
-        ):
+        while True:
+            found = [kept for value in targets if (kept := value.storage()) is not None]
+            if len(found) == len(targets):
+                return found
             # Making room may have dropped something that the schedule counted on.
             if not schedule or any(value.storage() is None for value in schedule[-1].inputs):
                 schedule, uses = self._plan(targets)
@@ -77,7 +78,6 @@ class Replayer:
                 if not uses[value]:
                     del uses[value]
                     intermediates.pop(value, None)
-        return found
 
     def _plan(self, targets: list[Value]) -> tuple[list[Node], Counter[Value]]:
         """The nodes to run, last first, and how often each value is read."""
@@ -159,13 +159,15 @@ class Replayer:
 
 
 def _call(node: Node, args: Any, kwargs: Any) -> Any:
-    is_as_recorded = node.switches == internals.read_kernel_switches()
-    if is_as_recorded and node.random_state is None and not node.footprint.has_lazy_signs:
+    switches = internals.read_kernel_switches()
+    if switches == node.switches and node.random_state is None and not node.footprint.has_lazy_signs:
         return node.operator.kernel(*args, **kwargs)
     changed = [
         (write, present, recorded)
-        for (read, write), recorded in zip(internals.KERNEL_SWITCHES, node.switches, strict=True)
-        if (present := read()) != recorded
+        for (_, write), present, recorded in zip(
+            internals.KERNEL_SWITCHES, switches, node.switches, strict=True
+        )
+        if present != recorded
     ]
     try:
         for write, _, recorded in changed:

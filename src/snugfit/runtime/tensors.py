@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 from snugfit.runtime import internals
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+META = torch.device("meta")
 
 
 @contextmanager
@@ -93,6 +94,19 @@ def tensors_in(item: Any) -> list[Tensor]:
     if isinstance(item, list | tuple):
         return [tensor for part in item for tensor in tensors_in(part)]
     return []
+
+
+def own_tensors(models: Iterable[torch.nn.Module]) -> list[Tensor]:
+    """Parameters and buffers, each once."""
+    return list(
+        dict.fromkeys(tensor for model in models for tensor in (*model.parameters(), *model.buffers()))
+    )
+
+
+def device_of_call(inputs: list[Tensor], kwargs: dict[str, Any]) -> torch.device:
+    """Where a call runs: CPU scalars may be mixed with tensors on an accelerator."""
+    device: torch.device | None = kwargs.get("device")
+    return device or next((tensor.device for tensor in inputs if not tensor.is_cpu), torch.device("cpu"))
 
 
 def map_items(item: Any, kind: type, change: Any) -> Any:

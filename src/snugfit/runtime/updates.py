@@ -110,11 +110,10 @@ class Updates:
         return args, {**kwargs, "closure": closure_then_prepare}
 
     def _prepare(self, optimizer: Optimizer) -> None:
-        pool = self._pool
         self.count_tensors(optimizer)
         self.reserve(except_for=optimizer)
         state, self.temporaries = self._needs(optimizer)
-        pool.make_room(state + self.temporaries, f"the update of {type(optimizer).__name__}")
+        self._make_room(optimizer, state + self.temporaries)
         self._restore_leftovers(optimizer, state + self.temporaries)
         self._interceptor.making = Kind.OPTIMIZER_STATE
         self.is_under_way = True
@@ -123,8 +122,11 @@ class Updates:
         """Make room for an update without running it, and give its peak."""
         self._pool.reserved = sum(self._missing_state(each, each is optimizer) for each in self._optimizers)
         temporaries = self._needs(optimizer)[1]
-        self._pool.make_room(temporaries, f"the update of {type(optimizer).__name__}")
+        self._make_room(optimizer, temporaries)
         return self._pool.limit - self._pool.room + temporaries
+
+    def _make_room(self, optimizer: Optimizer, size: int) -> None:
+        self._pool.make_room(size, f"the update of {type(optimizer).__name__}")
 
     def _restore_leftovers(self, optimizer: Optimizer, needed: int) -> None:
         """Bring back what a surviving graph has dropped, where copies of the old weights would not fit."""
@@ -139,7 +141,7 @@ class Updates:
             with contextlib.suppress(BudgetError):
                 for claim in dropped:
                     self._replayer.restore([claim.value])
-            pool.make_room(needed, f"the update of {type(optimizer).__name__}")
+            self._make_room(optimizer, needed)
 
     def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self.end()

@@ -115,8 +115,9 @@ class Survey:
         )
         for index, result in enumerate(node.results):
             if (value := result()) is not None and (entry := self._entry_of(value)) is not None:
-                number = self._numbers[Place(node.position - self._start, index)] = len(self.items)
-                self.items.append(Item(Place(node.position - self._start, index), value.size))
+                place = Place(node.position - self._start, index)
+                number = self._numbers[place] = len(self.items)
+                self.items.append(Item(place, value.size))
                 self._track(number, entry)
                 self._hold(number, entry)
                 moment.outputs += (number,)

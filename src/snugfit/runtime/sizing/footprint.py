@@ -13,7 +13,7 @@ from snugfit.runtime.sizing.call import Call
 from snugfit.runtime.sizing.meta import meta_call, meta_result
 from snugfit.runtime.sizing.unknown_shapes import UNKNOWN_SHAPES, sparse_bound
 from snugfit.runtime.sizing.workspace import workspace_bound
-from snugfit.runtime.tensors import Geometry, is_dense, size_in_bytes, tensors_in, unobserved
+from snugfit.runtime.tensors import Geometry, device_of_call, is_dense, size_in_bytes, tensors_in, unobserved
 
 _MOST_SIGNATURES = 50_000
 # Python numbers become small tensors inside kernels.
@@ -121,8 +121,7 @@ class Footprints:
         if not self._runs_here(call):
             outputs = workspace = 0
         has_lazy_signs = any(t.is_complex() or t.is_neg() for t in (*inputs, *call.outputs))
-        # CPU scalars may be mixed with tensors on an accelerator.
-        device = kwargs.get("device") or next((t.device for t in inputs if not t.is_cpu), torch.device("cpu"))
+        device = device_of_call(inputs, kwargs)
         are_dense = all(map(is_dense, inputs))
         places = [place for place, argument in enumerate(args) if isinstance(argument, Tensor)]
         footprint = Footprint(

@@ -8,9 +8,7 @@ from torch import Tensor
 from snugfit.runtime.operators import Args, Kwargs, Operator
 from snugfit.runtime.sizing.call import Call
 from snugfit.runtime.sizing.lstm import saved_for_backward
-from snugfit.runtime.tensors import map_items, meta_twin, tensors_in
-
-META = torch.device("meta")
+from snugfit.runtime.tensors import META, map_items, meta_twin, tensors_in
 
 
 def meta_call(operator: Operator, args: Args, kwargs: Kwargs) -> Call:

@@ -34,6 +34,9 @@ class _Predictions(Footprints):
 
 
 class _HollowEngine(Engine):
+    def _heap(self) -> None:
+        return None  # fake tensors are not on it
+
     def run(self, work: Callable[[], object], kernels: Kernels, patience: float) -> Trial:
         pool = self._pool
 

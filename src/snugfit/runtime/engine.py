@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from snugfit.runtime import autograd_quirks, devices
 from snugfit.runtime.handles import Handles
 from snugfit.runtime.head.mode import HeadMode
+from snugfit.runtime.heap import Heap, glibc
 from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.ledger import Kind, Ledger
@@ -46,12 +47,18 @@ class Engine:
         self._handles = Handles(self._pool, self._replayer, self._interceptor)
         self.updates = Updates(self._pool, self._interceptor, self._replayer, optimizers)
         self._head = None if exact else HeadMode(self._pool, self._leaves, self._handles, self._interceptor)
+        self.plans = self._pool.guide.plans
         self.last_report: Report | None = None
         autograd_quirks.calibrate()
         self._count_given_tensors()
         if isinstance(limit, DeviceShare):
             limit = devices.resolve_share(limit, device, self._ledger.total)
         self._pool.limit = limit
+        self._pool.heap = self._heap()
+
+    def _heap(self) -> Heap | None:
+        library = glibc() if self.device.type == "cpu" else None
+        return None if library is None else Heap(library, self._ledger, self._pool.limit)
 
     def _count_given_tensors(self) -> None:
         ledger = self._ledger
@@ -131,6 +138,8 @@ class Engine:
     def _close(self, started: float) -> None:
         pool = self._pool
         pool.in_block, pool.advice = False, list
+        if pool.heap is not None:
+            pool.heap.end_block()
         self.updates.end()
         self._leaves.before_block_ends()
         self._leaves.forget_inputs()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Protocol
 
 from snugfit.runtime import internals
+from snugfit.runtime.heap import Heap
 from snugfit.runtime.ledger import Kind, Ledger
 from snugfit.runtime.planning.guide import Guide
 from snugfit.runtime.policy import OnlinePolicy
@@ -39,6 +40,7 @@ class Pool:
         self.tape = tape
         self.limit = limit
         self.margin = 0
+        self.heap: Heap | None = None
         self.policy = OnlinePolicy(tape)
         self.guide = Guide(tape, self.policy)
         self.lock = threading.RLock()  # with an accelerator, backward runs on more than one thread
@@ -73,8 +75,11 @@ class Pool:
     def try_to_make_room(self, size: int, needed_soon: Collection[Value] = ()) -> bool:
         """Free only what can be restored, and say whether `size` more bytes now fit."""
         fits = self.room >= size + self.margin or self._free(size, needed_soon)
-        if fits and self.guide.survey is not None:
-            self.guide.survey.note_request(size + self.reserved + self.set_aside)
+        if fits:
+            if self.heap is not None and self.in_block:
+                self.heap.expect(size)
+            if self.guide.survey is not None:
+                self.guide.survey.note_request(size + self.reserved + self.set_aside)
         return fits
 
     def _free(self, size: int, needed_soon: Collection[Value]) -> bool:

@@ -8,10 +8,10 @@ import sys
 import time
 
 import torch
-from allocator import allocator_peak
 from workloads import WORKLOADS, weight_bytes
 
 import snugfit
+from snugfit.diagnostics.allocator import allocator_peak
 
 MiB = 2**20
 

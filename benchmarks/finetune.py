@@ -13,10 +13,10 @@ import tempfile
 from pathlib import Path
 
 import torch
-from allocator import allocator_peak
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from snugfit.cli.app import app
+from snugfit.diagnostics.allocator import allocator_peak
 
 HELD_OUT = 20_000
 

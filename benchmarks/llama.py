@@ -13,11 +13,11 @@ import time
 from collections.abc import Callable
 
 import torch
-from allocator import allocator_peak
 from transformers import LlamaForCausalLM
 from workloads import LLAMA, weight_bytes
 
 import snugfit
+from snugfit.diagnostics.allocator import allocator_peak
 
 MiB = 2**20
 

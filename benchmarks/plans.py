@@ -11,10 +11,10 @@ import sys
 from collections import defaultdict
 
 import torch
-from allocator import allocator_peak
 from workloads import WORKLOADS, weight_bytes
 
 import snugfit
+from snugfit.diagnostics.allocator import allocator_peak
 from snugfit.runtime.planning import plans
 from snugfit.runtime.planning.guide import Guide
 

@@ -5,9 +5,9 @@ import copy
 from dataclasses import dataclass
 
 import torch
-from allocator import allocator_peak
 
 import snugfit
+from snugfit.diagnostics.allocator import allocator_peak
 
 MiB = 2**20
 

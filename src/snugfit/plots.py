@@ -28,6 +28,13 @@ _COLOURS = {
     "workspace": "#F0E442",
 }
 _MARKS, _LINE = "#D55E00", "#0072B2"
+_METHODS = {
+    "plain": ("black", "s"),
+    "checkpoint": (_MARKS, "^"),
+    "checkpoint+chunked": ("#E69F00", "v"),
+    "compile": ("#009E73", "D"),
+    "snugfit": (_LINE, "o"),
+}
 
 
 def picture_format(path: Path) -> str:
@@ -95,4 +102,33 @@ def plot_curve(path: Path, title: str, curve: Sequence[tuple[int, float]], plain
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set(xlabel=f"limit, {name}", ylabel="estimated extra time", ylim=(0, max(0.1, 1.1 * curve[0][1])))
     axes.legend(frameon=False, loc="upper center")
+    _save(figure, path)
+
+
+def plot_race(path: Path, title: str, points: Sequence[tuple[str, int, Sequence[float]]]) -> None:
+    """Each point is a method's name, its peak and its ratios of time. Points of one name form a curve."""
+    name, unit = unit_for(max(peak for _, peak, _ in points))
+    figure, axes = _figure(title)
+    for method in dict.fromkeys(method for method, _, _ in points):
+        peaks, ratios = zip(
+            *sorted((peak / unit, r) for each, peak, r in points if each == method), strict=True
+        )
+        low, middle, high = np.array([np.percentile(each, (0, 50, 100)) for each in ratios]).T
+        colour, marker = _METHODS[method]
+        spread = (middle - low, high - middle)
+        axes.errorbar(peaks, middle, spread, color=colour, marker=marker, elinewidth=0.6, label=method)
+    axes.axhline(1, color="black", linestyle=":", linewidth=0.6)
+    axes.set(xlabel=f"peak above the weights, {name}", ylabel="step time against plain", xlim=(0, None))
+    figure.legend(loc="outside right center", frameon=False)
+    _save(figure, path)
+
+
+def plot_bars(path: Path, title: str, quantity: str, by_method: dict[str, int]) -> None:
+    figure, axes = _figure(title)
+    colours = [_METHODS[method][0] for method in by_method]
+    axes.bar_label(
+        axes.barh(list(by_method), list(by_method.values()), color=colours), fmt="{:,.0f}", padding=3
+    )
+    axes.invert_yaxis()
+    axes.set(xlabel=quantity)
     _save(figure, path)

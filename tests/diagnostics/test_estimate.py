@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from allocator import allocator_peak
 from torch import nn
 from torch.nn import functional as F
 
 import snugfit
+from snugfit.diagnostics.allocator import allocator_peak
 from tests.runtime import test_architectures as models
 from tests.support import MiB, adamw, backward_of, train
 

@@ -3,10 +3,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from allocator import allocator_peak
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from snugfit.diagnostics.allocator import allocator_peak
 from snugfit.training import loop
 from tests.commands import (
     CONTEXT,

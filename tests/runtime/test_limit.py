@@ -7,11 +7,11 @@ import warnings
 
 import pytest
 import torch
-from allocator import allocator_peak
 from torch import nn
 from torch.nn import functional as F
 
 import snugfit
+from snugfit.diagnostics.allocator import allocator_peak
 from tests.support import (
     MiB,
     adamw,

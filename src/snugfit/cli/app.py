@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from snugfit.cli import lm
+from snugfit.cli.bench import bench
 from snugfit.cli.estimate import estimate
 from snugfit.cli.solve import solve
 
@@ -21,6 +22,7 @@ app = typer.Typer(
     },
 )
 app.add_typer(lm.app, name="lm")
+app.command()(bench)
 app.command()(estimate)
 app.command()(solve)
 

@@ -9,17 +9,11 @@ from typing import Annotated
 from typer import Option
 
 from snugfit.cli import flags
-from snugfit.cli.flags import checked_by, one_of
+from snugfit.cli.flags import one_of
 from snugfit.cli.running import running
 from snugfit.recipes.lm.settings import ModelChoice, StepSettings
 from snugfit.terminal import printable
 from snugfit.training.display import log
-
-
-def _picture(path: Path) -> None:
-    from snugfit.plots import picture_format
-
-    picture_format(path)
 
 
 def estimate(
@@ -39,15 +33,7 @@ def estimate(
         str, Option(help="bf16 is autocast; weights stay in fp32.", **one_of("fp32", "bf16"))
     ] = "fp32",
     exact: Annotated[bool, Option("--exact", help="Without the tiled loss.")] = False,
-    plot: Annotated[
-        Path | None,
-        Option(
-            metavar="FILE",
-            dir_okay=False,
-            callback=checked_by(_picture),
-            help="Draw extra time against limit.",
-        ),
-    ] = None,
+    plot: flags.Plot = None,
     as_json: Annotated[
         bool, Option("--json", help="Print plain_peak, floor and curve as JSON, in bytes.")
     ] = False,

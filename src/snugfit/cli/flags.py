@@ -1,4 +1,4 @@
-"""The flags that every `train` command shares, and checks for flags' values."""
+"""The flags that commands share, and checks for flags' values."""
 
 import math
 from collections.abc import Callable
@@ -53,6 +53,13 @@ def _limit_or_none(text: str) -> None:
         parse_limit(text)
 
 
+@checked_by
+def _picture(path: Path) -> None:
+    from snugfit.plots import picture_format
+
+    picture_format(path)
+
+
 def refuse_both(one: str, has_one: object, other: str, has_other: object) -> None:
     if has_one and has_other:
         raise InputError(f"{one} and {other} contradict each other: give one of them")
@@ -83,6 +90,10 @@ Budget = Annotated[
 ]
 Device = Annotated[
     str, Option(metavar="NAME", help="cpu, cuda, cuda:1, mps, or auto: a GPU if there is one.")
+]
+Plot = Annotated[
+    Path | None,
+    Option(metavar="FILE", dir_okay=False, callback=_picture, help="Draw the result, as .png, .svg or .pdf."),
 ]
 BatchSize = Annotated[int, Option(min=1, metavar="N", help="Examples in a batch.")]
 SeqLen = Annotated[

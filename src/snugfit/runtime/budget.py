@@ -12,6 +12,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from snugfit.runtime.engine import Engine
+from snugfit.runtime.planning.plans import Plans
 from snugfit.runtime.report import Report
 from snugfit.runtime.tensors import own_tensors
 from snugfit.runtime.updates import innermost
@@ -82,6 +83,12 @@ class Budget:
 
 def is_in_block() -> bool:
     return getattr(_open_block, "is_open", False)
+
+
+def plans_of(budget: Budget) -> Plans:
+    with budget:  # the engine is made by the first block
+        assert budget._engine is not None
+        return budget._engine.plans
 
 
 def resident_bytes(model: Module, optimizer: Optimizer) -> int:

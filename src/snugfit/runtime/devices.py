@@ -17,8 +17,12 @@ _CGROUP_FILES = (
 )
 
 
+def free_and_total(device: torch.device) -> tuple[int, int]:
+    return _host_memory() if device.type == "cpu" else _accelerator_memory(device)
+
+
 def resolve_share(limit: DeviceShare, device: torch.device, held: int) -> int:
-    free, total = _host_memory() if device.type == "cpu" else _accelerator_memory(device)
+    free, total = free_and_total(device)
     if limit.share is not None:
         return int(total * limit.share)
     return held + int(free * _AUTO_SHARE)

@@ -178,6 +178,13 @@ def make_wrapper(cls: type[Tensor], like: Tensor, device: torch.device) -> Any:
     )
 
 
+def set_activation_memory_budget(share: float) -> None:
+    """The share of its activations that `torch.compile` may save for backward, in this whole process."""
+    from torch._functorch import config
+
+    config.activation_memory_budget = share
+
+
 def convolution_backend(*args: Any) -> str:
     """The name of the kernel that `aten.convolution(*args)` would choose."""
     return str(torch._C._select_conv_backend(*args).name)

@@ -1,12 +1,10 @@
 """Chooses the device of a command."""
 
-import sys
-
-import psutil
 import torch
 from accelerate import Accelerator
 from accelerate.utils import GradientAccumulationPlugin
 
+from snugfit.diagnostics.allocator import process_peak
 from snugfit.errors import InputError
 from snugfit.sizes import format_size
 
@@ -47,10 +45,4 @@ def describe_peak(device: torch.device) -> str:
     """What to show where no budget counts."""
     if device.type in ("cuda", "xpu"):
         return f"peak {format_size(torch.accelerator.max_memory_allocated(device))}"
-    if sys.platform == "win32":
-        peak = psutil.Process().memory_info().peak_wset
-    else:
-        import resource
-
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return f"process peak {format_size(peak)}"
+    return f"process peak {format_size(process_peak())}"

@@ -5,11 +5,11 @@ import io
 
 import pytest
 import torch
-from allocator import allocator_peak
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import snugfit
+from snugfit.diagnostics.allocator import allocator_peak
 from snugfit.runtime.head.mode import HeadMode
 from tests.runtime.head.classifier import Classifier, assert_close_to_plain, batch
 from tests.support import MiB, adamw, assert_identical, backward_of, train, weight_bytes

@@ -2,7 +2,8 @@
 
 import warnings
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from snugfit.planner.background import BackgroundSearch, SearchFailed
@@ -33,6 +34,7 @@ class Plans:
     def __init__(self) -> None:
         self.known: list[Plan] = []  # the last used first
         self.searches = 0
+        self.search_seconds = SEARCH_SECONDS
         self._paid = 0
         self._history: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED_BLOCKS)
         self._surveys_left = 0
@@ -68,7 +70,7 @@ class Plans:
         key = hash((setting, *route))
         self._history.append((key, seconds))
         spent = [seconds for other, seconds in self._history if other == key]
-        is_worthwhile = sum(spent) >= SEARCH_SECONDS
+        is_worthwhile = sum(spent) >= self.search_seconds
         has_repeated = len(spent) >= 2 << (self.searches - self._paid)
         if is_worthwhile and has_repeated and survey is not None:
             self._search(Plan(setting, route), Translation(survey, limit), limit)
@@ -97,6 +99,16 @@ class Plans:
         if schedule is not None:
             script = translation.script(schedule)
             plan.script = script if script.planned_seconds < script.online_seconds else None
+
+    @contextmanager
+    def hurried(self) -> Iterator[None]:
+        """For measuring: a route that runs twice in here has a plan at the end, even if none would pay."""
+        usual, self.search_seconds = self.search_seconds, 0
+        try:
+            yield
+            self.collect(wait=True)
+        finally:
+            self.search_seconds = usual
 
     def _give_up(self, error: SearchFailed) -> None:
         self._has_failed = True

@@ -1,7 +1,11 @@
-"""Peak memory as PyTorch's own allocator saw it. The tests use this too."""
+"""Peak memory as PyTorch's allocator and the operating system saw it, with no help from the ledger."""
 
+import re
+import sys
 from collections.abc import Callable
+from pathlib import Path
 
+import psutil
 import torch
 from torch.profiler import ProfilerActivity, profile
 
@@ -21,3 +25,15 @@ def allocator_peak(work: Callable[[], object], device: str = "cpu") -> int:
         live += event.nbytes()
         peak = max(peak, live)
     return peak
+
+
+def process_peak() -> int:
+    """The most bytes that this process has had resident."""
+    if sys.platform == "linux":  # its getrusage also counts the process that started this one
+        return 1024 * int(re.findall(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())[0])
+    elif sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    else:
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,106 @@
+"""`snugfit bench`."""
+
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from snugfit.cli import flags
+from snugfit.cli.flags import checked_by, one_of, refuse_both
+from snugfit.cli.running import running
+from snugfit.errors import InputError
+from snugfit.recipes.bench import limits
+from snugfit.recipes.bench.catalogue import CATALOGUE, Job, Shape
+from snugfit.sizes import parse_limit
+
+_ROUNDS, _QUICK_ROUNDS = 7, 3
+
+
+def _check_shares(shares: list[float]) -> None:
+    if not all(0 <= share <= 1 for share in shares):
+        raise ValueError("a share is from 0 to 1")
+
+
+def bench(
+    name: Annotated[
+        str, Argument(metavar="NAME", help=f"{', '.join(CATALOGUE)}.", parser=one_of(*CATALOGUE)["parser"])
+    ],
+    *,
+    room: Annotated[
+        list[str] | None,
+        Option(
+            metavar="ROOM",
+            callback=checked_by(lambda texts: list(map(limits.parse, texts))),
+            help="A limit for snugfit above the weights, optimizer state and batch: a size, a share of the "
+            "plain peak, checkpoint (that method's peak) or floor. Repeat it for several.  "
+            f"[default: {', '.join(limits.USUAL)}]",
+        ),
+    ] = None,
+    compile_shares: Annotated[
+        list[float] | None,
+        Option(
+            "--compile",
+            metavar="SHARE",
+            callback=checked_by(_check_shares),
+            help="Also run torch.compile with this activation_memory_budget, from 0 to 1. It takes minutes, "
+            "and a C++ compiler. Repeat it for several.",
+        ),
+    ] = None,
+    largest: Annotated[
+        str | None,
+        Option(
+            metavar="LIMIT",
+            callback=checked_by(parse_limit),
+            help="Find the largest batch, or length for the word model, that each method fits in this limit, "
+            "weights included.",
+        ),
+    ] = None,
+    quick: Annotated[bool, Option("--quick", help="A small input, fewer limits and no plans.")] = False,
+    rounds: Annotated[
+        int | None,
+        Option(
+            min=1,
+            metavar="N",
+            help=f"Timed steps of each method.  [default: {_ROUNDS}; quick: {_QUICK_ROUNDS}]",
+        ),
+    ] = None,
+    batch_size: Annotated[int | None, Option(min=1, metavar="N", help="Examples in the batch.")] = None,
+    seq_len: Annotated[int | None, Option(metavar="N", help="Tokens in an example.")] = None,
+    resolution: Annotated[int | None, Option(metavar="N", help="Pixels along a picture's side.")] = None,
+    plot: flags.Plot = None,
+    as_json: Annotated[bool, Option("--json", help="Print a list of rows as JSON.")] = False,
+    device: flags.Device = "auto",
+    seed: flags.Seed = 0,
+    log_level: flags.LogLevel = "info",
+) -> None:
+    """Measure step time against peak memory on a reference model, for snugfit and its peers."""
+    with running(sys.stderr, log_level) as display:
+        for flag, given in (("--room", room), ("--compile", compile_shares), ("--rounds", rounds)):
+            refuse_both("--largest", largest, flag, given)
+        shape = _shape(name, quick, largest is not None, batch_size, seq_len=seq_len, resolution=resolution)
+        Job(name, shape, device, seed).check()
+
+        from snugfit.recipes.bench import command
+        from snugfit.recipes.bench.race import Rules
+        from snugfit.training.devices import choose_device
+
+        job = Job(name, shape, str(choose_device(device)), seed)
+        if largest is None:
+            rules = Rules(
+                room or (), compile_shares or (), rounds or (_QUICK_ROUNDS if quick else _ROUNDS), quick
+            )
+            command.race(job, rules, display, as_json, plot)
+        else:
+            command.largest(job, parse_limit(largest), display, as_json, plot)
+
+
+def _shape(name: str, is_quick: bool, is_searched: bool, batch: int | None, **extents: int | None) -> Shape:
+    listing = CATALOGUE[name]
+    extent = extents.pop(listing.extent_name)
+    [(other, given)] = extents.items()
+    if given is not None:
+        raise InputError(f"{name} takes {listing.extent_flag}, not --{other.replace('_', '-')}")
+    searched = (listing.extent_flag, extent) if listing.grows_in_length else ("--batch-size", batch)
+    refuse_both("--largest", is_searched, *searched)
+    default = listing.quick if is_quick else listing.usual
+    return Shape(batch or default.batch, default.extent if extent is None else extent)

@@ -1,0 +1,48 @@
+"""The ways to run a step that are compared."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from snugfit.recipes.bench.catalogue import Job
+from snugfit.recipes.bench.workloads import LanguageModel, Workload
+from snugfit.runtime import internals
+from snugfit.sizes import format_size
+
+PLAIN, CHECKPOINT, CHUNKED, COMPILE, SNUGFIT = (
+    "plain",
+    "checkpoint",
+    "checkpoint+chunked",
+    "compile",
+    "snugfit",
+)
+
+
+class Method(NamedTuple):
+    name: str
+    limit: int | None = None  # snugfit's, in bytes above what is held before the step
+    activation_budget: float | None = None  # torch.compile's
+
+    def __str__(self) -> str:
+        if self.limit is not None:
+            return f"{self.name}, {format_size(self.limit)}"
+        return self.name if self.activation_budget is None else f"{self.name}, {self.activation_budget:g}"
+
+
+def by_hand(job: Job) -> list[Method]:
+    return [Method(CHECKPOINT), *([Method(CHUNKED)] if job.listing.is_language else [])]
+
+
+def forward_and_backward(method: Method, workload: Workload) -> Callable[[], None]:
+    """Changes the model as the method requires. snugfit requires nothing."""
+    if method.name in (CHECKPOINT, CHUNKED):
+        workload.checkpoint_blocks()
+    if method.name == CHUNKED:
+        assert isinstance(workload, LanguageModel)
+        return workload.chunked_backward
+    loss = workload.loss
+    if method.activation_budget is not None:
+        internals.set_activation_memory_budget(method.activation_budget)
+        loss = torch.compile(loss)
+    return lambda: loss().backward()

@@ -1,0 +1,1 @@
+"""The four models that memonger checkpointed by hand, as plain modules."""

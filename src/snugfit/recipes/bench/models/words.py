@@ -1,0 +1,26 @@
+"""A one-layer LSTM that predicts the next word, with WikiText-2's vocabulary."""
+
+from torch import Tensor, nn
+
+State = tuple[Tensor, Tensor]
+
+
+class WordModel(nn.Module):
+    def __init__(self, words: int = 33_278, width: int = 200) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(words, width)
+        self.dropout = nn.Dropout(0.2)
+        self.lstm = nn.LSTM(width, width)
+        self.decoder = nn.Linear(width, words)
+        for weight in (self.embedding.weight, self.decoder.weight):
+            nn.init.uniform_(weight, -0.1, 0.1)
+        nn.init.zeros_(self.decoder.bias)
+
+    def features(self, ids: Tensor, state: State) -> tuple[Tensor, State]:
+        """`ids` has a row for each step in time."""
+        features, state = self.lstm(self.dropout(self.embedding(ids)), state)
+        return self.dropout(features), state
+
+    def forward(self, ids: Tensor, state: State) -> tuple[Tensor, State]:
+        features, state = self.features(ids, state)
+        return self.decoder(features), state

@@ -1,0 +1,109 @@
+"""Runs the methods in turns, so that a machine's changes of pace touch them all alike."""
+
+import tempfile
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from snugfit.errors import CommandError, LimitNotMet
+from snugfit.recipes.bench import limits
+from snugfit.recipes.bench.catalogue import Job
+from snugfit.recipes.bench.methods import CHECKPOINT, CHUNKED, COMPILE, PLAIN, SNUGFIT, Method, by_hand
+from snugfit.recipes.bench.results import Results, Row
+from snugfit.recipes.bench.runner import Runner
+from snugfit.recipes.bench.sizing import floor_of
+from snugfit.recipes.bench.worker import Worker
+from snugfit.runtime.devices import free_and_total
+from snugfit.training.display import Display, counted, log
+
+# A method joins a heat while this many times the plain method's memory is free.
+_ROOM_TO_JOIN = 2
+
+
+@dataclass(frozen=True)
+class Rules:
+    limits: Sequence[str]  # none means the usual ones
+    activation_budgets: Sequence[float]
+    rounds: int
+    is_quick: bool
+
+
+class Race:
+    def __init__(self, job: Job, rules: Rules, display: Display) -> None:
+        self._job, self._rules, self._display = job, rules, display
+        self._results = Results()
+        self._heat: list[tuple[Worker, Row]] = []  # the plain method first
+
+    def run(self) -> Results:
+        with ExitStack() as self._resources:
+            self._gradients = Path(self._resources.enter_context(tempfile.TemporaryDirectory()), "gradients")
+            self._next_worker = self._resources.enter_context(Worker())
+            self._enter(Method(PLAIN))
+            self._results.raise_failures()
+            for method in by_hand(self._job):
+                self._enter(method)
+            for share in self._rules.activation_budgets:
+                self._enter(Method(COMPILE, activation_budget=share))
+            for limit in self._limits():
+                self._enter(Method(SNUGFIT, limit))
+            self._next_worker.close()
+            self._time_heat()
+        return self._results
+
+    def _limits(self) -> list[int]:
+        rows, rules = self._results.rows, self._rules
+        wanted = [
+            limits.parse(text) for text in rules.limits or (limits.QUICK if rules.is_quick else limits.USUAL)
+        ]
+        found = set()
+        for limit in dict.fromkeys(wanted):
+            if limit == limits.FLOOR:
+                self._display.announce("Estimating the floor")
+                found.add(floor_of(self._job) - rows[0].measured.held)
+            elif limit == limits.CHECKPOINT:
+                found |= {row.measured.peak for row in rows if row.method.name in (CHECKPOINT, CHUNKED)}
+            elif not isinstance(limit, str):
+                found.add(int(limit * rows[0].measured.peak) if isinstance(limit, float) else limit)
+        return sorted(found, reverse=True)
+
+    def _enter(self, method: Method) -> None:
+        if len(self._heat) > 1 and not self._has_room():
+            self._time_heat()
+        self._display.announce(f"Warming up and measuring {method}")
+        # The next process loads PyTorch meanwhile, since nothing is being timed.
+        worker, self._next_worker = self._next_worker, self._resources.enter_context(Worker())
+        try:
+            worker.take_on(self._job, method)
+            worker.call(Runner.warm_up, self._rules.is_quick)
+            row = Row(self._job, method, worker.call(Runner.measure, self._gradients))
+        except CommandError as error:
+            worker.close()
+            if isinstance(error, LimitNotMet) and not self._rules.limits:
+                log.warning("%s is left out, as it is below the floor", method)
+            else:
+                self._results.note_failure(method, error)
+            return
+        self._heat.append((worker, row))
+        self._results.rows.append(row)
+
+    def _has_room(self) -> bool:
+        plain = self._heat[0][1].measured
+        free = min(free_and_total(torch.device(name))[0] for name in {"cpu", self._job.device})
+        return free > _ROOM_TO_JOIN * (plain.held + max(plain.peak, plain.process_peak))
+
+    def _time_heat(self) -> None:
+        rounds, order = self._rules.rounds, deque(self._heat)
+        self._display.announce(f"Timing {counted(len(order), 'method')}, in {counted(rounds, 'round')}")
+        for number in range(rounds):
+            for worker, row in order:
+                self._display.show(f"round {number + 1} of {rounds}: {row.method}")
+                row.seconds.append(worker.call(Runner.timed_step))
+            for _, row in order:
+                row.ratios.append(row.seconds[-1] / self._heat[0][1].seconds[-1])
+            order.rotate()
+        while len(self._heat) > 1:
+            self._heat.pop()[0].close()

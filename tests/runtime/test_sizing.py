@@ -47,6 +47,14 @@ def test_convolutions():
     assert underestimates(calls) == []
 
 
+@pytest.mark.parametrize("image", [(8, 8, 4), (2, 2, 2), (4, 16), (2, 2), (3,)])
+def test_convolutions_whose_weights_outweigh_their_images(image):
+    layer = getattr(nn, f"Conv{len(image)}d")(96, 96, 5, padding=2)
+    with audit() as calls:
+        differentiate(layer(torch.randn(2, 96, *image, requires_grad=True)))
+    assert underestimates(calls) == []
+
+
 def test_lstms():
     rng = random.Random(0)
     with audit() as calls:

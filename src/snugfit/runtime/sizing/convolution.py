@@ -1,6 +1,7 @@
 """Workspace of convolutions, which often exceeds their input and output together."""
 
 import math
+from itertools import cycle
 
 import torch
 from torch import Tensor
@@ -25,8 +26,12 @@ def convolution(call: Call) -> int:
     unfolded = places * math.prod(weight.shape[1:]) * source.element_size()
     backend = internals.convolution_backend(source, weight, None, *(call[name] for name in _OPTIONS))
     if backend in _ONEDNN:
+        if source.dim() == 5 and source.stride(1) > 1:  # a volume is unfolded a slice at a time
+            unfolded //= (source if call["transposed"] else result).shape[2]
         peak = _onednn_peak(call, source, weight, result, unfolded * (2 if call.is_half else 1))
-        return max(0, peak - call.output_bytes) + compact_copies(call)
+        # The weight is copied into the layout of a source whose channels come last.
+        relaid = wide(weight) if source.stride(1) == 1 else 0
+        return max(0, peak - call.output_bytes) + compact_copies(call) + relaid
     batch = source.shape[0]
     if backend != "Slow2d" or call["groups"] > 1:
         groups_at_once = call["groups"] if backend == "Slow3d" else 1
@@ -57,23 +62,30 @@ def _onednn_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor, unf
     threads = torch.get_num_threads()
     per_image = max(blocked_x, blocked_y) / source.shape[0] * (4 if call.is_half else 1)
     scratch = threads * (2**16 + per_image + (0 if is_direct else unfolded))
-    scratch += x if groups > 1 and not is_depthwise else 0
+    scratch += x if (groups > 1 and not is_depthwise) or is_transposed else 0
+    scratch += 2 * wide(result) if call.is_half and (source.shape[1] <= 3 or not is_direct) else 0
     if not call.is_backward:
-        copying_back = blocked_y + y * (2 if is_transposed else 1)
-        return int(max(read_x + blocked_w + blocked_y + scratch, copying_back))
+        copying_back = blocked_y + y * (2 if is_transposed or (groups > 1 and not is_direct) else 1)
+        return int(max(read_x + blocked_w + blocked_y + scratch, copying_back + scratch * is_transposed))
     wants_x = call["output_mask"][0]
     of_source = max(blocked_y + 2 * blocked_w + blocked_x + scratch, blocked_x + 2 * x) if wants_x else 0
     # Each thread sums a weight gradient of its own, or four where the image is unfolded.
     partial_sums = blocked_w * (1 + (min(threads, source.shape[0]) if is_direct else 4 * threads))
     of_weight = (x if wants_x else 0) + blocked_y + read_x + partial_sums + w + scratch
+    if source.dim() == 5 and any(call["padding"]):  # this gradient may unfold, with no blocked copies
+        of_weight = max(
+            of_weight, (x if wants_x else 0) + w + blocked_w + threads * (4 * blocked_w + unfolded)
+        )
     return int(max(of_source, of_weight))
 
 
 def _has_direct_kernel(call: Call) -> bool:
     """Whether oneDNN surely has a kernel that does not unfold the image."""
-    kernel, stride, padding = call["weight"].shape[2:], call["stride"], max(call["padding"])
-    if call["transposed"] or max(call["dilation"]) > 1 or 2 * padding >= max(kernel):
+    image, kernel, padding = call["input"].shape[2:], call["weight"].shape[2:], call["padding"]
+    if call["transposed"] or max(call["dilation"]) > 1:
         return False
-    if len(kernel) == 3 and max(stride) > 1:
+    if any(not 2 * pad < size <= side for pad, size, side in zip(cycle(padding), kernel, image)):
         return False
-    return max(kernel) <= 7 or (not padding and max(kernel) <= 16)
+    if len(kernel) == 3 and (max(call["stride"]) > 1 or call["groups"] > 1):
+        return False
+    return max(kernel) <= 7 or (not any(padding) and max(kernel) <= 16)

@@ -39,7 +39,8 @@ def convolution(call: Call) -> int:
     is_unfolded = max(*weight.shape[2:], *call["stride"]) > 1 or any(call["padding"])
     folds_back = call.is_backward and call["output_mask"][0]
     per_thread = unfolded * folds_back + (wide(source) + wide(result)) // batch + wide(weight)
-    copies = 2 * compact_copies(call)
+    # Half precision is widened whole to sum the bias's gradient.
+    copies = 2 * compact_copies(call) + (wide(result) if call.is_half and call.is_backward else 0)
     return int(copies + batch * unfolded * is_unfolded + torch.get_num_threads() * per_thread)
 
 
@@ -63,7 +64,6 @@ def _onednn_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor, unf
     per_image = max(blocked_x, blocked_y) / source.shape[0] * (4 if call.is_half else 1)
     scratch = threads * (2**16 + per_image + (0 if is_direct else unfolded))
     scratch += x if (groups > 1 and not is_depthwise) or is_transposed else 0
-    scratch += 2 * wide(result) if call.is_half and (source.shape[1] <= 3 or not is_direct) else 0
     if not call.is_backward:
         copying_back = blocked_y + y * (2 if is_transposed or (groups > 1 and not is_direct) else 1)
         return int(max(read_x + blocked_w + blocked_y + scratch, copying_back + scratch * is_transposed))

@@ -11,6 +11,7 @@ LAYERS = [
     "errors",
     "terminal",
     "atomic",
+    "processes",
     "plots",
     "planner",
     "runtime",
@@ -52,7 +53,11 @@ def test_the_library_needs_nothing_from_the_train_extra():
 def test_the_planner_stands_alone():
     needed = {name for file in (SOURCE / "planner").rglob("*.py") for name in imports_of(file)}
     assert {name.split(".")[0] for name in needed} - sys.stdlib_module_names == {"snugfit", "numpy", "numba"}
-    assert {name.split(".")[1] for name in needed if name.startswith("snugfit.")} == {"planner", "errors"}
+    assert {name.split(".")[1] for name in needed if name.startswith("snugfit.")} == {
+        "planner",
+        "errors",
+        "processes",
+    }
 
 
 def test_private_torch_names_are_used_in_one_module():

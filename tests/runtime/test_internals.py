@@ -279,3 +279,32 @@ def test_a_convolutions_kernel_is_named():
         internals.convolution_backend(image, weight, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
         == "Slow2d"
     )
+
+
+def test_our_modes_are_hidden_from_the_compiler():
+    is_traced = []
+
+    class Mode(internals.DispatchMode):
+        @classmethod
+        def ignore_compile_internals(cls):
+            return True
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            is_traced.append(torch.compiler.is_dynamo_compiling())
+            return operator(*args, **(kwargs or {}))
+
+    @torch.compiler.disable(recursive=False)
+    def between_graphs(x):
+        return x + 1
+
+    with Mode():
+        assert torch.compile(lambda x: between_graphs(x), backend="eager")(torch.ones(1)) == 2
+    assert is_traced and not any(is_traced)
+
+
+def test_the_compilers_memory_budget_is_set(monkeypatch):
+    from torch._functorch import config
+
+    monkeypatch.setattr(config, "activation_memory_budget", 1.0)
+    internals.set_activation_memory_budget(0.25)
+    assert config.activation_memory_budget == 0.25

@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage
 
 from snugfit.diagnostics.hollow import HollowStorage, hollow_like
 from snugfit.runtime import internals
-from snugfit.runtime.internals import OpOverload, TorchDispatchMode
+from snugfit.runtime.internals import DispatchMode, OpOverload
 from snugfit.runtime.operators import Args, Kwargs, Operator, describe
 from snugfit.runtime.refusal import users_line
 from snugfit.runtime.sizing.footprint import scan
@@ -50,7 +50,7 @@ class NeedsValues(ValueError):
         )
 
 
-class Kernels(TorchDispatchMode):
+class Kernels(DispatchMode):
     def __init__(self, on_leaf: Callable[[Tensor], None]) -> None:
         super().__init__()
         self._on_leaf = on_leaf

@@ -1,14 +1,13 @@
 """Runs a search in a process of its own, which keeps Numba's memory and compile time out of the caller's."""
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
 import weakref
 from contextlib import ExitStack
 
 from snugfit.planner.graph import Graph, Op, Surroundings
+from snugfit.processes import start_module
 
 
 class SearchFailed(Exception):
@@ -24,14 +23,7 @@ class BackgroundSearch:
                 request.write(json.dumps([vars(graph), limit, effort]))
                 request.seek(0)
                 self._reply, self._errors = (resources.enter_context(tempfile.TemporaryFile()) for _ in "12")
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__],
-                    stdin=request,
-                    stdout=self._reply,
-                    stderr=self._errors,
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                    start_new_session=True,  # Ctrl-C is for the caller
-                )
+                process = start_module(__name__, stdin=request, stdout=self._reply, stderr=self._errors)
                 self._process = resources.enter_context(process)
                 resources.callback(process.kill)
                 weakref.finalize(self, resources.pop_all().close)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from snugfit.runtime import internals
-from snugfit.runtime.internals import OpOverload, TorchDispatchMode
+from snugfit.runtime.internals import DispatchMode, OpOverload
 from snugfit.runtime.ledger import Kind
 from snugfit.runtime.operators import Args, describe
 from snugfit.runtime.pool import Pool
@@ -62,7 +62,7 @@ def may_run_in_place(func: OpOverload, args: Args, ownership: tuple[int, ...], p
     return is_compact and is_dense(addend) and entry is not None and entry.value is None
 
 
-class _OwnershipProbe(TorchDispatchMode):
+class _OwnershipProbe(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.seen: dict[OpOverload, set[tuple[int, ...]]] = {func: set() for func in IN_PLACE_TWINS}
@@ -99,12 +99,12 @@ def calibrate() -> None:
                 torch.autograd.grad(loss, weight)
 
 
-def run_without_mode(node: Any, input_size: int, mode: TorchDispatchMode, pool: Pool) -> None:
+def run_without_mode(node: Any, input_size: int, mode: DispatchMode, pool: Pool) -> None:
     """Have a node whose formula is sensitive to modes run as in plain PyTorch."""
     factor = _MODE_SENSITIVE_NODES.get(node.name())
     if factor is None:
         return
-    popped: list[TorchDispatchMode] = []
+    popped: list[DispatchMode] = []
 
     def before(gradients: Any) -> None:
         if internals.current_dispatch_mode() is mode:

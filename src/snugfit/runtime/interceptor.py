@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from snugfit.runtime import autograd_quirks, devices, internals, randomness
-from snugfit.runtime.internals import OpOverload, TorchDispatchMode
+from snugfit.runtime.internals import DispatchMode, OpOverload
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.ledger import Kind
 from snugfit.runtime.operators import Args, Kwargs, Operator, describe
@@ -26,7 +26,7 @@ from snugfit.runtime.tensors import (
 _INPUTS, _GRADIENTS, _ACTIVATIONS = Kind.INPUTS, Kind.GRADIENTS, Kind.ACTIVATIONS  # quicker to look up
 
 
-class Interceptor(TorchDispatchMode):
+class Interceptor(DispatchMode):
     def __init__(self, pool: Pool, leaves: Leaves, footprints: Footprints) -> None:
         super().__init__()
         self._pool = pool

@@ -50,6 +50,15 @@ _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _LAZY_SIGN_KEYS = torch._C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative)
 
 
+class DispatchMode(TorchDispatchMode):
+    """Hidden from `torch.compile` by a mark on its code. PyTorch's way slows every call."""
+
+    def __init_subclass__(cls) -> None:
+        frames = torch._C._dynamo.eval_frame
+        skipping_all = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, skipping_all)
+
+
 def schema(operator: OpOverload) -> torch.FunctionSchema:
     return operator._schema
 

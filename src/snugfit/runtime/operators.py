@@ -1,6 +1,5 @@
 """What an operator writes, whether it draws random numbers, and whether it may be run again."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -93,8 +92,14 @@ class Operator:
         return device.type == "cpu" or self.family not in _UNSTABLE_OFF_CPU
 
 
-@functools.cache
+_described: dict[int, Operator] = {}  # by identity, since hashing an operator runs Python
+
+
 def describe(func: OpOverload) -> Operator:
+    return _described.get(id(func)) or _described.setdefault(id(func), _describe(func))
+
+
+def _describe(func: OpOverload) -> Operator:
     schema = internals.schema(func)
     namespace, _, name = schema.name.partition("::")
     is_aten = namespace == "aten"

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from snugfit.runtime.devices import allocated_size
-from snugfit.runtime.internals import OpOverload, TorchDispatchMode, no_torch_function
+from snugfit.runtime.internals import DispatchMode, OpOverload, no_torch_function
 from snugfit.runtime.ledger import Kind, Ledger
 from snugfit.runtime.operators import Args, describe
 from snugfit.runtime.sizing.footprint import Footprints, scan
@@ -78,7 +78,7 @@ def _plain(option: Any) -> Any:
     return 0.5 if isinstance(option, Tensor) else copy.copy(option)
 
 
-class _Rehearsal(TorchDispatchMode):
+class _Rehearsal(DispatchMode):
     """Allocates nothing, writes nothing, and keeps the peak that the real calls would have."""
 
     def __init__(self, footprints: Footprints) -> None:

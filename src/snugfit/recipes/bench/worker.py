@@ -1,13 +1,15 @@
 """A `Runner` in a process of its own, so that no method meets another's heap, caches or compiler."""
 
 import contextlib
-import multiprocessing
 import os
-import signal
+import pickle
+import subprocess
+import sys
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import IO, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from snugfit.errors import CommandError, LimitNotMet, first_line
+from snugfit.processes import start_module
 from snugfit.recipes.bench.catalogue import Job
 from snugfit.recipes.bench.methods import Method
 from snugfit.recipes.bench.runner import Runner
@@ -21,16 +23,7 @@ class Worker:
     """It starts to load PyTorch at once, and takes no more memory until it is given a method."""
 
     def __init__(self) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,))
-        # The process inherits this, so Ctrl-C is for the command alone even while PyTorch loads.
-        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-        try:
-            self._process.start()
-        finally:
-            signal.signal(signal.SIGINT, handler)
-        theirs.close()
+        self._process = start_module(__name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
 
     def __enter__(self) -> Self:
         return self
@@ -39,9 +32,8 @@ class Worker:
         self.close()
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.join()
-        self._pipe.close()
+        with self._process:
+            self._process.kill()
 
     def take_on(self, job: Job, method: Method) -> None:
         self._ask((job, method))
@@ -51,30 +43,43 @@ class Worker:
         return result
 
     def _ask(self, request: object) -> Any:
+        assert self._process.stdin is not None and self._process.stdout is not None
         try:
-            self._pipe.send(request)
-            reply = self._pipe.recv()
+            _send(request, self._process.stdin)
+            reply = pickle.load(self._process.stdout)
         except (EOFError, OSError):
-            self._process.join()
+            status = self._process.wait()
             raise CommandError(
-                f"its process ended with status {self._process.exitcode}. If memory ran out, try --quick."
+                f"its process ended with status {status}. If memory ran out, try --quick."
             ) from None
         if isinstance(reply, CommandError):
             raise reply
         return reply
 
 
-def _serve(pipe: Any) -> None:
-    os.dup2(2, 1)  # standard output is for the results
+def _send(message: object, stream: IO[bytes]) -> None:
+    stream.write(pickle.dumps(message))
+
+
+def explained(error: Exception) -> CommandError:
+    if isinstance(error, BudgetError):
+        return LimitNotMet(first_line(error))
+    return CommandError(f"{type(error).__name__}: {first_line(error)}")
+
+
+def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+    os.dup2(2, 1)  # so that nothing printed passes for a reply
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
-    with contextlib.suppress(EOFError, BrokenPipeError):  # the command has ended
+    with contextlib.suppress(BrokenPipeError):  # the command has ended
         try:
-            runner = Runner(*pipe.recv())
-            pipe.send(None)
+            runner = Runner(*pickle.load(requests))
+            _send(None, replies)
             while True:
-                action, args, kwargs = pipe.recv()
-                pipe.send(action(runner, *args, **kwargs))
-        except BudgetError as error:
-            pipe.send(LimitNotMet(first_line(error)))
+                action, args, kwargs = pickle.load(requests)
+                _send(action(runner, *args, **kwargs), replies)
         except Exception as error:
-            pipe.send(CommandError(f"{type(error).__name__}: {first_line(error)}"))
+            _send(explained(error), replies)
+
+
+if __name__ == "__main__":
+    _serve(sys.stdin.buffer, os.fdopen(os.dup(1), "wb", buffering=0))

@@ -2,7 +2,7 @@
 
 import statistics
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -64,14 +64,19 @@ class Translation:
     def script(self, schedule: list[int]) -> Script:
         cues: defaultdict[int, list[Cue]] = defaultdict(list)
         upcoming, planned = 0, 0.0
+        # A value that no replay reads or makes comes and goes as in plain PyTorch, and needs no cue.
+        repeated = (self.graph.ops[number] for number, runs in Counter(schedule).items() if runs > 1)
+        steered = {value for op in repeated for value in (*op.inputs, *op.outputs)}
         for number, freed in zip(schedule, releases(self.graph, schedule), strict=True):
             op, clock = self.graph.ops[number], self._clocks[upcoming]
             if number == upcoming:
                 upcoming += 1
             else:
                 planned += op.cost
-            keep = tuple(self._places[value] for value in op.outputs if value not in freed)
-            release = tuple(self._places[value] for value in freed)
+            keep = tuple(
+                self._places[value] for value in op.outputs if value in steered and value not in freed
+            )
+            release = tuple(self._places[value] for value in freed if value in steered)
             if keep or release:  # a tensor keeps what it is on, so a release may come early
                 cues[clock].append(Cue(keep, release))
         return Script(dict(cues), self._costs, planned, self._online_seconds)

@@ -1,0 +1,16 @@
+"""Starts one of snugfit's own modules in a second Python process."""
+
+import os
+import subprocess
+import sys
+from typing import Any
+
+
+def start_module(name: str, **options: Any) -> "subprocess.Popen[bytes]":
+    """It imports from where this process does. `options` are those of `Popen`."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", name],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        start_new_session=True,  # Ctrl-C is for the caller
+        **options,
+    )

@@ -8,18 +8,18 @@ import sys
 import time
 
 import torch
-from workloads import WORKLOADS, weight_bytes
 
 import snugfit
 from snugfit.diagnostics.allocator import allocator_peak
+from snugfit.recipes.bench.catalogue import CATALOGUE, Job
+from snugfit.recipes.bench.workloads import build
 
 MiB = 2**20
 
 
 def measure(name):
-    model, loss = WORKLOADS[name]()
-    model.train()
-    weights = weight_bytes(model)
+    workload = build(Job(name, CATALOGUE[name].usual, "cpu", seed=0))
+    model, loss = workload.model, workload.loss
 
     def peak_of_two_steps(limit):
         optimizer = torch.optim.AdamW(model.parameters())
@@ -32,7 +32,7 @@ def measure(name):
                     optimizer.step()
                     optimizer.zero_grad()
 
-        return weights + allocator_peak(work)
+        return workload.held_bytes + allocator_peak(work)
 
     started = time.perf_counter()
     found = snugfit.estimate(lambda: loss().backward(), model, torch.optim.AdamW(model.parameters()))
@@ -44,5 +44,5 @@ def measure(name):
 if __name__ == "__main__":
     print("| Workload | Plain peak, MiB | Measured | Floor | Measured under it | Seconds to estimate |")
     print("|---|---|---|---|---|---|")
-    for workload in sys.argv[1:] or WORKLOADS:
+    for workload in sys.argv[1:] or ("gpt2", "llama", "vit", "resnet", "words"):
         measure(workload)

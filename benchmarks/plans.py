@@ -10,12 +10,11 @@ import statistics
 import sys
 from collections import defaultdict
 
-import torch
-from workloads import WORKLOADS, weight_bytes
-
 import snugfit
 from snugfit.diagnostics.allocator import allocator_peak
-from snugfit.runtime.planning import plans
+from snugfit.recipes.bench.catalogue import CATALOGUE, Job
+from snugfit.recipes.bench.workloads import build
+from snugfit.runtime.budget import plans_of
 from snugfit.runtime.planning.guide import Guide
 
 MiB = 2**20
@@ -51,10 +50,8 @@ class Watcher:
 
 
 def measure(name, watcher):
-    torch.manual_seed(0)
-    model, loss = WORKLOADS[name]()
-    model.train()
-    weights = weight_bytes(model)
+    workload = build(Job(name, CATALOGUE[name].usual, "cpu", seed=0))
+    model, loss, held = workload.model, workload.loss, workload.held_bytes
 
     def step(budget):
         watcher.replays = []
@@ -65,9 +62,9 @@ def measure(name, watcher):
 
     rows = []
     for limit in LIMITS[name]:
-        budget, planned = snugfit.Budget(weights + limit * MiB, model), []
-        online = [step(budget) for _ in range(2)][-1]
-        budget._engine._pool.guide.plans.collect(wait=True)
+        budget, planned = snugfit.Budget(held + limit * MiB, model), []
+        with plans_of(budget).hurried():
+            online = [step(budget) for _ in range(2)][-1]
         peak = allocator_peak(lambda budget=budget, planned=planned: planned.extend(step(budget)))
         rows.append((limit, peak, online, planned))
     for limit, peak, *steps in rows:
@@ -76,7 +73,6 @@ def measure(name, watcher):
 
 
 if __name__ == "__main__":
-    plans.SEARCH_SECONDS = 0
     print("| Workload | Limit, MiB | Peak by plan | Online, ms (share of step) | By plan |")
     print("|---|---|---|---|---|")
     watcher = Watcher()

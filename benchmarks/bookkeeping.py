@@ -2,8 +2,8 @@
 
     python benchmarks/bookkeeping.py [LAYERS ...]
 
-Methods take turns, and each time is the median of the rounds, less the plain step of the same round. Memory is
-the peak of Python's own objects in one step, less the plain step's.
+Methods take turns, and each time is the median of the rounds, less the plain step of the same round. Memory
+is the peak of Python's own objects in one step, less the plain step's.
 """
 
 import contextlib
@@ -58,15 +58,15 @@ def measure(layers: int) -> None:
         with plans_of(planned).hurried():
             for _ in range(2):
                 seconds(planned)
-        methods |= {f"{share:.0%} of the peak, online": online, f"{share:.0%} of the peak, planned": planned}
+        methods[f"{share:.0%} of the peak, online"] = online
+        if any(plan.script for plan in plans_of(planned).known):  # or the online policy was as good
+            methods[f"{share:.0%} of the peak, planned"] = planned
     plain, added = contextlib.nullcontext(), {name: [] for name in methods}
     for _ in range(max(5, 744 // layers)):
         base = seconds(plain)
         for name, block in methods.items():
             added[name].append(seconds(block) - base)
-    print(
-        f"{layers} layers: {operators:,} operators, of {base / operators * 1e6:.0f} microseconds each when plain"
-    )
+    print(f"{layers} layers: {operators:,} operators, of {base / operators * 1e6:.0f} microseconds each")
     plain_bytes = python_bytes(plain)
     for name, block in methods.items():
         micros, extra = statistics.median(added[name]) * 1e6, python_bytes(block) - plain_bytes

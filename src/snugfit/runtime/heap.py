@@ -16,8 +16,8 @@ import psutil
 from snugfit.runtime.ledger import Kind, Ledger
 
 _MiB = 2**20
-# Freed memory may stay resident up to this share of the room above the weights.
-_SLACK, _LEAST_SLACK = 1 / 20, 4 * _MiB
+# Freed memory may stay resident up to a share of the room above the weights, less what a first step loads.
+_SLACK, _LOADED_CODE, _LEAST_SLACK = 1 / 8, 40 * _MiB, 4 * _MiB
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 # Only the heap can be marked for huge pages ahead of use, so tensors come from it and it does not shrink.
 _ALL_FROM_THE_HEAP = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
@@ -46,7 +46,8 @@ class Heap:
     def __init__(self, library: ctypes.CDLL, ledger: Ledger, limit: int) -> None:
         self._library = library
         self._ledger = ledger
-        self._allowed = limit + max(_LEAST_SLACK, int((limit - ledger.by_kind[Kind.WEIGHTS]) * _SLACK))
+        room = limit - ledger.by_kind[Kind.WEIGHTS] - ledger.by_kind[Kind.OPTIMIZER_STATE]
+        self._allowed = limit + max(_LEAST_SLACK, int(room * _SLACK) - _LOADED_CODE)
         self._besides_tensors = _resident() - ledger.total
         self._unchecked = 0  # bytes that may be requested before the next look
         self._has_trimmed = False

@@ -21,7 +21,7 @@ def test_the_example_runs(capsys, page, output):
     assert output in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("command", ["lm train", "lm encode", "lm sample", "estimate", "solve"])
+@pytest.mark.parametrize("command", ["lm train", "lm encode", "lm sample", "bench", "estimate", "solve"])
 def test_every_flag_is_documented(command):
     manual = (read(f"{command.split()[0]}.md") + read("runs.md")).replace("_", "-")
     group = typer.main.get_command(app)

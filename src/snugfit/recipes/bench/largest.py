@@ -34,10 +34,10 @@ def find_largest(job: Job, limit: int, display: Display) -> Results:
                 log.warning("%s does not fit in %s at any %s", method, format_size(limit), job.size_name)
         except CommandError as error:
             results.note_failure(method, error)
-    plain = next((row for row in results.rows if row.method.name == PLAIN), None)
-    for row in results.rows if plain else ():
-        assert plain is not None
-        row.ratios.append(row.seconds[0] / row.job.size / (plain.seconds[0] / plain.job.size))
+    if results.rows and results.rows[0].method.name == PLAIN:
+        paces = [row.seconds[0] / row.job.size for row in results.rows]
+        for row, pace in zip(results.rows, paces, strict=True):
+            row.ratios.append(pace / paces[0])
     return results
 
 

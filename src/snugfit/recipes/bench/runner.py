@@ -1,8 +1,10 @@
 """Runs and measures one method's steps. It has a process to itself, as a real training run would."""
 
 import contextlib
+import copy
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,6 +66,10 @@ class Runner:
                 self.timed_step()
         self.timed_step()
 
+    def _peak_of(self, work: Callable[[], None]) -> int:
+        _carried = copy.copy(self._workload)  # the profiler warns if an older tensor is freed
+        return allocator_peak(work, self._device.type)
+
     def measure(self, plain_gradients: Path) -> Measurement:
         """One step from the first weights. The plain method writes the gradients that the others read."""
         grown = process_peak() - self._resident_before  # before the profiler adds to it
@@ -72,7 +78,7 @@ class Runner:
             model.load_state_dict(build(self._job).model.state_dict())
         self._workload.restart()
         torch.manual_seed(self._job.seed)
-        peak = allocator_peak(self._step, self._device.type)
+        peak = self._peak_of(self._step)
         gradients = {name: p.grad.contiguous() for name, p in model.named_parameters() if p.grad is not None}
         model.zero_grad()
         if self._method.name == PLAIN:
@@ -81,7 +87,7 @@ class Runner:
 
     def measure_first_step(self) -> tuple[Measurement, float]:
         seconds: list[float] = []
-        peak = allocator_peak(lambda: seconds.append(self.timed_step()), self._device.type)
+        peak = self._peak_of(lambda: seconds.append(self.timed_step()))
         return Measurement(self._workload.held_bytes, peak, process_peak() - self._resident_before), seconds[
             0
         ]

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from snugfit.recipes.bench.catalogue import Job
 from snugfit.recipes.bench.models import densenet, resnet, vnet
 from snugfit.recipes.bench.models.words import State, WordModel
-from snugfit.runtime.tensors import own_tensors, tensors_in
+from snugfit.runtime.tensors import own_tensors
 
 _CHUNK_ROWS = 256
 _TIME_CHUNKS = 4
@@ -81,14 +81,15 @@ class LanguageModel(Workload):
     def chunked_backward(self) -> None:
         """Each chunk of logits is differentiated at once, so none is kept and none is computed twice."""
         features, head, labels = self.before_head()
-        slopes = []
-        for rows, targets in zip(
-            features.detach().split(_CHUNK_ROWS), labels.split(_CHUNK_ROWS), strict=True
-        ):
-            loss = functional.cross_entropy(head(rows.requires_grad_()), targets, reduction="sum")
+        slope = torch.empty_like(features)
+        for start in range(0, len(labels), _CHUNK_ROWS):
+            part = slice(start, start + _CHUNK_ROWS)
+            rows = features[part].detach().requires_grad_()
+            loss = functional.cross_entropy(head(rows), labels[part], reduction="sum")
             (loss / len(labels)).backward()
-            slopes += tensors_in(rows.grad)
-        features.backward(torch.cat(slopes))
+            assert rows.grad is not None
+            slope[part] = rows.grad
+        features.backward(slope)
 
 
 class Decoder(LanguageModel):

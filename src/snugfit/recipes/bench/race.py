@@ -93,7 +93,7 @@ class Race:
     def _has_room(self) -> bool:
         plain = self._heat[0][1].measured
         free = min(free_and_total(torch.device(name))[0] for name in {"cpu", self._job.device})
-        return free > _ROOM_TO_JOIN * (plain.held + max(plain.peak, plain.process_peak))
+        return free > _ROOM_TO_JOIN * (plain.held + max(plain.peak, plain.process_peak or 0))
 
     def _time_heat(self) -> None:
         rounds, order = self._rules.rounds, deque(self._heat)

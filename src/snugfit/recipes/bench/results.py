@@ -72,7 +72,7 @@ def race_table(rows: list[Row]) -> str:
     lines = [
         [
             str(row.method),
-            *map(_mib, (row.measured.peak, row.measured.process_peak)),
+            *map(_mib, (row.measured.peak, row.measured.process_peak or 0)),
             *map(_spread, (row.seconds, row.ratios)),
             f"{row.measured.gradient_error:.0e}" if row.measured.gradient_error != 0 else "0",
         ]

@@ -26,7 +26,7 @@ class Measurement(NamedTuple):
 
     held: int
     peak: int
-    process_peak: int
+    process_peak: int | None = None
     gradient_error: float | None = None
 
 
@@ -88,9 +88,7 @@ class Runner:
     def measure_first_step(self) -> tuple[Measurement, float]:
         seconds: list[float] = []
         peak = self._peak_of(lambda: seconds.append(self.timed_step()))
-        return Measurement(self._workload.held_bytes, peak, process_peak() - self._resident_before), seconds[
-            0
-        ]
+        return Measurement(self._workload.held_bytes, peak), seconds[0]
 
 
 def relative_error(gradients: dict[str, torch.Tensor], reference: Path) -> float:

@@ -93,6 +93,20 @@ def test_a_limit_that_is_not_met_costs_no_other_row(cli, timed):
     assert [row["method"] for row in json.loads(result.out)].count("snugfit") == 1
 
 
+def test_a_method_that_fails_in_a_later_round_costs_no_other_row(cli, timed, monkeypatch):
+    step = Runner._step
+
+    def failing(runner):
+        if timed[-1:] == ["checkpoint"] and timed.count("checkpoint") == 2:
+            raise MemoryError("gone")
+        step(runner)
+
+    monkeypatch.setattr(Runner, "_step", failing)
+    result = bench(cli, "words --quick --room 50% --json")
+    result.assert_refused("checkpoint: MemoryError: gone", status=1)
+    assert [row["method"] for row in json.loads(result.out)] == ["plain", "checkpoint+chunked", "snugfit"]
+
+
 def test_the_largest_length_fits_and_a_longer_one_does_not(cli, timed):
     result = bench(cli, "word-lm --largest 24MiB --batch-size 64 --json --plot bars.svg")
     rows = {row["method"]: row for row in json.loads(result.out)}
@@ -139,6 +153,7 @@ def test_the_search_ends_within_its_precision(answer, guess):
         ("vit --largest 2GiB --batch-size 2", "--batch-size"),
         ("words --largest 2GiB --seq-len 2", "--seq-len"),
         ("vit --largest 2GiB --compile 0.5", "--compile"),
+        ("vit --largest 900T", "has only"),
         ("vit --plot curve.doc", ".png"),
         ("vit --device tpu", "not available"),
     ],

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import torch
 
+from snugfit.errors import InputError
 from snugfit.recipes.bench.catalogue import Job
 from snugfit.recipes.bench.largest import find_largest
 from snugfit.recipes.bench.race import Race, Rules
 from snugfit.recipes.bench.results import Row, largest_table, race_table
-from snugfit.runtime.devices import resolve_share
+from snugfit.runtime.devices import free_and_total, resolve_share
 from snugfit.sizes import DeviceShare, format_size
 from snugfit.training.display import Display, counted, log
 
@@ -28,8 +29,11 @@ def race(job: Job, rules: Rules, display: Display, as_json: bool, plot: Path | N
 
 
 def largest(job: Job, limit: int | DeviceShare, display: Display, as_json: bool, plot: Path | None) -> None:
+    device = torch.device(job.device)
     if isinstance(limit, DeviceShare):
-        limit = resolve_share(limit, torch.device(job.device), 0)
+        limit = resolve_share(limit, device, 0)
+    if limit > (total := free_and_total(device)[1]):
+        raise InputError(f"--largest runs real steps, and {device} has only {format_size(total)}")
     results = find_largest(job, limit, display)
     if results.rows:
         title = f"The largest {job.size_name} of {job.name} in {format_size(limit)}, {_machine(job)}"

@@ -99,9 +99,16 @@ class Race:
         rounds, order = self._rules.rounds, deque(self._heat)
         self._display.announce(f"Timing {counted(len(order), 'method')}, in {counted(rounds, 'round')}")
         for number in range(rounds):
-            for worker, row in order:
+            for worker, row in list(order):
                 self._display.show(f"round {number + 1} of {rounds}: {row.method}")
-                row.seconds.append(worker.call(Runner.timed_step))
+                try:
+                    row.seconds.append(worker.call(Runner.timed_step))
+                except CommandError as error:
+                    self._results.note_failure(row.method, error)
+                    if row.method.name == PLAIN:
+                        self._results.raise_failures()
+                    order.remove((worker, row))
+                    self._results.rows.remove(row)
             for _, row in order:
                 row.ratios.append(row.seconds[-1] / self._heat[0][1].seconds[-1])
             order.rotate()

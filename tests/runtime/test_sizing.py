@@ -55,6 +55,28 @@ def test_convolutions_whose_weights_outweigh_their_images(image):
     assert underestimates(calls) == []
 
 
+def _channels_last(*shape):
+    return torch.randn(shape).contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_the_kernels_of_avx512(dtype):
+    """On a processor that has them, `ONEDNN_MAX_CPU_ISA=ALL` turns them on."""
+    cases = [
+        (nn.Conv1d(64, 4, 7, stride=7), torch.randn(2, 64, 1600)),
+        (nn.Conv2d(64, 64, 16, stride=16), torch.randn(2, 64, 40, 40)),
+        (nn.Conv3d(1, 4, 1), torch.randn(6, 1, 10, 10, 10)),
+        (nn.ConvTranspose2d(3, 3, 1), torch.randn(6, 3, 32, 32)),
+        (nn.Conv2d(96, 96, 7, padding=3, groups=96), _channels_last(1, 96, 28, 28)),
+        (nn.ConvTranspose2d(256, 256, 3, dilation=2, groups=256), _channels_last(2, 256, 7, 7)),
+        (nn.Linear(768, 7), torch.randn(768, 3000).T),
+    ]
+    with audit() as calls:
+        for layer, source in cases:
+            differentiate(layer.to(dtype)(source.to(dtype).requires_grad_()))
+    assert underestimates(calls) == []
+
+
 def test_lstms():
     rng = random.Random(0)
     with audit() as calls:

@@ -29,6 +29,8 @@ def convolution(call: Call) -> int:
         if source.dim() == 5 and source.stride(1) > 1:  # a volume is unfolded a slice at a time
             unfolded //= (source if call["transposed"] else result).shape[2]
         peak = _onednn_peak(call, source, weight, result, unfolded * (2 if call.is_half else 1))
+        if source.stride(1) == 1:
+            peak = max(peak, _depthwise_as_groups_peak(call, source, weight, result))
         # The weight is copied into the layout of a source whose channels come last.
         relaid = wide(weight) if source.stride(1) == 1 else 0
         return max(0, peak - call.output_bytes) + compact_copies(call) + relaid
@@ -58,25 +60,43 @@ def _onednn_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor, unf
     blocked_x, blocked_y = x * x_padding, y * y_padding
     blocked_w = wide(weight) * x_padding * (1 if is_depthwise else y_padding)
     is_direct = _has_direct_kernel(call) and (groups == 1 or is_depthwise)
+    widest_kernel = max(weight.shape[2:])
     # The few channels of a picture are read where they lie.
-    read_x = x if source.shape[1] <= 3 and groups == 1 and is_direct else blocked_x
+    read_x = x if source.shape[1] <= 3 and groups == 1 and is_direct and widest_kernel > 1 else blocked_x
     threads = torch.get_num_threads()
     per_image = max(blocked_x, blocked_y) / source.shape[0] * (4 if call.is_half else 1)
     scratch = threads * (2**16 + per_image + (0 if is_direct else unfolded))
     scratch += x if (groups > 1 and not is_depthwise) or is_transposed else 0
     if not call.is_backward:
         copying_back = blocked_y + y * (2 if is_transposed or (groups > 1 and not is_direct) else 1)
+        scratch += blocked_y if is_transposed and widest_kernel == 1 else 0
         return int(max(read_x + blocked_w + blocked_y + scratch, copying_back + scratch * is_transposed))
     wants_x = call["output_mask"][0]
-    of_source = max(blocked_y + 2 * blocked_w + blocked_x + scratch, blocked_x + 2 * x) if wants_x else 0
+    # With AVX-512, each thread may sum a row of the source's gradient for each step of the stride.
+    row = wide(source) * x_padding / source.shape[0] / math.prod(source.shape[2:-1])
+    computing = blocked_y + 2 * blocked_w + blocked_x + scratch + threads * call["stride"][-1] * row
+    of_source = max(computing, blocked_x + 2 * x) if wants_x else 0
     # Each thread sums a weight gradient of its own, or four where the image is unfolded.
     partial_sums = blocked_w * (1 + (min(threads, source.shape[0]) if is_direct else 4 * threads))
     of_weight = (x if wants_x else 0) + blocked_y + read_x + partial_sums + w + scratch
-    if source.dim() == 5 and any(call["padding"]):  # this gradient may unfold, with no blocked copies
-        of_weight = max(
-            of_weight, (x if wants_x else 0) + w + blocked_w + threads * (4 * blocked_w + unfolded)
-        )
+    if widest_kernel > 14 or (source.dim() == 5 and any(call["padding"])):
+        # This gradient may unfold, with no blocked copies.
+        unfolding = w + wide(weight) + threads * (4 * wide(weight) + unfolded + 2**16)
+        of_weight = max(of_weight, (x if wants_x else 0) + unfolding)
     return int(max(of_source, of_weight))
+
+
+def _depthwise_as_groups_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor) -> int:
+    """With channels last, AVX-512 may pad each lone channel of a wide or dilated kernel to a whole block."""
+    is_depthwise = 1 < call["groups"] == source.shape[1] == result.shape[1]
+    if not is_depthwise or (max(weight.shape[2:]) <= 3 and max(call["dilation"]) == 1):
+        return 0
+    x, y = size_in_bytes(source), size_in_bytes(result)
+    peak = x + y * (2 if call["transposed"] else 1) + (2 + _BLOCK**2) * wide(weight)
+    if call.is_half and call.is_backward:  # the sum is narrowed, and each thread transposes an image
+        images = torch.get_num_threads() * 2 * _BLOCK * max(x, y) // source.shape[0]
+        peak += _BLOCK**2 * size_in_bytes(weight) + images
+    return peak
 
 
 def _has_direct_kernel(call: Call) -> bool:

@@ -119,7 +119,9 @@ def _matrix_product(call: Call) -> int:
     if call.operator.writes and not _is_blas_ready(call.outputs[0]):
         copies += call.output_bytes
     if call.is_half:  # oneDNN sums in single precision, or repacks a panel of each factor per thread
-        panels = min(sum(map(wide, factors)), 2**8 * factors[0].shape[-1]) + 2**14
+        depth = factors[0].shape[-1]
+        padding = 2**8 * min(depth, 2**10) + 2**14  # AVX-512 fills a thin panel out to whole blocks
+        panels = min(sum(map(wide, factors)), 2**8 * depth) + padding
         copies += wide(call.outputs[0]) + panels * torch.get_num_threads()
     return copies
 

@@ -67,6 +67,7 @@ def test_the_kernels_of_avx512(dtype):
         (nn.Conv2d(64, 64, 16, stride=16), torch.randn(2, 64, 40, 40)),
         (nn.Conv3d(1, 4, 1), torch.randn(6, 1, 10, 10, 10)),
         (nn.ConvTranspose2d(3, 3, 1), torch.randn(6, 3, 32, 32)),
+        (nn.ConvTranspose1d(2, 2, 3, stride=2, groups=2), torch.randn(6, 2, 400)),
         (nn.Conv2d(96, 96, 7, padding=3, groups=96), _channels_last(1, 96, 28, 28)),
         (nn.ConvTranspose2d(256, 256, 3, dilation=2, groups=256), _channels_last(2, 256, 7, 7)),
         (nn.Linear(768, 7), torch.randn(768, 3000).T),

@@ -69,7 +69,7 @@ def _onednn_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor, unf
     scratch += x if (groups > 1 and not is_depthwise) or is_transposed else 0
     if not call.is_backward:
         copying_back = blocked_y + y * (2 if is_transposed or (groups > 1 and not is_direct) else 1)
-        scratch += blocked_y if is_transposed and widest_kernel == 1 else 0
+        scratch += blocked_y if is_transposed and (widest_kernel == 1 or is_depthwise) else 0
         return int(max(read_x + blocked_w + blocked_y + scratch, copying_back + scratch * is_transposed))
     wants_x = call["output_mask"][0]
     # With AVX-512, each thread may sum a row of the source's gradient for each step of the stride.

@@ -54,11 +54,24 @@ def process(monkeypatch):
     return process
 
 
-def test_malloc_is_left_alone_while_the_process_is_within_the_limit(process):
-    for _ in range(10):
-        process.heap.expect(90 * MiB)
+def test_malloc_is_left_alone_while_the_process_is_within_the_limit_and_tensors_are_small(process):
+    for _ in range(30):
+        process.heap.expect(30 * MiB)
     process.heap.end_block()
     assert process.library.mock_calls == []
+
+
+def test_a_large_tensor_goes_on_huge_pages_with_no_trim(process):
+    process.heap.expect(64 * MiB)
+    assert process.options() == heap._ALL_FROM_THE_HEAP
+    assert (process.library.madvise.call_count, process.library.malloc_trim.call_count) == (1, 0)
+
+
+def test_a_distant_limit_does_not_let_freed_memory_pile_up(process):
+    process.heap.expect(64 * MiB)
+    process.resident += 35 * MiB
+    process.heap.expect(64 * MiB)
+    assert process.library.malloc_trim.call_count == 1
 
 
 def test_memory_that_is_not_the_tensors_causes_one_trim_and_not_one_for_each_call(process):

@@ -2,7 +2,8 @@
 
 That allocator seldom reuses the place of a freed tensor and does not give it back, so a process that drops
 tensors grows to several times its limit. Free pages are returned whenever the next call could take it past.
-Fetching them again costs a fault for each, so from then on blocks put tensors on huge pages.
+Fetching them again costs a fault for each, so from then on blocks put tensors on huge pages. So they do from
+the first large tensor, which `malloc` would map afresh at each step.
 """
 
 import ctypes
@@ -18,6 +19,9 @@ from snugfit.runtime.ledger import Kind, Ledger
 _MiB = 2**20
 # Freed memory may stay resident up to a share of the room above the weights, less what a first step loads.
 _SLACK, _LOADED_CODE, _LEAST_SLACK = 1 / 8, 40 * _MiB, 4 * _MiB
+# malloc reuses sizes up to 32 MiB. This is twice that, since a call's size includes a bound on workspace.
+_LARGE = 64 * _MiB
+_MOST_GROWTH = 1.5  # over the most that tensors have needed, however distant the limit
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 # Only the heap can be marked for huge pages ahead of use, so tensors come from it and it does not shrink.
 _ALL_FROM_THE_HEAP = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
@@ -50,7 +54,8 @@ class Heap:
         self._allowed = limit + max(_LEAST_SLACK, int(room * _SLACK) - _LOADED_CODE)
         self._besides_tensors = _resident() - ledger.total
         self._unchecked = 0  # bytes that may be requested before the next look
-        self._has_trimmed = False
+        self._is_tending = False
+        self._most_needed = 0
         self._options = _AS_USUAL
         self._start = int((_PROCESS / "stat").read_bytes().rpartition(b")")[2].split()[44])
         self._marked_end = 0
@@ -60,16 +65,21 @@ class Heap:
     def expect(self, size: int) -> None:
         """Called before `size` bytes are allocated."""
         self._unchecked -= size
-        if self._unchecked >= 0:
+        if self._unchecked >= 0 and size < _LARGE:
             return
+        self._is_tending |= size >= _LARGE
+        allowed = self._allowed
+        if self._is_tending:
+            self._most_needed = max(self._most_needed, self._ledger.total + size)
+            allowed = min(allowed, int(self._most_needed * _MOST_GROWTH))
         resident = _resident()
         self._besides_tensors = min(self._besides_tensors, resident - self._ledger.total)
-        if resident + size > self._besides_tensors + self._allowed:
+        if resident + size > self._besides_tensors + allowed:
             self._library.malloc_trim(0)
-            self._has_trimmed, self._marked_end, resident = True, 0, _resident()
+            self._is_tending, self._marked_end, resident = True, 0, _resident()
             self._besides_tensors = resident - self._ledger.total
-        self._unchecked = self._besides_tensors + self._allowed - resident - size
-        if self._has_trimmed:
+        self._unchecked = self._besides_tensors + allowed - resident - size
+        if self._is_tending:
             self._unchecked = min(self._unchecked, _MiB)
             self._ask_for_huge_pages(size)
 

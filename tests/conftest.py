@@ -3,6 +3,8 @@ import os
 # oneDNN picks kernels, each with its own workspace, by instruction set. One set makes the measured peaks the
 # same on every x86 machine; ONEDNN_MAX_CPU_ISA=ALL checks the bounds on the kernels of the machine at hand.
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
+# Test processes share the cores, so a waiting thread must not spin on one.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 import pytest

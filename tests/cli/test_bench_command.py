@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -10,6 +11,7 @@ import pytest
 
 from snugfit.errors import CommandError
 from snugfit.recipes.bench import largest, race, worker, workloads
+from snugfit.recipes.bench.catalogue import CATALOGUE
 from snugfit.recipes.bench.models.words import WordModel
 from snugfit.recipes.bench.runner import Runner
 
@@ -69,6 +71,14 @@ def test_the_usual_limits_follow_from_the_peers_peaks(cli, timed, instant_plans)
     *limits, floor = (row["limit_bytes"] for row in rows[3:])
     assert limits == sorted({2 * plain, plain // 2, *by_hand}, reverse=True) and floor < min(limits)
     assert all(row["peak_bytes"] <= row["limit_bytes"] for row in rows[3:])
+
+
+def test_a_quick_race_falls_back_on_the_floor(cli, timed, monkeypatch):
+    monkeypatch.setitem(CATALOGUE, "words", replace(CATALOGUE["words"], quick_limits=("1KiB",)))
+    result = bench(cli, "words --quick --rounds 1 --json")
+    plain, *_, last = json.loads(result.out)
+    assert result.status == 0 and "1.0 KiB is left out" in result.err
+    assert last["method"] == "snugfit" and last["peak_bytes"] <= last["limit_bytes"] < plain["peak_bytes"]
 
 
 def test_methods_take_turns_and_the_table_names_them(cli, timed):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from snugfit.errors import InputError
+from snugfit.recipes.bench import limits
 
 
 class Shape(NamedTuple):
@@ -19,6 +20,7 @@ class Listing:
     extent_name: str  # as a flag and as a key of JSON
     extents: range
     grows_in_length: bool = False  # under --largest
+    quick_limits: tuple[str, ...] = limits.QUICK
 
     @property
     def extent_flag(self) -> str:
@@ -37,7 +39,10 @@ CATALOGUE = {
     "vit": Listing(Shape(16, 224), Shape(4, 224), "resolution", range(16, 4097, 16)),
     "resnet": Listing(Shape(16, 224), Shape(4, 224), "resolution", range(64, 4097)),
     "words": _WORDS,
-    "resnet1001": Listing(Shape(4, 32), Shape(2, 24), "resolution", range(8, 4097)),
+    # Its steps take seconds at any size, so two minutes allow one limit.
+    "resnet1001": Listing(
+        Shape(4, 32), Shape(2, 24), "resolution", range(8, 4097), quick_limits=(limits.CHECKPOINT,)
+    ),
     "densenet264": Listing(Shape(8, 224), Shape(2, 160), "resolution", range(64, 4097)),
     "vnet": Listing(Shape(2, 64), Shape(4, 32), "resolution", range(32, 513, 32)),
     "word-lm": _WORDS,

@@ -48,19 +48,23 @@ class Race:
                 self._enter(method)
             for share in self._rules.activation_budgets:
                 self._enter(Method(COMPILE, activation_budget=share))
-            for limit in self._limits():
-                self._enter(Method(SNUGFIT, limit))
+            self._enter_snugfit()
             self._next_worker.close()
             self._time_heat()
         return self._results
 
-    def _limits(self) -> list[int]:
-        rows, rules = self._results.rows, self._rules
-        wanted = [
-            limits.parse(text) for text in rules.limits or (limits.QUICK if rules.is_quick else limits.USUAL)
-        ]
+    def _enter_snugfit(self) -> None:
+        rules = self._rules
+        usual = self._job.listing.quick_limits if rules.is_quick else limits.USUAL
+        for limit in self._limits(rules.limits or usual):
+            self._enter(Method(SNUGFIT, limit))
+        if rules.is_quick and not rules.limits and self._results.rows[-1].method.name != SNUGFIT:
+            self._enter(Method(SNUGFIT, *self._limits([limits.FLOOR])))
+
+    def _limits(self, texts: Sequence[str]) -> list[int]:
+        rows = self._results.rows
         found = set()
-        for limit in dict.fromkeys(wanted):
+        for limit in dict.fromkeys(map(limits.parse, texts)):
             if limit == limits.FLOOR:
                 self._display.announce("Estimating the floor")
                 found.add(floor_of(self._job) - rows[0].measured.held)

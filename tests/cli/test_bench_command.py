@@ -181,7 +181,13 @@ def test_a_process_that_is_killed_is_reported():
 @pytest.mark.skipif(sys.platform == "win32", reason="needs process groups")
 def test_ctrl_c_ends_every_process_with_one_line():
     command = [sys.executable, "-m", "snugfit", "bench", "words", "--quick", "--device", "cpu"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+    ) as process:
         assert "plain" in process.stderr.readline()
         os.killpg(process.pid, signal.SIGINT)
         assert process.stderr.read() == "Interrupted.\n"  # the pipe ends only when all have let go of it

@@ -24,7 +24,8 @@ def samples(dtype, count=3):
     for op in op_db:
         if dtype in op.supported_dtypes("cpu") and not op.name.startswith(LEFT_OUT):
             has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-            inputs = op.sample_inputs("cpu", dtype, requires_grad=has_gradient, set_seed=False)
+            # `sample_inputs` gives the same, but inspects the stack, which takes longer than the test.
+            inputs = op.sample_inputs_func(op, "cpu", dtype, has_gradient)
             for sample in itertools.islice(inputs, count):
                 yield op, sample
 

@@ -5,6 +5,7 @@ import os
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
 # Test processes share the cores, so a waiting thread must not spin on one.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":16:8")  # deterministic, and small beside the tests' limits
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 import pytest
@@ -12,6 +13,21 @@ import torch
 
 # Workspace grows with threads, and the tests' limits are small.
 torch.set_num_threads(2)
+
+
+_accelerator = torch.accelerator.current_accelerator(check_available=True)
+
+
+@pytest.fixture(params=["cpu", *([_accelerator.type] if _accelerator else [])])
+def device(request):
+    """Runs a test on each kind of device, which is where its new tensors and models then go."""
+    if request.param == "cpu":
+        yield torch.device("cpu")
+        return
+    torch.use_deterministic_algorithms(True, warn_only=True)  # or plain PyTorch would not repeat itself
+    with torch.device(request.param) as chosen:
+        yield chosen
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,31 @@ import torch
 
 import snugfit
 from snugfit.diagnostics.allocator import allocator_peak
+from snugfit.runtime import internals, patches
+from snugfit.runtime.head.mode import HeadMode
 
 MiB = 2**20
+
+
+def measured_peak(work):
+    """On the device that the test runs on."""
+    return allocator_peak(work, torch.get_default_device().type)
+
+
+def in_bf16():
+    return torch.autocast(torch.get_default_device().type, torch.bfloat16)
+
+
+def random_state():
+    device = torch.get_default_device()
+    return (torch if device.type == "cpu" else torch.get_device_module(device)).get_rng_state()
+
+
+def assert_nothing_installed():
+    assert torch._C._len_torch_dispatch_stack() == 0
+    assert not any(isinstance(mode, HeadMode) for mode in torch.overrides._get_current_function_mode_stack())
+    assert internals.top_pack_hook() is None
+    assert not patches._patches
 
 
 def storage_bytes(tensors):
@@ -42,11 +65,11 @@ class Outcome:
         return sum(self.budget.report(worst=True).dropped_by_module.values())
 
 
-def train(model, step, limit=None, *, steps=3, make_optimizer=adamw, exact=True):
+def train(model, step, limit=None, *, steps=3, make_optimizer=adamw, exact=True, **options):
     """Train a copy of the model. `step(model)` runs forward and backward, and returns the loss."""
     model = copy.deepcopy(model)
     optimizer = make_optimizer(model) if make_optimizer else None
-    budget = None if limit is None else snugfit.Budget(limit, model, optimizer, exact=exact)
+    budget = None if limit is None else snugfit.Budget(limit, model, optimizer, exact=exact, **options)
     losses = []
 
     def work():
@@ -58,8 +81,8 @@ def train(model, step, limit=None, *, steps=3, make_optimizer=adamw, exact=True)
                     optimizer.step()
 
     torch.manual_seed(1)
-    peak = weight_bytes(model) + allocator_peak(work)
-    return Outcome(model, losses, [p.grad for p in model.parameters()], torch.get_rng_state(), peak, budget)
+    peak = weight_bytes(model) + measured_peak(work)
+    return Outcome(model, losses, [p.grad for p in model.parameters()], random_state(), peak, budget)
 
 
 def assert_identical(ours, plain):

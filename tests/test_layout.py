@@ -16,6 +16,7 @@ LAYERS = [
     "planner",
     "runtime",
     "diagnostics",
+    "integrations",
     "text",
     "training",
     "recipes",

@@ -4,23 +4,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from snugfit.diagnostics.checks import check
     from snugfit.diagnostics.estimates import estimate
     from snugfit.runtime.budget import Budget
     from snugfit.runtime.refusal import BudgetError
     from snugfit.runtime.report import Report
 
-__all__ = ["Budget", "BudgetError", "Report", "estimate"]
+__all__ = ["Budget", "BudgetError", "Report", "check", "estimate"]
 
 # Loaded on first use, so that `snugfit --help` starts without torch.
 _HOMES = {
     "Budget": "runtime.budget",
     "BudgetError": "runtime.refusal",
     "Report": "runtime.report",
+    "check": "diagnostics.checks",
     "estimate": "diagnostics.estimates",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "integrations":
+        return import_module("snugfit.integrations")
     if name not in _HOMES:
         raise AttributeError(f"module 'snugfit' has no attribute {name!r}")
     return getattr(import_module(f"snugfit.{_HOMES[name]}"), name)

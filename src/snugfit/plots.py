@@ -33,7 +33,9 @@ _METHODS = {
     "checkpoint": (_MARKS, "^"),
     "checkpoint+chunked": ("#E69F00", "v"),
     "compile": ("#009E73", "D"),
+    "compiled-blocks": ("#56B4E9", "d"),
     "snugfit": (_LINE, "o"),
+    "snugfit+compiled-blocks": ("#CC79A7", "P"),
 }
 
 

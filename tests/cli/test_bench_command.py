@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from snugfit.errors import CommandError
 from snugfit.recipes.bench import largest, race, worker, workloads
@@ -97,6 +98,24 @@ def test_methods_that_do_not_fit_together_each_race_the_plain_one(cli, timed, mo
     assert all(row["ratio"] > 0 for row in rows)
 
 
+def test_compiled_blocks_race_alone_and_at_each_limit(cli, timed, monkeypatch):
+    def small(job):
+        layers = [torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Tanh()) for _ in range(8)]
+        batch = torch.randn(4096, 32), torch.randint(32, (4096,))
+        return workloads.Classifier(torch.nn.Sequential(*layers), (torch.nn.Tanh,), *batch)
+
+    compiled = []
+    monkeypatch.setitem(workloads._BUILDERS, "vit", small)
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda block, **_: compiled.append(type(block)))
+    monkeypatch.setattr(torch.compiler.config, "recompile_limit", 8)
+    rows = json.loads(
+        bench(cli, "vit --quick --rounds 1 --room 70% --compile-blocks --json --plot a.png").out
+    )
+    assert [row["method"] for row in rows[2:]] == ["snugfit", "compiled-blocks", "snugfit+compiled-blocks"]
+    assert rows[-1]["peak_bytes"] <= rows[-1]["limit_bytes"] == rows[2]["limit_bytes"]
+    assert compiled == [torch.nn.Tanh] * 16
+
+
 def test_a_limit_that_is_not_met_costs_no_other_row(cli, timed):
     result = bench(cli, "words --quick --rounds 1 --room 1KiB --room 50% --json")
     result.assert_refused("snugfit, 1.0 KiB", "cannot be met", status=3)
@@ -163,6 +182,8 @@ def test_the_search_ends_within_its_precision(answer, guess):
         ("vit --largest 2GiB --batch-size 2", "--batch-size"),
         ("words --largest 2GiB --seq-len 2", "--seq-len"),
         ("vit --largest 2GiB --compile 0.5", "--compile"),
+        ("vit --largest 2GiB --compile-blocks", "--compile-blocks"),
+        ("words --compile-blocks", "no blocks"),
         ("vit --largest 900T", "has only"),
         ("vit --plot curve.doc", ".png"),
         ("vit --device tpu", "not available"),

@@ -61,7 +61,8 @@ def test_a_refusal_names_a_budget_that_works_and_is_not_far_too_high(cli, flag, 
     flags = f"--steps 2 --batch_size 4 --val_batch_count 1 {more} {flag}"
     size = int(re.search(rf"does with {flag} (\d+)KiB", cli.try_train(f"{flags} 10KiB").err)[1])
     cli.train(f"{flags} {size}KiB")
-    with mock.patch("snugfit.training.loop.require_fit"):
+    may_update = "accumulate" not in more
+    with mock.patch("snugfit.training.preflight.Preflight.needs_update_in_backward", return_value=may_update):
         assert cli.try_train(f"{flags} {size * 0.9}KiB --out other").status == 3
 
 

@@ -7,7 +7,9 @@ import torch
 import transformers as hf
 from torch import nn
 
-from tests.support import assert_exact_under_pressure, assert_identical, backward_of, train
+from tests.support import assert_exact_under_pressure, assert_identical, backward_of, in_bf16, train
+
+pytestmark = pytest.mark.usefixtures("device")
 
 WORDS = 128
 SIZES = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 96}
@@ -160,7 +162,7 @@ def test_three_steps_are_bit_equal_within_the_limit(architecture):
 @pytest.mark.parametrize(("architecture", "share"), [(gpt2, 0.6), (llama, 0.6), (resnet, 0.8)])
 def test_autocast(architecture, share):
     model, loss = build(architecture)
-    assert_exact_under_pressure(model, backward_of(torch.autocast("cpu", torch.bfloat16)(loss)), share)
+    assert_exact_under_pressure(model, backward_of(in_bf16()(loss)), share)
 
 
 def test_accumulation():

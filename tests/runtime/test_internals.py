@@ -40,7 +40,7 @@ class Wrapper(torch.Tensor):
         raise NotImplementedError
 
 
-def test_every_name_has_a_test_here():
+def test_every_name_has_a_test():
     module = ast.parse(Path(internals.__file__).read_text(encoding="utf-8"))
     defined = set()
     for node in module.body:
@@ -48,7 +48,9 @@ def test_every_name_has_a_test_here():
             defined.add(node.name)
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             defined.add((node.targets[0] if isinstance(node, ast.Assign) else node.target).id)
-    tests = Path(__file__).read_text(encoding="utf-8")
+    # Some need a compiler, or a second rank.
+    files = (Path(__file__).with_name(name) for name in ("test_internals.py", "test_compiled.py", "ranks.py"))
+    tests = "".join(file.read_text(encoding="utf-8") for file in files)
     assert [name for name in defined if name[0] != "_" and f"internals.{name}" not in tests] == []
 
 
@@ -302,9 +304,40 @@ def test_our_modes_are_hidden_from_the_compiler():
     assert is_traced and not any(is_traced)
 
 
-def test_the_compilers_memory_budget_is_set(monkeypatch):
+def test_a_hidden_function_is_not_traced():
+    @internals.hidden_from_compiler
+    def is_traced(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    assert torch.compile(is_traced, backend="eager")(torch.zeros(1)) == 0
+
+
+def test_the_stack_of_modes_and_fake_mode():
+    with Spy() as outer, Spy() as inner:
+        assert internals.dispatch_modes() == [outer, inner]
+        assert internals.fake_mode() is None
+    with torch._subclasses.FakeTensorMode() as mode:
+        assert internals.fake_mode() is mode
+
+
+def test_clipping_goes_through_one_name(monkeypatch):
+    calls, weight = [], torch.ones(1, requires_grad=True)
+    monkeypatch.setattr(*internals.NORM_CLIPPING, lambda *arguments: calls.append(arguments[:2]))
+    torch.nn.utils.clip_grad_norm_(iter([weight]), 2.0)
+    assert calls == [([weight], 2.0)]
+
+
+def test_a_profile_of_memory_alone():
+    with torch.profiler.profile(profile_memory=True) as profile:
+        with internals.profiling_only_memory():
+            kept = torch.ones(2)
+        kept.sin_()
+    assert {event.name() for event in profile.profiler.kineto_results.events()} == {"[memory]", "aten::sin_"}
+
+
+def test_the_compilers_memory_budget_is_set():
     from torch._functorch import config
 
-    monkeypatch.setattr(config, "activation_memory_budget", 1.0)
-    internals.set_activation_memory_budget(0.25)
-    assert config.activation_memory_budget == 0.25
+    with config.patch(activation_memory_budget=1.0):
+        internals.set_activation_memory_budget(0.25)
+        assert config.activation_memory_budget == 0.25

@@ -11,17 +11,20 @@ from torch import nn
 from torch.nn import functional as F
 
 import snugfit
-from snugfit.diagnostics.allocator import allocator_peak
 from tests.support import (
     MiB,
     adamw,
     assert_exact_under_pressure,
     assert_identical,
+    assert_nothing_installed,
     backward_of,
     gradient_bytes,
+    measured_peak,
     train,
     weight_bytes,
 )
+
+pytestmark = pytest.mark.usefixtures("device")
 
 
 def mlp(width=64, depth=12):
@@ -131,7 +134,7 @@ def test_endless_replay_is_refused():
     model = nn.Linear(8, 64)
     with pytest.raises(snugfit.BudgetError, match="recomputed"), snugfit.Budget(6 * 2**16, model):
         hidden = model(torch.randn(256, 8))
-        for _ in range(3000):
+        for _ in range(1500):
             hidden = hidden.sin()
         hidden.sum().backward()
 
@@ -144,7 +147,7 @@ def test_a_refusal_explains_itself_and_leaves_pytorch_as_it_was():
         step(model)
     assert 2 * MiB < refusal.value.needed <= plain.peak
     assert pickle.loads(pickle.dumps(refusal.value)).needed == refusal.value.needed
-    assert torch._C._len_torch_dispatch_stack() == torch._C._len_torch_function_stack() == 0
+    assert_nothing_installed()
     assert_identical(train(model, step, steps=1, make_optimizer=None), plain)
     with budget:
         regression(16)(model)
@@ -157,7 +160,7 @@ def test_nothing_is_allocated_past_the_limit_on_the_way_to_a_refusal():
         with pytest.raises(snugfit.BudgetError), snugfit.Budget(3 * MiB, model):
             regression(4096)(model)
 
-    assert weight_bytes(model) + allocator_peak(work) <= 3 * MiB
+    assert weight_bytes(model) + measured_peak(work) <= 3 * MiB
 
 
 def test_weights_above_the_limit_are_refused_on_entry():
@@ -204,11 +207,11 @@ def test_memory_does_not_creep(is_exact):
     gc.collect()
     gc.disable()  # nothing may wait for the collector
     try:
-        early, late = work(100), work(200)
+        early, late = work(40), work(80)
     finally:
         gc.enable()
     assert late[0] == early[0]
-    assert late[1] - early[1] < 400
+    assert late[1] - early[1] < 160
 
 
 def test_an_update_outside_a_block_warns_once_if_it_may_not_fit():

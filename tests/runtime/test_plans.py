@@ -22,6 +22,8 @@ from snugfit.runtime.policy import OnlinePolicy
 from tests.runtime import test_architectures as models
 from tests.support import assert_exact_under_pressure, assert_identical, backward_of, train, weight_bytes
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def plans_of(budget):
     return budget._engine._pool.guide.plans

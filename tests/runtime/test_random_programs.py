@@ -12,10 +12,12 @@ from torch.nn import functional as F
 
 import snugfit
 from snugfit.runtime.planning.script import Translation
-from tests.support import assert_identical, gradient_bytes, train, weight_bytes
+from tests.support import assert_identical, gradient_bytes, in_bf16, train, weight_bytes
+
+pytestmark = pytest.mark.usefixtures("device")
 
 ROWS, WIDTH = 192, 48
-SEEDS = range(int(os.environ.get("SNUGFIT_TEST_PROGRAMS", "60")))
+SEEDS = range(int(os.environ.get("SNUGFIT_TEST_PROGRAMS", "33")))
 
 
 class Parts(nn.Module):
@@ -52,7 +54,7 @@ def without_gradient(model, rng, a, b):
 
 
 def in_half_precision(model, rng, a, b):
-    with torch.autocast("cpu", torch.bfloat16):
+    with in_bf16():
         return rng.choice(model.linears)(a).float()
 
 

@@ -13,7 +13,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import snugfit
-from tests.support import MiB, drop_everything
+from tests.support import MiB, drop_everything, in_bf16, random_state
+
+pytestmark = pytest.mark.usefixtures("device")
 
 PROGRAMS = []
 
@@ -46,7 +48,12 @@ def outcome(function, is_budgeted):
         assert budget.report().recompute_share > 0
     else:
         result = function(net, x, lambda: None)
-    return result, [p.grad for p in net.parameters()], net.state_dict(), x, torch.get_rng_state()
+    return result, [p.grad for p in net.parameters()], net.state_dict(), x, random_state()
+
+
+def needs_the_cpu():
+    if torch.get_default_device().type != "cpu":
+        pytest.skip("only the CPU's memory can be written from outside PyTorch")
 
 
 def finish(y, drop):
@@ -98,6 +105,7 @@ def a_saved_tensor_changed_through_data(net, x, drop):
 
 @program
 def a_saved_tensor_changed_through_numpy(net, x, drop):
+    needs_the_cpu()
     hidden = net(x)
     y = hidden.sin().cos().sin()
     drop()
@@ -108,6 +116,7 @@ def a_saved_tensor_changed_through_numpy(net, x, drop):
 
 @program
 def an_input_that_numpy_overwrites(net, x, drop):
+    needs_the_cpu()
     small, large = np.ones(64, np.float32), np.ones((512, 64), np.float32)
     y = (net(x) + torch.from_numpy(small)).sin().cos()
     y = (y + torch.from_numpy(large)).sin().cos()
@@ -118,6 +127,7 @@ def an_input_that_numpy_overwrites(net, x, drop):
 
 @program
 def an_input_later_shared_with_numpy(net, x, drop):
+    needs_the_cpu()
     offset = x.clone().detach()
     with torch.no_grad():
         offset = offset * 2
@@ -128,6 +138,7 @@ def an_input_later_shared_with_numpy(net, x, drop):
 
 
 def overwrite_unseen(tensor):
+    needs_the_cpu()
     ctypes.memset(tensor.data_ptr(), 0, 1024)
     return tensor
 
@@ -216,7 +227,7 @@ def a_kernel_that_depends_on_grad_mode(net, x, drop):
 @program
 def backward_under_autocast(net, x, drop):
     y = net(x)
-    with torch.autocast("cpu", torch.bfloat16):
+    with in_bf16():
         return finish(y + net.a(x), drop)
 
 

@@ -24,10 +24,10 @@ def wait_for_step(process, step):
 def at_step(monkeypatch, step, act):
     batches = NextToken.batches
 
-    def acting(task, number, random):
+    def acting(task, number, *others):
         if number == step:
             act(task)
-        return batches(task, number, random)
+        return batches(task, number, *others)
 
     monkeypatch.setattr(NextToken, "batches", acting)
 

@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from snugfit.training.devices import make_accelerator
+from snugfit.training.precision import Precision
 from snugfit.training.task import Batch
+from snugfit.training.team import Team
 from snugfit.training.trainer import Trainer
 
 
@@ -14,7 +15,7 @@ class Regression:
         rows = torch.randn(sum(sizes), 4).split(sizes)
         self.validation_batches = [Batch({"rows": part}, len(part)) for part in rows]
 
-    def batches(self, step, random):
+    def batches(self, step, random, processes):
         return self.validation_batches
 
     def loss(self, tensors):
@@ -24,7 +25,9 @@ class Regression:
 def outcome(sizes):
     task = Regression(sizes)
     optimizer = torch.optim.SGD(task.model.parameters(), lr=0.1)
-    trainer = Trainer(task, optimizer, make_accelerator(torch.device("cpu")), seed=0, limit=2**20)
+    cpu = torch.device("cpu")
+    trainer = Trainer(task, optimizer, Team(cpu), Precision("fp32", cpu), seed=0)
+    trainer.keep_within(2**20, update_in_backward=False)
     loss, _ = trainer.update(1, lambda done, total: None)
     return [loss, trainer.validate(1, lambda done, total: None), *task.model.weight[0].tolist()]
 

@@ -46,6 +46,10 @@ def bench(
             "and a C++ compiler. Repeat it for several.",
         ),
     ] = None,
+    compile_blocks: Annotated[
+        bool,
+        Option("--compile-blocks", help="Also compile each block, and run that with and without snugfit."),
+    ] = False,
     largest: Annotated[
         str | None,
         Option(
@@ -75,8 +79,11 @@ def bench(
 ) -> None:
     """Measure step time against peak memory on a reference model, for snugfit and its peers."""
     with running(sys.stderr, log_level) as display:
-        for flag, given in (("--room", room), ("--compile", compile_shares), ("--rounds", rounds)):
+        of_a_race = {"--room": room, "--compile": compile_shares, "--compile-blocks": compile_blocks}
+        for flag, given in (of_a_race | {"--rounds": rounds}).items():
             refuse_both("--largest", largest, flag, given)
+        if compile_blocks and CATALOGUE[name].grows_in_length:
+            raise InputError(f"{name} is one LSTM layer, and has no blocks for --compile-blocks")
         shape = _shape(name, quick, largest is not None, batch_size, seq_len=seq_len, resolution=resolution)
         Job(name, shape, device, seed).check()
 
@@ -86,9 +93,8 @@ def bench(
 
         job = Job(name, shape, str(choose_device(device)), seed)
         if largest is None:
-            rules = Rules(
-                room or (), compile_shares or (), rounds or (_QUICK_ROUNDS if quick else _ROUNDS), quick
-            )
+            rounds = rounds or (_QUICK_ROUNDS if quick else _ROUNDS)
+            rules = Rules(room or (), compile_shares or (), rounds, quick, compile_blocks)
             command.race(job, rules, display, as_json, plot)
         else:
             command.largest(job, parse_limit(largest), display, as_json, plot)

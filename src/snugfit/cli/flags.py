@@ -1,6 +1,7 @@
 """The flags that commands share, and checks for flags' values."""
 
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ from snugfit.sizes import parse_limit
 NO_BUDGET = "none"
 LARGEST_SEED = 2**32 - 1
 _RUNS = Path("checkpoint")
+_PRECISIONS = ("fp32", "bf16", "fp16")
 
 
 def checked_by(check: Callable[[Any], object]) -> Callable[[Any], Any]:
@@ -70,6 +72,13 @@ def run_folder(out: Path | None, run_name: str | None) -> Path:
     return out.expanduser() if out else _RUNS / (run_name or "run1")
 
 
+def launchers_precision() -> str:
+    asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    if asked not in ("no", *_PRECISIONS):
+        raise InputError(f"Accelerate is set to {asked}: give --precision {', '.join(_PRECISIONS)}")
+    return "fp32" if asked == "no" else asked
+
+
 Out = Annotated[
     Path | None,
     Option("--out", "--output-dir", metavar="DIR", help="The run folder.  [default: checkpoint/run1]"),
@@ -90,6 +99,13 @@ Budget = Annotated[
 ]
 Device = Annotated[
     str, Option(metavar="NAME", help="cpu, cuda, cuda:1, mps, or auto: a GPU if there is one.")
+]
+Precision = Annotated[
+    str | None,
+    Option(
+        help="Compute in this type; weights stay in fp32.  [default: fp32, or that of accelerate launch]",
+        **one_of(*_PRECISIONS),
+    ),
 ]
 Plot = Annotated[
     Path | None,

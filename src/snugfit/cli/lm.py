@@ -20,6 +20,7 @@ app = typer.Typer(help="Fine-tune GPT-2, or any causal language model, on text."
 _TWREMAT_LIMIT = "12G"
 _MODELS_DIR = Path("models")
 _COMBINE = 50000
+_HIGHEST_RANK = 4096
 _DATA = "A text file, a folder, a quoted glob or an .npz archive."
 
 Model = Annotated[str | None, Option(metavar="NAME|DIR", help="A hub name or a transformers folder.")]
@@ -85,6 +86,16 @@ def train(
     only_train_transformer_layers: Annotated[
         bool, Option("--only-train-transformer-layers", help="Freeze the embeddings, final norm and head.")
     ] = False,
+    lora_rank: Annotated[
+        int | None,
+        Option(
+            min=0,
+            max=_HIGHEST_RANK,
+            metavar="N",
+            help="Freeze the model and train LoRA adapters of this rank.  [default: 0, or the resumed run's]",
+        ),
+    ] = None,
+    precision: flags.Precision = None,
     noise: Annotated[
         float,
         Option(min=0, max=1, callback=finite, metavar="P", help="The chance of randomising an input token."),
@@ -130,6 +141,7 @@ def train(
             budget=None if unlimited else limit,
             budget_excludes_state=twremat,
             device=device,
+            precision=precision or flags.launchers_precision(),
             seed=seed,
             restore_from=restore_from,
             log_every=log_every,
@@ -146,6 +158,7 @@ def train(
             learning_rate=learning_rate,
             optimizer=optimizer,
             only_train_transformer_layers=only_train_transformer_layers,
+            lora_rank=lora_rank,
             noise=noise,
             val_dataset=val_dataset,
             val_batch_size=val_batch_size,

@@ -9,6 +9,8 @@ import psutil
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from snugfit.runtime.internals import profiling_only_memory
+
 
 def allocator_peak(work: Callable[[], object], device: str = "cpu") -> int:
     """The most bytes that `work` had allocated at once, above what was there before."""
@@ -17,7 +19,7 @@ def allocator_peak(work: Callable[[], object], device: str = "cpu") -> int:
         torch.accelerator.reset_peak_memory_stats()
         work()
         return torch.accelerator.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler, profiling_only_memory():
         work()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     live = peak = 0

@@ -13,6 +13,7 @@ from snugfit.diagnostics.isolation import Functions, Isolation
 from snugfit.diagnostics.kernels import Kernels
 from snugfit.runtime import internals
 from snugfit.runtime.engine import Engine
+from snugfit.runtime.in_backward import Update
 from snugfit.runtime.refusal import BudgetError
 from snugfit.runtime.sizing.footprint import Footprint, Footprints
 
@@ -37,6 +38,9 @@ class _HollowEngine(Engine):
     def _heap(self) -> None:
         return None  # fake tensors are not on it
 
+    def _update_of_one(self) -> Update:
+        return self.updates.rehearse_one
+
     def run(self, work: Callable[[], object], kernels: Kernels, patience: float) -> Trial:
         pool = self._pool
 
@@ -55,6 +59,8 @@ class _HollowEngine(Engine):
 
     def _close(self, started: float) -> None:
         self._pool.in_block = False  # and nothing is preserved for later
+        if self.in_backward is not None:
+            self.in_backward.forget()
 
 
 class Trials:
@@ -71,6 +77,7 @@ class Trials:
         self._device, self._replaces_meta = device, replaces_meta
         self._footprints = _Predictions(device)
         self._isolation = Isolation(models, device)
+        self.updates_in_backward = False
 
     def run(self, limit: int, patience: float = 1.0) -> Trial:
         """`patience` is the share of the usual replays after which the limit counts as not met."""
@@ -80,11 +87,10 @@ class Trials:
             with Functions(kernels, self._device if self._replaces_meta else None):
                 self._step()
 
-        with self._isolation():
-            exact = self._exact or limit == UNLIMITED
-            engine = _HollowEngine(
-                limit, self._device, self._models, self._optimizers, exact, self._footprints
-            )
+        # Compiled kernels cannot run on fake tensors, and meeting our mode would leave them off for good.
+        with self._isolation(), torch.compiler.set_stance("force_eager"):
+            options = self._exact or limit == UNLIMITED, self.updates_in_backward, self._footprints
+            engine = _HollowEngine(limit, self._device, self._models, self._optimizers, *options)
             try:
                 return engine.run(work, kernels, patience)
             except BudgetError as error:

@@ -12,6 +12,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from snugfit.runtime.engine import Engine
+from snugfit.runtime.in_backward import require_suitable
 from snugfit.runtime.planning.plans import Plans
 from snugfit.runtime.report import Report
 from snugfit.runtime.tensors import own_tensors
@@ -29,6 +30,7 @@ class Budget:
     limit: bytes as an int, text such as "12G" or "1.5GiB", a share of the device such as "80%", or "auto".
     model, optimizer: one or several. Their tensors count toward the limit.
     exact: give up the tiled loss head, so that results equal plain PyTorch's bit for bit.
+    update_in_backward: update each parameter, and drop its gradient, as soon as backward is done with it.
     """
 
     def __init__(
@@ -38,10 +40,13 @@ class Budget:
         optimizer: Optimizer | Iterable[Optimizer] | None = None,
         *,
         exact: bool = False,
+        update_in_backward: bool = False,
     ) -> None:
         self._limit = parse_limit(limit)
         self._models, self._optimizers = models_and_optimizers(model, optimizer)
-        self._exact = exact
+        self._options = exact, update_in_backward
+        if update_in_backward:
+            require_suitable(self._models, self._optimizers)
         self._engine: Engine | None = None
         self._block: AbstractContextManager[None] | None = None
         self._last: Report | None = None
@@ -49,13 +54,16 @@ class Budget:
         for each in self._optimizers:
             hook = each.register_step_pre_hook(_unguarded_update_hook(weakref.ref(self)))
             weakref.finalize(self, hook.remove)
+            if update_in_backward:
+                hook = each.register_step_post_hook(_end_of_step_hook(weakref.ref(self)))
+                weakref.finalize(self, hook.remove)
 
     def __enter__(self) -> Self:
         if self._block is not None or is_in_block():
             raise RuntimeError("a Budget block is already open: blocks cannot be nested")
         device = device_of(self._models)  # not in __init__: trainers move the model later
         if self._engine is None or self._engine.device != device:
-            self._engine = Engine(self._limit, device, self._models, self._optimizers, self._exact)
+            self._engine = Engine(self._limit, device, self._models, self._optimizers, *self._options)
         block = self._engine.block()
         block.__enter__()
         self._block, _open_block.is_open = block, True
@@ -101,7 +109,15 @@ def _unguarded_update_hook(budget: "weakref.ref[Budget]") -> Any:
         if (alive := budget()) is not None and alive._engine is not None:
             alive._engine.updates.warn_if_unguarded(optimizer)
 
-    return hook
+    return torch.compiler.disable(hook)
+
+
+def _end_of_step_hook(budget: "weakref.ref[Budget]") -> Any:
+    def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if (alive := budget()) is not None and alive._engine is not None and alive._engine.in_backward:
+            alive._engine.in_backward.after_step(optimizer)
+
+    return torch.compiler.disable(hook)
 
 
 def models_and_optimizers(

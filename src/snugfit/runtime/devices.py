@@ -1,5 +1,6 @@
 """What differs between devices: capacity, the allocator's habits, speed and random state."""
 
+import os
 from pathlib import Path
 
 import psutil
@@ -25,7 +26,9 @@ def resolve_share(limit: DeviceShare, device: torch.device, held: int) -> int:
     free, total = free_and_total(device)
     if limit.share is not None:
         return int(total * limit.share)
-    return held + int(free * _AUTO_SHARE)
+    # The ranks that a launcher starts on one machine share its memory, but have an accelerator each.
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1
+    return held + int(free * _AUTO_SHARE) // ranks
 
 
 def _accelerator_memory(device: torch.device) -> tuple[int, int]:
@@ -78,6 +81,11 @@ def allocator_counters(device: torch.device) -> tuple[int, int] | None:
     return stats.get("allocated_bytes.all.current", 0), stats.get("allocated_bytes.all.allocated", 0)
 
 
+def may_be_tuning(predicted: int, measured: int) -> bool:
+    """With `benchmark`, cuDNN's first call tries each algorithm's workspace, unlike later calls."""
+    return bool(torch.backends.cudnn.benchmark) and measured > predicted
+
+
 def rough_seconds(flops: int, traffic: int, device: torch.device) -> float:
     """A cost for ranking replays. It is a formula, so that what is dropped never depends on timings."""
     flop_rate, byte_rate = (1e11, 8e9) if device.type == "cpu" else (5e13, 1e12)
@@ -88,4 +96,9 @@ def default_generator(device: torch.device) -> torch.Generator | None:
     if device.type == "cpu":
         return torch.default_generator
     generators = getattr(torch.get_device_module(device), "default_generators", None)
-    return generators[device.index or 0] if generators else None
+    if not generators:
+        return None
+    generator: torch.Generator = generators[
+        torch.accelerator.current_device_index() if device.index is None else device.index
+    ]
+    return generator

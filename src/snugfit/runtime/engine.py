@@ -5,24 +5,30 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+from torch.compiler import disable as uncompiled
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from snugfit.runtime import autograd_quirks, devices
+from snugfit.runtime import autograd_quirks, devices, distributed, internals
+from snugfit.runtime.compiled import Regions
 from snugfit.runtime.handles import Handles
 from snugfit.runtime.head.mode import HeadMode
 from snugfit.runtime.heap import Heap, glibc
+from snugfit.runtime.in_backward import InBackward, Update
 from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.ledger import Kind, Ledger
+from snugfit.runtime.patches import patched
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.refusal import BudgetError
 from snugfit.runtime.replay import Replayer
 from snugfit.runtime.report import Report
 from snugfit.runtime.sizing.footprint import Footprints
 from snugfit.runtime.tape import Tape
+from snugfit.runtime.tensors import local_part, size_in_bytes
 from snugfit.runtime.updates import Updates
+from snugfit.runtime.weak import WeakList
 from snugfit.sizes import DeviceShare, format_size
 
 
@@ -34,6 +40,7 @@ class Engine:
         models: list[Module],
         optimizers: list[Optimizer],
         exact: bool,
+        update_in_backward: bool = False,
         footprints: Footprints | None = None,
     ) -> None:
         self.device = device
@@ -47,6 +54,14 @@ class Engine:
         self._handles = Handles(self._pool, self._replayer, self._interceptor)
         self.updates = Updates(self._pool, self._interceptor, self._replayer, optimizers)
         self._head = None if exact else HeadMode(self._pool, self._leaves, self._handles, self._interceptor)
+        self._regions = Regions(self._pool, self._leaves, self._interceptor)
+        self._resizes = distributed.Resizes(self._pool, self._leaves, self._interceptor)
+        self._wrappers = WeakList(distributed.wrappers_of(models))
+        self._bucket_bytes = 0  # besides the gradients
+        self.in_backward = None
+        if update_in_backward:
+            parts = self._pool, self._interceptor, self._handles
+            self.in_backward = InBackward(*parts, optimizers, self._update_of_one())
         self.plans = self._pool.guide.plans
         self.last_report: Report | None = None
         autograd_quirks.calibrate()
@@ -55,6 +70,9 @@ class Engine:
             limit = devices.resolve_share(limit, device, self._ledger.total)
         self._pool.limit = limit
         self._pool.heap = self._heap()
+
+    def _update_of_one(self) -> Update:
+        return self.updates.step_one
 
     def _heap(self) -> Heap | None:
         library = glibc() if self.device.type == "cpu" else None
@@ -72,6 +90,18 @@ class Engine:
                 names.setdefault(id(module), name or "(model)")
         for optimizer in self._optimizers:
             self.updates.count_tensors(optimizer)
+        self._bucket_bytes = 0
+        for wrapper in self._wrappers:
+            buckets = distributed.buckets_of(wrapper)
+            ledger.count(buckets, Kind.GRADIENTS)
+            self._bucket_bytes += 0 if wrapper.gradient_as_bucket_view else sum(map(size_in_bytes, buckets))
+
+    def _gradient_bytes(self) -> int:
+        """The most that backward is expected to hold in gradients of parameters."""
+        parameters = {parameter for model in self._models for parameter in model.parameters()}
+        trained = (p for p in parameters if p.requires_grad and not torch.nn.parameter.is_lazy(p))
+        sizes = sorted(size_in_bytes(local_part(parameter)) for parameter in trained)
+        return sum(sizes[-2:] if self.in_backward else sizes) + self._bucket_bytes
 
     @property
     def resident_bytes(self) -> int:
@@ -87,6 +117,7 @@ class Engine:
         self._replayer.seconds = 0.0
         pool.dropped_by_module.clear()
         pool.set_aside = 0
+        self._regions.largest = 0
         pool.in_block, pool.advice = True, self._advice
         replay_seconds = None
         try:
@@ -109,6 +140,8 @@ class Engine:
                 error.add_note(
                     "A snugfit Budget uses those hooks: call torch.func transforms outside its block."
                 )
+            if "no rule registered for HigherOrderOperator" in str(error):
+                error.add_note("A snugfit Budget can count this operator only inside torch.compile.")
             raise
         finally:
             try:
@@ -124,14 +157,19 @@ class Engine:
     @contextmanager
     def _installed(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(register_optimizer_step_pre_hook(self.updates.before_step))
-            stack.enter_context(register_optimizer_step_post_hook(self.updates.after_step))
+            # A compiled optimizer would trace its hooks.
+            stack.enter_context(register_optimizer_step_pre_hook(uncompiled(self.updates.before_step)))
+            stack.enter_context(register_optimizer_step_post_hook(uncompiled(self.updates.after_step)))
             stack.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(self._handles.pack, self._handles.unpack)
             )
+            stack.enter_context(patched(torch.UntypedStorage, "resize_", self._resizes))
+            stack.enter_context(patched(internals.compiled_graph_class(), "__call__", self._regions))
+            if self.in_backward is not None:
+                stack.enter_context(self.in_backward.installed(self._models))
             stack.enter_context(self._interceptor)
             if self._head is not None:
-                self._head.begin_block(self._models, self.resident_bytes)
+                self._head.begin_block(self._models, self.resident_bytes, self._gradient_bytes())
                 stack.enter_context(self._head)
             yield
 
@@ -152,6 +190,11 @@ class Engine:
             dropped_by_module=dict(pool.dropped_by_module),
         )._with_history(self._ledger.history)
 
+    def _may_update_in_backward(self) -> bool:
+        return (
+            bool(self._optimizers) and not self.in_backward and not distributed.is_data_parallel(self._models)
+        )
+
     def _advice(self) -> list[str]:
         held, limit = self._ledger.by_kind, self._pool.limit
         fixed = held[Kind.WEIGHTS] + held[Kind.OPTIMIZER_STATE] + self._pool.reserved
@@ -161,8 +204,16 @@ class Engine:
             remedies.append(f"a fused optimizer (fused=True): this one's step takes {size} of temporaries")
         if fixed + held[Kind.GRADIENTS] > limit * 3 // 4:
             remedies.append("fewer trainable weights, or an optimizer with less state")
+        if self._bucket_bytes > limit // 10:
+            remedies.append("gradient_as_bucket_view=True for DistributedDataParallel")
+        elif held[Kind.GRADIENTS] > limit // 10 and fixed < limit and self._may_update_in_backward():
+            remedies.append("update_in_backward=True, which keeps few gradients at a time")
         if fixed >= limit or self.updates.temporaries:
             return remedies
+        if self._regions.is_running or self._regions.largest > limit // 10:
+            remedies.append(
+                "compiling smaller parts: a compiled region is recomputed whole, with no tiled loss"
+            )
         if self._head is None:
             remedies.append("dropping exact=True, which lets a loss over many classes be computed in tiles")
         elif self._head.forced_at:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from snugfit.runtime import internals
 from snugfit.runtime.interceptor import Interceptor
@@ -45,7 +45,9 @@ class Handles:
         self._interceptor = interceptor
         self.module_names: dict[int, str] = {}
         self.on_subclass: Callable[[Tensor, Handle], None] = lambda tensor, handle: None
+        self.on_weight: Callable[[UntypedStorage, Handle], None] | None = None
 
+    @internals.hidden_from_compiler
     def pack(self, tensor: Tensor) -> Handle:
         pool = self._pool
         with pool.lock, internals.no_torch_function():
@@ -71,6 +73,8 @@ class Handles:
         storage = tensor.untyped_storage()
         entry = self._pool.ledger.find(storage)
         if entry is None or entry.value is None or entry.value.node is None:
+            if self.on_weight is not None and entry is not None and entry.is_parameter:
+                self.on_weight(storage, handle)
             return
         claim = entry.value.claim()
         if claim is None:
@@ -85,6 +89,7 @@ class Handles:
             handle.watcher = tensor.detach()
             handle.watcher.data = _empty_on(tensor.device)
 
+    @internals.hidden_from_compiler
     def unpack(self, handle: Handle) -> Tensor:
         pool = self._pool
         with pool.lock, internals.no_torch_function():

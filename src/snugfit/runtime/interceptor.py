@@ -1,12 +1,14 @@
 """The dispatch mode: makes room before each operator runs, then counts and records what it made."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from snugfit.runtime import autograd_quirks, devices, internals, randomness
+from snugfit.runtime import autograd_quirks, devices, internals, randomness, shortage
 from snugfit.runtime.internals import DispatchMode, OpOverload
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.ledger import Kind
@@ -24,6 +26,9 @@ from snugfit.runtime.tensors import (
 )
 
 _INPUTS, _GRADIENTS, _ACTIVATIONS = Kind.INPUTS, Kind.GRADIENTS, Kind.ACTIVATIONS  # quicker to look up
+_FSDP_GATHER = "fsdp::split_with_sizes_copy"
+
+Tally = Callable[[Operator, Args, Kwargs, Footprint], None]
 
 
 class Interceptor(DispatchMode):
@@ -38,8 +43,33 @@ class Interceptor(DispatchMode):
         self.footprints = footprints
         self.making: Kind | None = None  # what new tensors count as, where the phase does not tell
         self.is_recording = True
+        self.on_reads: Callable[[list[Tensor]], None] | None = None
+        self._tally: Tally | None = None
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise compiled modules would run eagerly, and for good
+
+    def is_active(self) -> bool:
+        """Whether this thread is in the block, and not inside an operator."""
+        return self in internals.dispatch_modes()
+
+    def note_reads(self, tensors: list[Tensor]) -> None:
+        if self.on_reads is not None:
+            self.on_reads(tensors)
+
+    @contextmanager
+    def tallying(self, tally: Tally) -> Iterator[None]:
+        """Report each call, and count what it makes as workspace."""
+        making, self.making, self._tally = self.making, Kind.WORKSPACE, tally
+        try:
+            yield
+        finally:
+            self.making, self._tally = making, None
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        if internals.fake_mode() is not None:
+            return func(*args, **(kwargs or {}))
         if types and any(map(has_own_dispatch, types)):
             return NotImplemented  # the subclass unwraps itself, and its operators come back here
         operator = describe(func)
@@ -73,6 +103,10 @@ class Interceptor(DispatchMode):
     def _run(self, operator: Operator, args: Args, kwargs: Kwargs, kind: Kind, records: bool) -> Any:
         pool, ledger, recorder = self._pool, self._ledger, self._recorder
         footprint, inputs = self.footprints.of(operator, args, kwargs)
+        if self.on_reads is not None:
+            self.on_reads(inputs)
+        if self._tally is not None:
+            self._tally(operator, args, kwargs, footprint)
         sources = None
         if footprint.is_dense:
             entries = [ledger.enter(tensor.untyped_storage(), _INPUTS) for tensor in inputs]
@@ -86,6 +120,8 @@ class Interceptor(DispatchMode):
         if operator.changes_arguments and (written := operator.written(args, kwargs)):
             targets = [storage for tensor in written for storage in storages_of(tensor)]
             self._leaves.before_writes(targets, size)
+            if operator.name == _FSDP_GATHER:
+                ledger.count(written, Kind.WEIGHTS)
         ledger.note_peak(kind, footprint.outputs, footprint.workspace)
         node = None if sources is None else recorder.draft(operator, args, kwargs, inputs, sources, footprint)
 
@@ -93,21 +129,26 @@ class Interceptor(DispatchMode):
         counted = ledger.total
         pool.work += footprint.cost
         started = perf_counter()
-        if node is not None and operator.is_random:
-            generator = randomness.generator_for(operator, args, kwargs, footprint.device)
-            assert generator is not None
-            result, node.random_state = randomness.draw(operator, args, kwargs, generator)
-        elif footprint.has_lazy_signs:
-            with internals.honouring_lazy_signs():
-                result = operator.kernel(*args, **kwargs)
-        else:
-            result = operator.kernel(*args, **kwargs)
+        while True:
+            try:
+                if operator.is_random:
+                    result = randomness.draw(operator, args, kwargs, footprint.device, node)
+                elif footprint.has_lazy_signs:
+                    with internals.honouring_lazy_signs():
+                        result = operator.kernel(*args, **kwargs)
+                else:
+                    result = operator.kernel(*args, **kwargs)
+                break
+            except RuntimeError as error:
+                # A call that writes may be half done, and other ranks may have joined a collective.
+                if not (operator.may_be_retried and shortage.relieve(pool, error, size)):
+                    raise
+                counters, counted = None, ledger.total
         seconds = perf_counter() - started
 
         if (node := self._enter_results(result, written, targets, node, kind)) is not None:
-            if self._guide.survey is not None:
-                self._guide.survey.note_node(node, [tensor.untyped_storage() for tensor in inputs], seconds)
-            self._guide.note_node(node)
+            read = [] if self._guide.survey is None else [tensor.untyped_storage() for tensor in inputs]
+            self._guide.note_node(node, read, seconds)
         if not footprint.is_measured:
             self._learn(footprint, ledger.total - counted, counters)
         if ledger.total - counted > size:
@@ -144,7 +185,8 @@ class Interceptor(DispatchMode):
         footprint.outputs = max(footprint.outputs, made)
         if counters is not None and (after := devices.allocator_counters(self._ledger.device)) is not None:
             now, ever = after[0] - counters[0], after[1] - counters[1]
-            footprint.workspace = max(0, ever - now)
+            if not devices.may_be_tuning(footprint.workspace, ever - now):
+                footprint.workspace = max(0, ever - now)
             self._ledger.add(Kind.WORKSPACE, max(0, now - made))  # such as cuBLAS keeps for good
 
     def _notice_view(self, operator: Operator, tensor: Tensor, is_outside_custom: bool) -> None:

@@ -1,16 +1,18 @@
 """Every private PyTorch name that snugfit uses. Each has a test that fails when PyTorch changes it."""
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
 from operator import call
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.utils import _python_dispatch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 OpOverload = torch._ops.OpOverload
@@ -18,6 +20,7 @@ OpOverload = torch._ops.OpOverload
 pop_dispatch_mode = _python_dispatch._pop_mode
 push_dispatch_mode = _python_dispatch._push_mode
 current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
+dispatch_modes: Callable[[], list[Any]] = _python_dispatch._get_current_dispatch_mode_stack
 modes_set_aside: Callable[[], AbstractContextManager[Any]] = _python_dispatch._disable_current_modes
 no_dispatch_modes: Callable[[], AbstractContextManager[Any]] = torch._C._DisableTorchDispatch
 no_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
@@ -28,6 +31,9 @@ no_autocast: Callable[[], AbstractContextManager[Any]] = torch._C._DisableAutoca
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 # Autograd turns forward-mode gradients off while a custom Function's forward runs.
 outside_custom_forward: Callable[[], bool] = torch._C._is_fwd_grad_enabled
+
+# Set while PyTorch works out shapes on tensors with no memory, as it does for distributed tensors.
+fake_mode: Callable[[], Any] = partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE)
 
 # Process-wide switches that choose a kernel or its precision, as (read, write).
 KERNEL_SWITCHES: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
@@ -44,19 +50,26 @@ KERNEL_SWITCHES: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     ),
 )
 
+# `clip_grad_norm_` looks this up at each call, however it was imported, and gives it a list of parameters.
+NORM_CLIPPING = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
+
 _SWITCH_READERS = [read for read, _ in KERNEL_SWITCHES]
 _Key = torch._C.DispatchKey
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _LAZY_SIGN_KEYS = torch._C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative)
 
 
-class DispatchMode(TorchDispatchMode):
-    """Hidden from `torch.compile` by a mark on its code. PyTorch's way slows every call."""
+def hidden_from_compiler(function: _Function) -> _Function:
+    """Marks its code, so that it and what it calls run as they are. PyTorch's way slows every call."""
+    frames = torch._C._dynamo.eval_frame
+    skipping_all = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skipping_all)
+    return function
 
+
+class DispatchMode(TorchDispatchMode):
     def __init_subclass__(cls) -> None:
-        frames = torch._C._dynamo.eval_frame
-        skipping_all = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, skipping_all)
+        hidden_from_compiler(cls.__torch_dispatch__)
 
 
 def schema(operator: OpOverload) -> torch.FunctionSchema:
@@ -192,6 +205,77 @@ def set_activation_memory_budget(share: float) -> None:
     from torch._functorch import config
 
     config.activation_memory_budget = share
+
+
+def compiled_graph_class() -> type:
+    """Each region that Inductor compiled is one of these, called with a list of inputs."""
+    from torch._inductor.output_code import CompiledFxGraph
+
+    return CompiledFxGraph
+
+
+@cache
+def show_inside_wrapped_regions(mode_class: type[TorchDispatchMode]) -> None:
+    """With `wrap_inductor_compiled_regions`, a region reaches a mode as one operator. This opens it again."""
+    from torch._higher_order_ops.wrap import inductor_compiled_code
+
+    @inductor_compiled_code.py_impl(mode_class)
+    def opened(mode: TorchDispatchMode, region: Any, inputs: list[Any], **_: Any) -> Any:
+        with mode:
+            return region(inputs)
+
+
+class CompiledFacts(NamedTuple):
+    is_training_forward: bool
+    is_backward: bool
+    written: list[int]  # places among its inputs
+    has_atomics: bool
+    names: dict[str, Any] | None  # the globals of its generated Python, unless that is not what allocates
+
+
+def compiled_facts(graph: Any) -> CompiledFacts:
+    options = graph.fx_kwargs
+    is_backward = bool(options["is_backward"])
+    is_opaque = options.get("cpp_wrapper") or (options["cudagraphs"] and "cuda" in graph.device_types)
+    return CompiledFacts(
+        is_training_forward=not (is_backward or options["is_inference"]),
+        is_backward=is_backward,
+        written=sorted(graph.mutated_input_idxs),
+        has_atomics="atomic_add" in graph.source_code,
+        names=None if is_opaque else _generated_names(graph.current_callable),
+    )
+
+
+def _generated_names(function: Any) -> dict[str, Any] | None:
+    """Inductor may have wrapped the generated function in closures."""
+    if "empty_strided_cpu" in (names := getattr(function, "__globals__", {})):
+        return names
+    inner = (cell.cell_contents for cell in getattr(function, "__closure__", None) or ())
+    wrapped = (getattr(item, "compiled_callable", item) for item in inner if callable(item))
+    return next(filter(None, map(_generated_names, wrapped)), None)
+
+
+def is_compiled_node(node: Any) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"
+
+
+def zeros_like_buckets(wrapper: torch.nn.parallel.DistributedDataParallel) -> None:
+    wrapper.reducer._get_zeros_like_grad_buckets()
+
+
+def is_fsdp_hook(hook: Any) -> bool:
+    """The one that FSDP puts on a unit's outputs, which gathers weights and ignores the gradient."""
+    return getattr(hook, "__qualname__", None) == "FSDPState._pre_backward"
+
+
+@contextmanager
+def profiling_only_memory() -> Iterator[None]:
+    """Inside a profile. The public switch prints a warning each time."""
+    torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(True)
 
 
 def convolution_backend(*args: Any) -> str:

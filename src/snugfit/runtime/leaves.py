@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from typing import Protocol
 
-from torch import UntypedStorage
+import torch
+from torch import Tensor, UntypedStorage
 
 from snugfit.runtime import internals
 from snugfit.runtime.ledger import Entry, Kind
@@ -56,11 +57,18 @@ class Leaves:
         self._ledger.enter(copy, Kind.ACTIVATIONS)
         return copy
 
-    def fingerprint(self, storage: UntypedStorage, needed_soon: Collection[Value] = ()) -> int:
+    def fingerprint(self, storage: UntypedStorage, needed_soon: Collection[Value] = ()) -> Tensor:
         workspace = fingerprint_workspace(storage)
         self._pool.make_room(workspace, "a checksum", needed_soon)
         self._ledger.note_peak(workspace=workspace)
-        return fingerprint(storage)
+        checksum = fingerprint(storage)
+        self._ledger.enter(checksum.untyped_storage(), Kind.WORKSPACE)
+        return checksum
+
+    def matches(self, storage: UntypedStorage, expected: Tensor, needed_soon: Collection[Value] = ()) -> bool:
+        found = self.fingerprint(storage, needed_soon)
+        with unobserved():
+            return torch.equal(found, expected)
 
     def before_writes(self, storages: list[UntypedStorage], headroom: int) -> None:
         """Copy on write, but only where a dropped value depends on the old bytes."""
@@ -99,15 +107,38 @@ class Leaves:
             anchor.fingerprint = self.fingerprint(anchor.storage)
 
     def is_intact(self, anchor: Anchor, needed_soon: Collection[Value] = ()) -> bool:
-        return anchor.fingerprint is None or anchor.fingerprint == self.fingerprint(
-            anchor.storage, needed_soon
-        )
+        return anchor.fingerprint is None or self.matches(anchor.storage, anchor.fingerprint, needed_soon)
+
+    def before_release(self, entry: Entry, storage: UntypedStorage) -> None:
+        """The bytes are about to be freed, and may come back as they were: FSDP gathers them for backward.
+
+        What autograd alone holds is needed only then, so it may still be dropped. A replay checks the bytes.
+        """
+        for reader in self.readers:
+            reader.before_write(storage, 0)
+        if (value := entry.value) is not None and value.node is not None:
+            self._tape.distrust(value)
+        elif value is not None:
+            self._tape.keep_visible_dependants(value)
+            if (anchor := value.anchor()) is not None:
+                anchor.verified_in = -1
+                if anchor.fingerprint is None:
+                    anchor.fingerprint = self.fingerprint(storage)
+        entry.value = None
+
+    def watch_again(self, anchor: Anchor) -> bool:
+        """For an intact leaf: whether the next write to its storage will be noticed."""
+        entry = self._ledger.enter(anchor.storage, Kind.INPUTS)
+        entry.value = entry.value or anchor.value
+        return entry.value is anchor.value
 
     def _anchors(self) -> list[Anchor]:
         return [*self._tape.weight_anchors, *self._tape.other_anchors]
 
     def after_block_begins(self) -> None:
         for anchor in self._anchors():
+            if self._ledger.enter(anchor.storage, Kind.INPUTS).value is not anchor.value:
+                continue  # released, and yet to come back
             if not self.is_intact(anchor):
                 self._tape.sever(anchor.value)
                 self._tape.overwrite(self._ledger.enter(anchor.storage, Kind.INPUTS), anchor.storage, None)

@@ -64,6 +64,9 @@ class Ledger:
         self.block += 1
         self.history = History(len(Kind))
         self.peak = 0
+        for entry in list(self.entries.values()):
+            if (storage := entry()) is not None:
+                self.measure(entry, storage)  # FSDP resizes storages between blocks too
 
     def find(self, storage: UntypedStorage) -> Entry | None:
         entry = self.entries.get(id(storage))
@@ -102,6 +105,9 @@ class Ledger:
         if storage.device != self.device:
             return 0
         return storage.nbytes() if self._is_cpu else devices.allocated_size(storage.nbytes(), self.device)
+
+    def charge_for(self, size: int) -> int:
+        return devices.allocated_size(size, self.device)
 
     def count(self, tensors: Iterable[Tensor], kind: Kind, is_parameter: bool = False) -> None:
         """Enter tensors whose kind is known, correcting what their entries say."""

@@ -1,7 +1,7 @@
 """What an operator writes, whether it draws random numbers, and whether it may be run again."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -61,6 +61,11 @@ class Operator:
     is_replayable: bool
     updates_statistics: bool
     changes_arguments: bool
+    is_region: bool = False  # many calls that `torch.compile` made into one
+
+    @property
+    def may_be_retried(self) -> bool:
+        return not self.changes_arguments and "c10d" not in self.name
 
     def argument(self, name: str, args: Args, kwargs: Kwargs, default: Any = None) -> Any:
         position = self.positions.get(name, len(args))
@@ -92,6 +97,12 @@ class Operator:
         return device.type == "cpu" or self.family not in _UNSTABLE_OFF_CPU
 
 
+def compiled_region(replay: Any) -> Operator:
+    pure = describe(torch.ops.aten.mm.default)
+    name = "a compiled region"
+    return replace(pure, func=replay, kernel=replay, name=name, family=name, positions={}, is_region=True)
+
+
 _described: dict[int, Operator] = {}  # by identity, since hashing an operator runs Python
 
 
@@ -108,6 +119,8 @@ def _describe(func: OpOverload) -> Operator:
     # `reshape` and `to` are declared as views but may copy, which their parts will show.
     is_view = is_aten and not is_composite and (func.is_view or changes_geometry or name in _UNDECLARED_VIEWS)
     writes = tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
+    if namespace == "c10d" and name.endswith("_"):  # a collective fills its first argument, undeclared
+        writes = (schema.arguments[0].name,)
     updates_statistics = is_aten and name in _UNDECLARED_WRITERS
     return Operator(
         func=func,

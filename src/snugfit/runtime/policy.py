@@ -84,6 +84,9 @@ class OnlinePolicy:
     def _score(self, claim: Claim) -> float:
         value = claim.value
         cost = self._cost_to_restore(value) + self._cost_of_dependants(value)
+        if value.node is not None and value.node.operator.is_region and not any(value.users):
+            # One replay brings back all that a region saved, so they share its cost and go together.
+            cost *= value.size / max(value.size, value.node.footprint.outputs)
         return cost / (value.size * self._distance(claim))
 
     def _distance(self, claim: Claim) -> int:

@@ -18,6 +18,8 @@ from snugfit.sizes import format_size
 
 # A tensor from outside is counted only once it exists, so a share of the room above the weights stays free.
 _MARGIN = 0.01
+# What kept the device from giving its memory may pass, so each block tries for a little of it again.
+_UNUSABLE_KEPT = 63 / 64
 
 
 class Worth(enum.Enum):
@@ -39,7 +41,8 @@ class Pool:
         self.ledger = ledger
         self.tape = tape
         self.limit = limit
-        self.margin = 0
+        self.margin = 0  # kept free by dropping, but never by refusing
+        self.unusable = 0  # of the limit, going by the device's last failure
         self.heap: Heap | None = None
         self.policy = OnlinePolicy(tape)
         self.guide = Guide(tape, self.policy)
@@ -58,19 +61,31 @@ class Pool:
         return self.limit - self.reserved - self.set_aside - self.ledger.total
 
     def set_margin(self) -> None:
-        self.margin = max(0, int((self.limit - self.ledger.by_kind[Kind.WEIGHTS]) * _MARGIN))
+        self.unusable = int(self.unusable * _UNUSABLE_KEPT)
+        self.margin = max(self.unusable, int((self.limit - self.ledger.by_kind[Kind.WEIGHTS]) * _MARGIN))
 
     def make_room(self, size: int, purpose: str, needed_soon: Collection[Value] = ()) -> None:
         """Free memory until `size` more bytes fit, or raise `BudgetError`."""
         # Outside a block nothing is promised, and a backward there should still finish.
         if self.try_to_make_room(size, needed_soon) or not self.in_block:
             return
+        if not self._give_up_spares(size, needed_soon):
+            raise self.refusal(size, purpose)
+
+    def free_at_any_price(self, size: int, needed_soon: Collection[Value]) -> None:
+        """Come as near to `size` bytes of room as can be, giving up spares only if nothing else would go."""
+        room = self.room
+        self._free(size, needed_soon)
+        if self.room <= room:
+            self._give_up_spares(room + 1, needed_soon)
+
+    def _give_up_spares(self, size: int, needed_soon: Collection[Value]) -> bool:
         for spares in self.spares.values():
             for spare in list(spares):
                 spare.give_up(needed_soon)
                 if self.try_to_make_room(size, needed_soon):
-                    return
-        raise self.refusal(size, purpose)
+                    return True
+        return False
 
     def try_to_make_room(self, size: int, needed_soon: Collection[Value] = ()) -> bool:
         """Free only what can be restored, and say whether `size` more bytes now fit."""

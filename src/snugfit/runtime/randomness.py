@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from snugfit.runtime import devices
+from snugfit.runtime import devices, internals
 from snugfit.runtime.operators import Args, Kwargs, Operator
+from snugfit.runtime.tape import Node
 from snugfit.runtime.tensors import unobserved
 
 
@@ -16,13 +17,22 @@ def generator_for(
     return explicit or devices.default_generator(device)
 
 
-def draw(
-    operator: Operator, args: Args, kwargs: Kwargs, generator: torch.Generator
-) -> tuple[Any, torch.Generator]:
-    """Run the call for the first time. Returns its result and the state that it started from."""
+def draw(operator: Operator, args: Args, kwargs: Kwargs, device: torch.device, node: Node | None) -> Any:
+    """Run the call for the first time, and give its node the state that it started from."""
+    generator = generator_for(operator, args, kwargs, device)
+    if generator is None:
+        return operator.func(*args, **kwargs)
     start = generator.clone_state()
-    if "generator" not in operator.positions:
-        return operator.func(*args, **kwargs), start
+    if node is not None:
+        node.random_state = start
+    if node is None or "generator" not in operator.positions:
+        try:
+            with internals.honouring_lazy_signs():
+                return operator.func(*args, **kwargs)
+        except RuntimeError:
+            with unobserved():
+                generator.set_state(start.get_state())  # so that a second attempt draws the same numbers
+            raise
     # Drawing from a private generator means that a loader thread cannot slip in between state and draw.
     private = start.clone_state()
     args, kwargs = operator.with_argument("generator", private, args, kwargs)
@@ -30,7 +40,7 @@ def draw(
     with unobserved():
         if torch.equal(generator.get_state(), start.get_state()):
             generator.set_state(private.get_state())
-    return result, start
+    return result
 
 
 def redraw(operator: Operator, args: Args, kwargs: Kwargs, start: torch.Generator) -> Any:

@@ -16,7 +16,7 @@ from snugfit.runtime.tensors import Geometry, map_items
 from snugfit.runtime.weak import nothing
 
 # A tensor that NumPy can write is copied for the tape up to this size. Above it, no reader is replayed.
-_LARGEST_SNAPSHOT = 64 * 1024
+LARGEST_SNAPSHOT = 64 * 1024
 _INPUTS = Kind.INPUTS
 
 
@@ -33,7 +33,9 @@ class Recorder:
             return
         # Asking a stale view for its grad_fn would build a node, and change the order of backward.
         may_ask = value.passed_custom_function or not internals.is_view(tensor)
-        if may_ask and isinstance(tensor.grad_fn, BackwardCFunction):
+        if not (may_ask and isinstance(tensor.grad_fn, BackwardCFunction)):
+            return
+        if not (value.node.operator.is_region and internals.is_compiled_node(tensor.grad_fn)):
             self._tape.distrust(value)
 
     def sources(
@@ -48,7 +50,7 @@ class Recorder:
             if not entry.is_parameter and not storage.resizable():
                 if entry.value is not None:
                     self._tape.distrust(entry.value)
-                if operator.writes or storage.nbytes() > _LARGEST_SNAPSHOT:
+                if operator.writes or storage.nbytes() > LARGEST_SNAPSHOT:
                     return None
                 if (copy := self._leaves.copy(storage, footprint.total)) is None:
                     return None

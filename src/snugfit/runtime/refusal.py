@@ -1,4 +1,4 @@
-"""The error raised instead of exceeding a limit."""
+"""The errors raised instead of exceeding a limit, or of giving a wrong gradient."""
 
 import traceback
 from pathlib import Path
@@ -21,6 +21,16 @@ class BudgetError(torch.OutOfMemoryError):
 
 
 BudgetError.__module__ = "snugfit"
+
+
+class Lost(RuntimeError):
+    def __init__(self, *_: object) -> None:
+        super().__init__(
+            "A saved tensor that backward needs was dropped and can no longer be recomputed: something that "
+            "it was made from has been freed or overwritten, either outside a block or with no room for a "
+            "copy. Call backward before changing inputs or weights, make the change inside a block, or raise "
+            "the limit."
+        )
 
 
 def users_line() -> str | None:

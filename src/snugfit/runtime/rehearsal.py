@@ -15,7 +15,15 @@ from snugfit.runtime.internals import DispatchMode, OpOverload, no_torch_functio
 from snugfit.runtime.ledger import Kind, Ledger
 from snugfit.runtime.operators import Args, describe
 from snugfit.runtime.sizing.footprint import Footprints, scan
-from snugfit.runtime.tensors import META, map_items, meta_twin, size_in_bytes, tensors_in, unobserved
+from snugfit.runtime.tensors import (
+    META,
+    local_part,
+    map_items,
+    meta_twin,
+    size_in_bytes,
+    tensors_in,
+    unobserved,
+)
 
 _PLAIN_DATA = (bool, int, float, str, type(None), tuple, torch.dtype)
 # Every optimizer has these, beside its dictionaries of hooks.
@@ -28,6 +36,12 @@ class UpdateForecast:
     temporaries: int
 
 
+def bare_step(optimizer: Optimizer) -> None:
+    """A step without the hooks and wrappers that count steps."""
+    with torch.no_grad():
+        inspect.unwrap(type(optimizer).step)(optimizer)
+
+
 def forecast_update(optimizer: Optimizer, parameters: list[Tensor], footprints: Footprints) -> UpdateForecast:
     """What `optimizer.step()` allocates when exactly these parameters have dense gradients."""
     try:
@@ -35,21 +49,20 @@ def forecast_update(optimizer: Optimizer, parameters: list[Tensor], footprints: 
             return _rehearse(optimizer, parameters, footprints)
     except Exception:
         # It wants a closure, sparse gradients or real values. Assume what Adam needs.
-        sizes = [size_in_bytes(parameter) for parameter in parameters]
+        sizes = [size_in_bytes(local_part(parameter)) for parameter in parameters]
         return UpdateForecast([2 * size for size in sizes], 3 * max(sizes, default=0))
 
 
 def _rehearse(optimizer: Optimizer, parameters: list[Tensor], footprints: Footprints) -> UpdateForecast:
     with unobserved():
-        twins = {parameter: meta_twin(parameter).requires_grad_() for parameter in parameters}
-        for parameter, twin in twins.items():
-            twin.grad = meta_twin(parameter)
+        twins = {parameter: meta_twin(local_part(parameter)).requires_grad_() for parameter in parameters}
+        for twin in twins.values():
+            twin.grad = meta_twin(twin)
         double = _stand_in(optimizer, twins, footprints.device)
-    step = inspect.unwrap(type(optimizer).step)  # without hooks
     mode = _Rehearsal(footprints)
-    with mode, torch.no_grad():
-        step(double)
-        step(double)  # some optimizers only copy the gradient the first time
+    with mode:
+        bare_step(double)
+        bare_step(double)  # some optimizers only copy the gradient the first time
     state = [sum(map(mode.size_of, tensors_in(double.state.get(twin)))) for twin in twins.values()]
     is_fused = all(group.get("fused") for group in optimizer.param_groups)
     return UpdateForecast(state, 4096 if is_fused else max(0, mode.peak - sum(state)))

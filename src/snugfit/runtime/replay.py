@@ -10,20 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from snugfit.runtime import internals, randomness
+from snugfit.runtime import internals, randomness, shortage
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.ledger import Entry, Kind
 from snugfit.runtime.patience import Patience
 from snugfit.runtime.pool import Pool
+from snugfit.runtime.refusal import Lost
 from snugfit.runtime.tape import Node, Operand, Value
 from snugfit.runtime.tensors import map_items, tensors_in, unobserved
 from snugfit.runtime.weak import nothing
-
-_LOST = (
-    "A saved tensor that backward needs was dropped and can no longer be recomputed: something that it was "
-    "made from has been overwritten, either outside a block or with no room for a copy. Call backward before "
-    "changing inputs or weights, make the change inside a block, or raise the limit."
-)
 
 
 class Replayer:
@@ -87,7 +82,7 @@ class Replayer:
         while missing:
             node = missing.pop().node
             if node is None:
-                raise RuntimeError(_LOST)
+                raise Lost
             if node not in nodes:
                 nodes.add(node)
                 uses.update(node.inputs)
@@ -97,9 +92,12 @@ class Replayer:
     def _verify(self, schedule: list[Node], uses: Counter[Value]) -> None:
         for node in schedule:
             for anchor in node.anchors:
-                if anchor.fingerprint is not None and not 0 <= anchor.verified_in == self._backward_id:
-                    if not self._leaves.is_intact(anchor, uses):
-                        raise RuntimeError(_LOST)
+                if anchor.fingerprint is None:
+                    continue
+                is_verified = 0 <= anchor.verified_in == self._backward_id and anchor.storage.nbytes() > 0
+                if not (is_verified or self._leaves.is_intact(anchor, uses)):
+                    raise Lost
+                if self._leaves.watch_again(anchor):
                     anchor.verified_in = self._backward_id
 
     def _run(self, node: Node, uses: Counter[Value], intermediates: dict[Value, UntypedStorage]) -> None:
@@ -121,7 +119,7 @@ class Replayer:
                 self._ledger.enter(storages[value], Kind.ACTIVATIONS).value = None
         if to_copy:
             args, kwargs = self._arguments(node, storages)
-        made = [tensor.untyped_storage() for tensor in tensors_in(_call(node, args, kwargs))]
+        made = [tensor.untyped_storage() for tensor in tensors_in(self._call(node, args, kwargs, uses))]
         made += [storages[value] for value in node.overwritten]
         for index, (result, storage) in enumerate(zip(node.results, made, strict=True)):
             wanted = result()
@@ -129,6 +127,14 @@ class Replayer:
                 entry = self._revive(wanted, storage, uses, intermediates)
                 if self._pool.guide.survey is not None:
                     self._pool.guide.survey.note_revived(node, index, entry)
+
+    def _call(self, node: Node, args: Any, kwargs: Any, uses: Counter[Value]) -> Any:
+        while True:
+            try:
+                return _as_recorded(node, args, kwargs)
+            except RuntimeError as error:
+                if node.overwritten or not shortage.relieve(self._pool, error, node.footprint.total, uses):
+                    raise
 
     def _revive(
         self,
@@ -158,7 +164,7 @@ class Replayer:
         return tuple([tensor_for(item) if type(item) is Operand else item for item in node.args]), node.kwargs
 
 
-def _call(node: Node, args: Any, kwargs: Any) -> Any:
+def _as_recorded(node: Node, args: Any, kwargs: Any) -> Any:
     switches = internals.read_kernel_switches()
     if switches == node.switches and node.random_state is None and not node.footprint.has_lazy_signs:
         return node.operator.kernel(*args, **kwargs)

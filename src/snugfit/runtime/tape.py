@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
+from snugfit.runtime import internals
 from snugfit.runtime.ledger import Entry, Kind, Ledger
 from snugfit.runtime.operators import Args, Kwargs, Operator
 from snugfit.runtime.sizing.footprint import Footprint
@@ -67,7 +68,7 @@ class Anchor:
     def __init__(self, value: Value, storage: UntypedStorage) -> None:
         self.value = value
         self.storage = storage
-        self.fingerprint: int | None = None  # set once it could be written unseen
+        self.fingerprint: Tensor | None = None  # set once it could be written unseen
         self.verified_in = -1
         self.is_weighed = False
         self.spare: Any = None  # lets the pool give up a copy
@@ -194,6 +195,21 @@ class Tape:
                     else:
                         self.make_leaf(value)
                 node.anchors.clear()
+
+    def keep_visible_dependants(self, leaf: Value) -> None:
+        """Make leaves of what comes from this one and has a tensor on it: anything may read those."""
+        seen: set[Node] = set()
+        stack = [leaf]
+        while stack:
+            for node in stack.pop().users:
+                if node not in seen:
+                    seen.add(node)
+                    for value in list(node.live_results()):
+                        storage = self.trusted_storage(value)
+                        if storage is not None and internals.tensors_on(storage):
+                            self.make_leaf(value)
+                        else:
+                            stack.append(value)
 
     def make_leaf(self, value: Value) -> None:
         """Forget how a resident value was made."""

@@ -85,6 +85,11 @@ def size_in_bytes(tensor: Tensor) -> int:
     return sum(storage.nbytes() for storage in storages_of(tensor))
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard of a distributed tensor, and any other tensor as it is."""
+    return internals.wrapped_tensors(tensor)[0] if hasattr(tensor, "device_mesh") else tensor
+
+
 def tensors_in(item: Any) -> list[Tensor]:
     """The tensors in an operator's arguments or result, or in an optimizer's state."""
     if isinstance(item, Tensor):
@@ -125,14 +130,17 @@ def meta_twin(tensor: Tensor) -> Tensor:
 
 
 def fingerprint_workspace(storage: UntypedStorage) -> int:
-    return 32 * math.isqrt(storage.nbytes() // 8) + 64
+    return 64 * math.isqrt(storage.nbytes() // 8) + 256
 
 
-def fingerprint(storage: UntypedStorage) -> int:
-    """A checksum of the bytes. Sums by row and by column, so that moved values change it too."""
+def fingerprint(storage: UntypedStorage) -> Tensor:
+    """A checksum of the bytes. Sums by row and by column, so that moved values change it too.
+
+    It stays on the device, so that only a comparison waits for an accelerator.
+    """
     with unobserved():
         data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         side = math.isqrt(len(data) // 8)
         square = data[: 8 * side * side].view(torch.int64).view(side, side)
-        parts = (square.sum(0), square.sum(1), data[8 * side * side :])
-        return hash(tuple(str(part.tolist()) for part in parts))
+        sums = (square.sum(dim).view(torch.uint8) for dim in (0, 1))
+        return torch.cat([*sums, data[8 * side * side :]])

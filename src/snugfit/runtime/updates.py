@@ -10,14 +10,15 @@ from torch.optim import Optimizer
 
 from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.ledger import Kind
+from snugfit.runtime.miniature import Group, narrowed
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.refusal import BudgetError
-from snugfit.runtime.rehearsal import UpdateForecast, forecast_update
+from snugfit.runtime.rehearsal import UpdateForecast, bare_step, forecast_update
 from snugfit.runtime.replay import Replayer
 from snugfit.runtime.tensors import size_in_bytes, storages_of, tensors_in
 from snugfit.sizes import format_size
 
-_MOST_FORECASTS = 64
+_MOST_FORECASTS = 1024
 # Sparse updates coalesce the gradient and gather the rows of their state: at most this many copies of it.
 _SPARSE_COPIES = 12
 
@@ -43,6 +44,7 @@ class Updates:
         self._optimizers = optimizers
         self._forecasts: dict[tuple[Any, ...], UpdateForecast] = {}
         self._has_warned = False
+        self._is_in_backward = False
         self.is_under_way = False
         self.temporaries = 0  # of the update being prepared or run
 
@@ -53,7 +55,8 @@ class Updates:
             for name, value in group.items()
             if name not in ("params", "lr")
         ]
-        key = (id(optimizer), type(optimizer), *options, *((id(p), p.shape, p.dtype) for p in parameters))
+        groups = {p: number for number, group in enumerate(optimizer.param_groups) for p in group["params"]}
+        key = (id(optimizer), type(optimizer), *options, *((groups[p], p.shape, p.dtype) for p in parameters))
         if key not in self._forecasts:
             if len(self._forecasts) >= _MOST_FORECASTS:
                 self._forecasts.clear()
@@ -94,6 +97,8 @@ class Updates:
         return self._missing_state(optimizer, only_with_gradient=True), temporaries
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if self._is_in_backward:  # a subclass calling its parent's step
+            return None
         closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
             self._prepare(optimizer)
@@ -125,6 +130,25 @@ class Updates:
         self._make_room(optimizer, temporaries)
         return self._pool.limit - self._pool.room + temporaries
 
+    def step_one(self, optimizer: Optimizer, group: Group, parameter: Tensor) -> None:
+        with narrowed(optimizer, group, parameter):
+            self._pool.ledger.count_parameters([parameter])
+            state, temporaries = self._needs(optimizer)
+            self._pool.reserved = max(0, self._pool.reserved - state)
+            self._make_room(optimizer, state + temporaries)
+            self._interceptor.making, self._is_in_backward = Kind.OPTIMIZER_STATE, True
+            try:
+                bare_step(optimizer)
+            finally:
+                self._interceptor.making, self._is_in_backward = None, False
+
+    def rehearse_one(self, optimizer: Optimizer, group: Group, parameter: Tensor) -> None:
+        """Make room for `step_one` without running it. The room for its state stays reserved."""
+        with narrowed(optimizer, group, parameter):
+            temporaries = self._needs(optimizer)[1]
+        self._make_room(optimizer, temporaries)
+        self._pool.ledger.note_peak(workspace=temporaries)
+
     def _make_room(self, optimizer: Optimizer, size: int) -> None:
         self._pool.make_room(size, f"the update of {type(optimizer).__name__}")
 
@@ -144,8 +168,9 @@ class Updates:
             self._make_room(optimizer, needed)
 
     def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self.end()
-        self.reserve()
+        if not self._is_in_backward:
+            self.end()
+            self.reserve()
 
     def end(self) -> None:
         self._interceptor.making = None
@@ -169,5 +194,5 @@ class Updates:
             warnings.warn(
                 f"optimizer.step() is running outside `with budget:` and may reach {format_size(peak)}, "
                 f"above the limit of {format_size(pool.limit)}. Move it inside a block.",
-                stacklevel=4,
+                stacklevel=5,
             )

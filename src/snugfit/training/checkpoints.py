@@ -44,7 +44,12 @@ class Progress:
 
 
 def save_checkpoint(
-    path: Path, model: Module, optimizer: Optimizer, progress: Progress, config: dict[str, Any]
+    path: Path,
+    model: Module,
+    optimizer: Optimizer,
+    progress: Progress,
+    config: dict[str, Any],
+    loss_scaler: dict[str, Any],
 ) -> None:
     tensors = _weights(model)
     for name, parameter in model.named_parameters():
@@ -56,6 +61,7 @@ def save_checkpoint(
         "progress": asdict(progress),
         "optimizer": _kind_of(optimizer),
         "config": config,
+        "loss_scaler": loss_scaler,
     }
     try:
         with replacing(path) as partial:
@@ -71,13 +77,15 @@ class Checkpoint:
     progress: Progress
     optimizer: str
     config: dict[str, Any]
+    loss_scaler: dict[str, Any]  # empty unless the run was in fp16
 
     @classmethod
     def open(cls, path: Path) -> Self:
         with _reading(path) as file:
             header = json.loads((file.metadata() or {})["snugfit"])
             require_known_version(header["format_version"], FORMAT_VERSION, path)
-            return cls(path, Progress(**header["progress"]), header["optimizer"], dict(header["config"]))
+            progress, scaler = Progress(**header["progress"]), dict(header.get("loss_scaler", {}))
+            return cls(path, progress, header["optimizer"], dict(header["config"]), scaler)
 
     def restore_weights(self, model: Module) -> None:
         weights = _weights(model)
@@ -107,7 +115,12 @@ class Checkpoint:
                 owner, _, name = key.rpartition("/")
                 if owner in trained:  # cloned, so that nothing keeps the file mapped
                     state.setdefault(trained[owner], {})[name] = file.get_tensor(key).clone()
-        optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+        load_state(optimizer, state)
+
+
+def load_state(optimizer: Optimizer, state: dict[int, dict[str, Tensor]]) -> None:
+    """`state` is by each parameter's place in the optimizer."""
+    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
 
 
 def require_known_version(found: int, newest: int, path: Path) -> None:

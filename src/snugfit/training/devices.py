@@ -1,8 +1,6 @@
 """Chooses the device of a command."""
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import GradientAccumulationPlugin
 
 from snugfit.diagnostics.allocator import process_peak
 from snugfit.errors import InputError
@@ -26,19 +24,6 @@ def choose_device(name: str) -> torch.device:
     raise InputError(
         f"--device {name} is not available. PyTorch {torch.__version__} finds: {', '.join(map(str, present))}"
     )
-
-
-def make_accelerator(device: torch.device) -> Accelerator:
-    # The loop weights accumulated batches itself, whatever Accelerate's own configuration says.
-    plugin = GradientAccumulationPlugin(num_steps=1)
-    accelerator = Accelerator(cpu=device.type == "cpu", gradient_accumulation_plugin=plugin)
-    if accelerator.num_processes > 1:
-        raise InputError(f"training runs in one process, but {accelerator.num_processes} were launched")
-    if accelerator.scaler is not None:
-        raise InputError(
-            "Accelerate is set to fp16, whose loss scale checkpoints do not hold: use bf16 or no"
-        )
-    return accelerator
 
 
 def describe_peak(device: torch.device) -> str:

@@ -74,6 +74,13 @@ class Display(logging.Handler):
             self._bar.stop()
         log.removeHandler(self)
 
+    def fall_silent(self) -> None:
+        """For the processes of a run other than the first."""
+        log.setLevel(logging.ERROR)
+        if self._has_bar:
+            self._bar.stop()
+            self._has_bar = False
+
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
             self.write(f"Warning: {record.getMessage()}", sys.stderr)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Self
 
+from snugfit.training.team import Team
+
 # SIGBREAK is Windows' Ctrl-Break, and the only signal that one process can send another there to catch.
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 
@@ -33,6 +35,12 @@ class Interrupts:
             self._acknowledge()
         elif number == signal.SIGINT:  # schedulers repeat SIGTERM, and do not mean "without saving"
             raise KeyboardInterrupt
+
+    def agree(self, team: Team) -> None:
+        """Stop every process here if any of them was asked to."""
+        if agreed := max(team.gather(self.received or 0)):
+            self.received = agreed
+            raise StopRequested
 
     def raise_if_received(self) -> None:
         if self.received is not None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -12,21 +12,21 @@ import torch
 from snugfit.atomic import replacing
 from snugfit.errors import CommandError
 from snugfit.sizes import format_size
-from snugfit.training import devices
 from snugfit.training.checkpoints import Progress, save_checkpoint
 from snugfit.training.display import Display, log, numbered_sample
+from snugfit.training.idle import IdleParameters
 from snugfit.training.interrupts import Interrupts, StopRequested
 from snugfit.training.limits import choose_limit
 from snugfit.training.metrics import Metrics
-from snugfit.training.preflight import require_fit
+from snugfit.training.precision import Precision
+from snugfit.training.preflight import Preflight, report_findings, require_same_batches
 from snugfit.training.reporter import Reporter
+from snugfit.training.restoring import restore_optimizer, warn_of_changes
 from snugfit.training.run_folder import RunFolder, Start
 from snugfit.training.settings import RunSettings
 from snugfit.training.task import Task
+from snugfit.training.team import Team, joined
 from snugfit.training.trainer import Diverged, Tick, Trainer
-
-# Changing these is an ordinary part of resuming, and changes no step.
-_BOOKKEEPING = {"out", "steps", "restore_from", "log_every", "save_every", "val_every", "sample_every"}
 
 
 def train(
@@ -39,73 +39,101 @@ def train(
 
     `make_task` is given the configuration of the checkpoint that the run starts from, or an empty one.
     """
-    device = devices.choose_device(settings.device)
     folder = RunFolder(settings.out)
-    folder.require_usable_by(command)
-    stored = folder.find_start(settings.restore_from).checkpoint
-    torch.manual_seed(settings.seed)
-    task = make_task(stored.config if stored else {})
-    config = {"command": command, **asdict(settings), "out": str(settings.out), **task.settings}
-    # Locking creates the folder, so it waits until the input has proved sound.
-    with folder.locked():
-        run = _Run(task, settings, config, folder, device, display)
-        with closing(run.metrics), run.interrupts:
+    with joined(settings.device) as team, ExitStack() as stack:
+        if not team.is_first:
+            display.fall_silent()
+        team.from_first(partial(folder.require_usable_by, command))
+        stored = team.from_first(partial(folder.find_start, settings.restore_from)).checkpoint
+        torch.manual_seed(settings.seed)
+        task = make_task(stored.config if stored else {})
+        config = {"command": command, **asdict(settings), "out": str(settings.out), "processes": team.size}
+        # Locking creates the folder, so it waits until the input has proved sound.
+        team.from_first(lambda: stack.enter_context(folder.locked()))
+        run = _Run(task, settings, config | task.settings, folder, team, display)
+        if run.metrics is not None:
+            stack.callback(run.metrics.close)
+        with run.interrupts:
             return run.to_the_end()
 
 
 class _Run:
+    """Every process takes the same steps, and only the first touches the folder."""
+
     def __init__(
         self,
         task: Task,
         settings: RunSettings,
         config: dict[str, Any],
         folder: RunFolder,
-        device: torch.device,
+        team: Team,
         display: Display,
     ) -> None:
         self._task, self._settings, self._config, self._folder = task, settings, config, folder
-        accelerator = devices.make_accelerator(device)
-        task.model = accelerator.prepare(task.model)
-        self._optimizer = accelerator.prepare(task.make_optimizer())
+        self._team = team
+        task.model.to(team.device)
+        self._optimizer = task.make_optimizer()
+        self._precision = Precision(settings.precision, team.device)
         # Found again under the lock: another process may have saved while the model loaded.
-        start = folder.find_start(settings.restore_from)
+        start = team.from_first(partial(folder.find_start, settings.restore_from))
         self._progress = self._restore(start, display)
         self._saved_step = self._progress.step
-        limit = choose_limit(settings, task.model, self._optimizer, device, self._progress.limit)
-        self._progress.limit = limit
-        self._trainer = Trainer(task, self._optimizer, accelerator, settings.seed, limit)
-        if limit is not None and not self._is_finished():
-            display.show("checking that the budget can be met")
-            step = partial(self._trainer.rehearse, self._progress.step + 1)
-            require_fit(step, task, self._optimizer, limit, settings.budget_excludes_state)
-        if start.checkpoint is None or not start.resumes:
-            folder.set_earlier_run_aside()
-        self._reporter = Reporter(display, self._progress, settings.steps, device)
+        report_findings(task, self._optimizer)
+        limit = choose_limit(settings, task.model, self._optimizer, team.device, self._progress.limit)
+        limit = self._progress.limit = None if limit is None else min(team.gather(limit))
+        self._trainer = Trainer(task, self._optimizer, team, self._precision, settings.seed)
+        if not self._is_finished():
+            self._prepare_steps(display)
+        self._idle = IdleParameters(task.model, team)
+        self._reporter = Reporter(display, self._progress, settings.steps, team.device)
         self._unlogged: dict[str, float] = {}
         self.interrupts = Interrupts(self._reporter.acknowledge_stop)
-        folder.write_config({**config, "limit_bytes": limit})
-        self.metrics = Metrics(folder, self._progress.step)
-        trained = sum(p.numel() for p in task.model.parameters() if p.requires_grad)
-        within = "with no budget" if limit is None else f"within {format_size(limit)}"
-        until = "until Ctrl-C" if settings.steps is None else f"to step {settings.steps}"
-        log.info("Training %s parameters on %s %s, %s", f"{trained:,}", device, within, until)
+        self.metrics = None
+        if team.is_first:
+            if start.checkpoint is None or not start.resumes:
+                folder.set_earlier_run_aside()
+            folder.write_config({**config, "limit_bytes": limit})
+            self.metrics = Metrics(folder, self._progress.step)
+        self._announce()
 
     def _restore(self, start: Start, display: Display) -> Progress:
-        checkpoint = start.checkpoint
+        checkpoint, model = start.checkpoint, self._task.model
         if checkpoint is not None:
             display.announce(
                 f"{'Resuming' if start.resumes else 'Taking the weights'} from {checkpoint.path}"
             )
-            checkpoint.restore_weights(self._task.model)
+            self._team.from_first(partial(checkpoint.restore_weights, model))  # DDP hands them on
         if checkpoint is None or not start.resumes:
             return Progress()
-        checkpoint.restore_optimizer(self._task.model, self._optimizer)
-        for name, value in self._config.items():
-            if name not in _BOOKKEEPING and (earlier := checkpoint.config.get(name, value)) != value:
-                log.warning(
-                    "%s was %s in the checkpoint that is resumed, and is now %s", name, earlier, value
-                )
+        restore_optimizer(checkpoint, model, self._optimizer, self._team)
+        if checkpoint.loss_scaler:
+            self._precision.scaler.load_state_dict(checkpoint.loss_scaler)
+        warn_of_changes(checkpoint, self._config)
         return checkpoint.progress
+
+    def _prepare_steps(self, display: Display) -> None:
+        step, limit = self._progress.step + 1, self._progress.limit
+        batches = self._trainer.batches(step)
+        require_same_batches(batches, self._team)
+        if limit is None:
+            return
+        display.show("checking that the budget can be met")
+        rehearsal = partial(self._trainer.rehearse, step)
+        preflight = Preflight(
+            rehearsal, self._task, self._optimizer, self._settings, self._team.size, len(batches)
+        )
+        in_backward = preflight.needs_update_in_backward(limit)
+        if in_backward:
+            log.info("The budget has no room for all gradients at once, so weights are updated in backward")
+        self._trainer.keep_within(limit, in_backward)
+
+    def _announce(self) -> None:
+        limit, steps, team = self._progress.limit, self._settings.steps, self._team
+        trained = sum(p.numel() for p in self._task.model.parameters() if p.requires_grad)
+        where = team.device if team.size == 1 else f"{team.device.type} in {team.size} processes, each"
+        within = "with no budget" if limit is None else f"within {format_size(limit)}"
+        until = "until Ctrl-C" if steps is None else f"to step {steps}"
+        log.info("Training %s parameters on %s %s, %s", f"{trained:,}", where, within, until)
 
     def to_the_end(self) -> int:
         progress, total = self._progress, self._settings.steps
@@ -114,17 +142,20 @@ class _Run:
         try:
             self._take_steps()
         except Diverged as error:
+            if not self._team.is_first:
+                raise
             kept = (
                 f"The checkpoint of step {self._saved_step} is untouched"
                 if self._saved_step
                 else "Nothing was saved"
             )
             raise CommandError(f"{error}. {kept}. A lower learning rate usually cures this.") from error
-        if progress.step:
+        if progress.step and self._team.is_first:
             self._reporter.show("writing the model")
             with replacing(self._folder.model) as unfinished:
                 self._task.export(unfinished)
             log.info("The model of step %d is in %s", progress.step, self._folder.model)
+        self._team.total(0)  # a launcher kills the others as soon as one ends with a failing status
         if self.interrupts.received is None or total is None or self._is_finished():
             return 0
         log.warning("stopped at step %d of %d: the same command goes on from there", progress.step, total)
@@ -141,6 +172,7 @@ class _Run:
             if self._progress.step == 0 and self._task.validation_batches:
                 self._unlogged["initial_val_loss"] = self._validate()
             while not self._is_finished():
+                self.interrupts.agree(self._team)
                 self._take_step()
         except StopRequested:
             pass
@@ -161,6 +193,7 @@ class _Run:
         loss, targets = self._trainer.update(step, self._ticker(self._reporter.name_step(step)))
         seconds = time.perf_counter() - started
         progress.add_step(loss)
+        self._idle.after_step(is_last=self._is_finished())
         self._reporter.add_step(loss, targets, seconds, self._trainer.last_report())
         validates = bool(self._task.validation_batches) and (
             self._is_due(settings.val_every) or self._is_finished()
@@ -169,11 +202,12 @@ class _Run:
             validates or bool(self._unlogged) or self._is_due(settings.log_every) or self._is_finished()
         )
         if is_logged:
+            self._trainer.share_peak()
             self._reporter.log_step(progress.seconds + seconds)
         try:
             if validates:
                 self._unlogged["val_loss"] = self._validate()
-            if self._is_due(settings.sample_every):
+            if self._is_due(settings.sample_every) and self._team.is_first:
                 self._sample()
         finally:  # the step itself is done, and is kept even if what follows it is cut short
             progress.seconds += time.perf_counter() - started
@@ -184,7 +218,8 @@ class _Run:
 
     def _ticker(self, activity: str) -> Tick:
         def tick(done: int, total: int) -> None:
-            self.interrupts.raise_if_received()
+            if self._team.size == 1:  # several stop only between steps, together
+                self.interrupts.raise_if_received()
             self._reporter.show(activity if total == 1 else f"{activity}, batch {done + 1}/{total}")
 
         return tick
@@ -197,7 +232,10 @@ class _Run:
     def _sample(self) -> None:
         step = self._progress.step
         self._reporter.show("sampling")
-        samples = self._trainer.sample(step, self.interrupts.raise_if_received)
+        try:
+            samples = self._trainer.sample(step, self.interrupts.raise_if_received)
+        except StopRequested:
+            return  # the next step does not start
         text = "\n".join(numbered_sample(number, sample) for number, sample in enumerate(samples, 1))
         self._folder.write_samples(step, text)
         log.info("%s", text)
@@ -207,18 +245,20 @@ class _Run:
         figures = {"loss": loss, "average_loss": progress.average_loss, "seconds": round(progress.seconds, 3)}
         if progress.limit is not None:
             figures["peak_bytes"] = self._trainer.take_peak()
-        self.metrics.record(progress.step, figures | self._unlogged)
+        if self.metrics is not None:
+            self.metrics.record(progress.step, figures | self._unlogged)
         self._unlogged = {}
 
     def _save(self) -> None:
         step = self._progress.step
-        if step == self._saved_step:
+        if step == self._saved_step or self.metrics is None:
             return
         self._reporter.show("saving")
         self._trainer.require_finite_weights(step)
         self.metrics.sync()
         path = self._folder.checkpoint_path(step)
-        save_checkpoint(path, self._task.model, self._optimizer, self._progress, self._config)
+        scaler = self._precision.scaler.state_dict()
+        save_checkpoint(path, self._task.model, self._optimizer, self._progress, self._config, scaler)
         self._saved_step = step
         self._folder.remove_old_checkpoints()
         log.info("Saved %s", path)

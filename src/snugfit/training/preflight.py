@@ -1,44 +1,98 @@
-"""Refuses a budget that a run cannot meet before it trains, and names one that it can."""
+"""Before a run trains: reports silent mistakes, and finds how its budget can be met, or one that can."""
 
 import math
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from torch.optim import Optimizer
 
+from snugfit.diagnostics.checks import check
 from snugfit.diagnostics.estimates import find_floor, trials_of
 from snugfit.diagnostics.trials import UNLIMITED, Trials
-from snugfit.errors import LimitNotMet, first_line
+from snugfit.errors import InputError, LimitNotMet, first_line
 from snugfit.runtime.budget import resident_bytes
+from snugfit.runtime.in_backward import require_suitable
 from snugfit.sizes import format_size
 from snugfit.training.display import log
-from snugfit.training.task import Task
-from snugfit.training.trainer import describe_fixed_memory
+from snugfit.training.settings import RunSettings
+from snugfit.training.task import Batch, Task
+from snugfit.training.team import Team
+from snugfit.training.trainer import describe_fixed_memory, gradient_bytes
+
+# Where no trial can tell, a limit within this factor of weights, gradients and state counts as too tight.
+_NEAR = 1.25
 
 
-def require_fit(
-    step: Callable[[], None], task: Task, optimizer: Optimizer, limit: int, excludes_state: bool
-) -> None:
-    """`excludes_state`: the user's flag gives the limit on top of weights and optimizer state."""
-    try:
-        with trials_of(step, task.model, optimizer, exact=False) as trials:
-            if trials.run(limit).fits:
-                return
-            uncounted = resident_bytes(task.model, optimizer) if excludes_state else 0
-            size = _round_size_that_works(trials, limit, uncounted)
-    except Exception as error:  # if the step itself is at fault, it will say so
-        log.info("The budget is checked as the run goes, not in advance: %s", first_line(error))
-        return
-    flag = "--twremat_memlimit" if excludes_state else "--budget"
-    raise LimitNotMet(
-        f"this run does not fit in {format_size(limit)}, but it does with {flag} {size}.\n"
-        f"{describe_fixed_memory(task, optimizer)}\nTry {task.memory_advice}."
-    )
+def report_findings(task: Task, optimizer: Optimizer) -> None:
+    for finding in check(task.model.train(), optimizer):
+        log.warning("%s", finding)
 
 
-def _round_size_that_works(trials: Trials, too_low: int, uncounted: int) -> str:
-    floor, _ = find_floor(trials, trials.run(UNLIMITED), too_low)
-    name, unit = ("MiB", 2**20) if floor - uncounted > 32 * 2**20 else ("KiB", 2**10)
-    count = math.ceil((floor - uncounted) / unit)
-    while not trials.run(uncounted + count * unit).fits:  # the limit sets the size of the loss's tiles
-        count += count // 100 + 1
-    return f"{count}{name}"
+def require_same_batches(batches: Sequence[Batch], team: Team) -> None:
+    """Each process draws every batch and keeps its own, which splits the data only if all draw alike."""
+    if team.size > 1:
+        tensors = (tensor for batch in batches for tensor in batch.tensors.values())
+        checksums = team.gather([zlib.crc32(tensor.numpy().tobytes()) for tensor in tensors])
+        if others := [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]:
+            raise InputError(
+                f"process {others[0]} draws other examples than process 0: give every machine the same data "
+                "and flags"
+            )
+
+
+@dataclass(frozen=True)
+class Preflight:
+    step: Callable[[], None]
+    task: Task
+    optimizer: Optimizer
+    settings: RunSettings
+    processes: int
+    batch_count: int  # in an update, over all processes
+
+    def needs_update_in_backward(self, limit: int) -> bool:
+        """Whether the limit is met only by updating in backward. Refuses one that is not met at all."""
+        obstacle = self._obstacle()
+        try:
+            with trials_of(self.step, self.task.model, self.optimizer, exact=False) as trials:
+                if trials.run(limit).fits:
+                    return False
+                trials.updates_in_backward = obstacle is None
+                if obstacle is None and trials.run(limit).fits:
+                    return True
+                size = self._round_size_that_works(trials, limit)
+        except Exception as error:  # if the step itself is at fault, it will say so
+            log.info("The budget is checked as the run goes, not in advance: %s", first_line(error))
+            fixed = resident_bytes(self.task.model, self.optimizer) + gradient_bytes(self.task.model)
+            return obstacle is None and limit < fixed * _NEAR
+        flag = "--twremat_memlimit" if self.settings.budget_excludes_state else "--budget"
+        fixed_memory = describe_fixed_memory(self.task, self.optimizer, obstacle is None)
+        if obstacle is not None:
+            fixed_memory += f" All gradients must be kept, because of {obstacle}."
+        raise LimitNotMet(
+            f"this run does not fit in {format_size(limit)}, but it does with {flag} {size}.\n"
+            f"{fixed_memory}\nTry {self.task.memory_advice}."
+        )
+
+    def _obstacle(self) -> str | None:
+        """What forbids updating in backward."""
+        if self.processes > 1:
+            return "data parallelism"
+        if self.batch_count > 1:
+            return "gradient accumulation"
+        if self.settings.precision == "fp16":
+            return "fp16's loss scaling"
+        try:
+            require_suitable([self.task.model], [self.optimizer])
+        except ValueError:
+            return "the optimizer"
+        return None
+
+    def _round_size_that_works(self, trials: Trials, too_low: int) -> str:
+        excluded = resident_bytes(self.task.model, self.optimizer) * self.settings.budget_excludes_state
+        floor, _ = find_floor(trials, trials.run(UNLIMITED), too_low)
+        name, unit = ("MiB", 2**20) if floor - excluded > 32 * 2**20 else ("KiB", 2**10)
+        count = math.ceil((floor - excluded) / unit)
+        while not trials.run(excluded + count * unit).fits:  # the limit sets the size of the loss's tiles
+            count += count // 100 + 1
+        return f"{count}{name}"

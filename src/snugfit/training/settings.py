@@ -13,6 +13,7 @@ class RunSettings:
     budget: str | None
     budget_excludes_state: bool = False  # the limit is on top of weights and optimizer state
     device: str
+    precision: str = "fp32"
     seed: int
     restore_from: str = LATEST
     log_every: int

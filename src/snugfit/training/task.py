@@ -25,8 +25,11 @@ class Task(Protocol):
 
     def make_optimizer(self) -> Optimizer: ...
 
-    def batches(self, step: int, random: np.random.Generator) -> Sequence[Batch]:
-        """The batches of one update. They may depend on the arguments alone, or a run would not resume."""
+    def batches(self, step: int, random: np.random.Generator, processes: int) -> Sequence[Batch]:
+        """The batches of one update, an equal number for each process, which take them in turn.
+
+        They may depend on the arguments alone, or a run would not resume.
+        """
 
     def loss(self, tensors: dict[str, Tensor]) -> Tensor:
         """The mean over the batch's targets."""

@@ -2,13 +2,13 @@
 
 import enum
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import numpy as np
 import torch
-from accelerate import Accelerator
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from snugfit.errors import CommandError
@@ -16,7 +16,10 @@ from snugfit.runtime.budget import Budget, resident_bytes
 from snugfit.runtime.refusal import BudgetError
 from snugfit.runtime.report import Report
 from snugfit.sizes import format_size
+from snugfit.training.display import log
+from snugfit.training.precision import Precision
 from snugfit.training.task import Batch, Task
+from snugfit.training.team import Team
 
 # Told how many parts are done, of how many. It may raise, to abandon the work with the weights unchanged.
 Tick = Callable[[int, int], None]
@@ -31,37 +34,89 @@ class Diverged(CommandError):
     pass
 
 
+def _require_finite(loss: float, step: int) -> None:
+    if not math.isfinite(loss):
+        raise Diverged(f"the loss is not finite ({loss}) at step {step}")
+
+
+def _drop_gradient(weight: Tensor) -> None:
+    weight.grad = None
+
+
+class _Loss(Module):
+    """DDP wraps this, so that the task's own model keeps its names and works without the other processes."""
+
+    def __init__(self, task: Task, precision: Precision, device: torch.device) -> None:
+        super().__init__()
+        self.model = task.model
+        self._task, self._precision, self._device = task, precision, device
+
+    def forward(self, batch: Batch) -> Tensor:
+        with self._precision.autocast():
+            return self._task.loss({name: tensor.to(self._device) for name, tensor in batch.tensors.items()})
+
+
 class Trainer:
-    def __init__(
-        self, task: Task, optimizer: Optimizer, accelerator: Accelerator, seed: int, limit: int | None
-    ) -> None:
-        self._task = task
-        self._optimizer = optimizer
-        self._accelerator = accelerator
+    def __init__(self, task: Task, optimizer: Optimizer, team: Team, precision: Precision, seed: int) -> None:
+        self._task, self._optimizer, self._team, self._precision = task, optimizer, team, precision
         self._seed = seed
+        self._loss = _Loss(task, precision, team.device)
+        self._shared_loss = team.averaging(self._loss)
         self.is_mid_update = False
-        self._budget = None if limit is None else Budget(limit, task.model, optimizer)
+        self._budget: Budget | None = None
+        self._updates_in_backward = False
         self._peak = 0
+
+    def keep_within(self, limit: int, update_in_backward: bool) -> None:
+        self._budget = Budget(limit, self._task.model, self._optimizer, update_in_backward=update_in_backward)
+        self._updates_in_backward = update_in_backward
+
+    def batches(self, step: int) -> Sequence[Batch]:
+        """Those of all processes."""
+        return self._task.batches(step, self._reseed(step, _Purpose.UPDATE), self._team.size)
 
     def update(self, step: int, tick: Tick) -> tuple[float, int]:
         """Take one optimizer step. Gives its loss, and the number of targets that this is the mean of."""
-        batches = self._task.batches(step, self._reseed(step, _Purpose.UPDATE))
+        team, batches = self._team, self.batches(step)
         targets = sum(batch.targets for batch in batches)
+        own = batches[team.rank :: team.size]
         self._task.model.train()
         loss = 0.0
         with self._block(f"step {step}"):
             try:
-                for done, batch in enumerate(batches):
-                    tick(done, len(batches))
-                    loss += self._backward(batch, batch.targets / targets)
-                    if not math.isfinite(loss):
-                        raise Diverged(f"the loss is not finite ({loss}) at step {step}")
+                for done, batch in enumerate(own):
+                    tick(done, len(own))
+                    is_last = done + 1 == len(own)
+                    with nullcontext() if is_last or team.size == 1 else self._shared_loss.no_sync():  # type: ignore[operator]
+                        loss += self._backward(batch, batch.targets / targets, step)
+                [loss] = team.total(loss)
+                _require_finite(loss, step)
                 self.is_mid_update = True
-                self._optimizer.step()
+                self._step(step)
             finally:
                 self._optimizer.zero_grad()
         self.is_mid_update = False
         return loss, targets
+
+    def _backward(self, batch: Batch, share: float, step: int) -> float:
+        loss: Tensor = self._shared_loss(batch) * share
+        if self._team.size > 1:  # all must go through backward, and DDP averages where shares should add up
+            self._precision.scaler.scale(loss * self._team.size).backward()
+        else:
+            _require_finite(loss.item(), step)
+            self.is_mid_update = self._updates_in_backward
+            self._precision.scaler.scale(loss).backward()
+        return loss.item()
+
+    def _step(self, step: int) -> None:
+        scaler = self._precision.scaler
+        scale = scaler.get_scale()
+        scaler.step(self._optimizer)
+        scaler.update()
+        if scaler.get_scale() < scale:
+            if scale <= 1:
+                raise Diverged(f"the gradients are not finite at step {step}, even with no loss scale")
+            log.info("step %d is skipped: its gradients overflowed fp16 at a loss scale of %g", step, scale)
 
     def rehearse(self, step: int) -> None:
         """What a validation and an update compute, short of the update itself, for an estimate to run."""
@@ -71,26 +126,24 @@ class Trainer:
                 self._loss(batch)
         self._task.model.train()
         # The second batch is the first to meet gradients, and the rest are like it.
-        for batch in self._task.batches(step, self._reseed(step, _Purpose.UPDATE))[:2]:
-            self._backward(batch, 0.5)
-
-    def _backward(self, batch: Batch, share: float) -> float:
-        loss = self._loss(batch) * share
-        self._accelerator.backward(loss)
-        return loss.item()
-
-    def _loss(self, batch: Batch) -> Tensor:
-        device = self._accelerator.device
-        return self._task.loss({name: tensor.to(device) for name, tensor in batch.tensors.items()})
+        batches = self.batches(step)[self._team.rank :: self._team.size][:2]
+        with ExitStack() as hooks:
+            if self._team.size > 1 and len(batches) == 1:  # DDP moves each gradient into its bucket at once
+                for weight in filter(lambda weight: weight.requires_grad, self._task.model.parameters()):
+                    hooks.enter_context(weight.register_post_accumulate_grad_hook(_drop_gradient))
+            for batch in batches:
+                (self._loss(batch) * 0.5).backward()
 
     def validate(self, step: int, tick: Tick) -> float:
-        batches = self._task.validation_batches
+        team, batches = self._team, self._task.validation_batches
+        own = batches[team.rank :: team.size]
         self._task.model.eval()
         total = 0.0
-        for done, batch in enumerate(batches):
-            tick(done, len(batches))
+        for done, batch in enumerate(own):
+            tick(done, len(own))
             with self._block("validation"), torch.no_grad():
                 total += self._loss(batch).item() * batch.targets
+        [total] = team.total(total)
         if not math.isfinite(total):
             raise Diverged(f"the validation loss is not finite ({total}) at step {step}")
         return total / sum(batch.targets for batch in batches)
@@ -99,7 +152,7 @@ class Trainer:
         random = self._reseed(step, _Purpose.SAMPLES)
         self.require_finite_weights(step)
         self._task.model.eval()
-        with self._block("sampling"), torch.no_grad():
+        with self._block("sampling"), torch.no_grad(), self._precision.autocast():
             return self._task.samples(random, tick)
 
     def require_finite_weights(self, step: int) -> None:
@@ -112,6 +165,9 @@ class Trainer:
     def last_report(self) -> Report | None:
         return None if self._budget is None else self._budget.report()
 
+    def share_peak(self) -> None:
+        self._peak = max(self._team.gather(self._peak))
+
     def take_peak(self) -> int:
         """The highest peak since the last call."""
         peak, self._peak = self._peak, 0
@@ -120,7 +176,7 @@ class Trainer:
     def _reseed(self, step: int, purpose: _Purpose) -> np.random.Generator:
         """A step's randomness comes from its number, so neither resuming nor sampling can shift it."""
         random = np.random.default_rng([self._seed, step, purpose])
-        torch.manual_seed(int(random.integers(2**63)))
+        torch.manual_seed(int(random.integers(2**63)) + self._team.rank)  # each drops out its own units
         return random
 
     @contextmanager
@@ -132,13 +188,18 @@ class Trainer:
             with self._budget:
                 yield
         except BudgetError as error:
-            error.add_note(describe_fixed_memory(self._task, self._optimizer))
+            error.add_note(describe_fixed_memory(self._task, self._optimizer, self._updates_in_backward))
             error.add_note(f"This was during {activity}. Try {self._task.memory_advice}.")
             raise
         self._peak = max(self._peak, self._budget.report().peak)
 
 
-def describe_fixed_memory(task: Task, optimizer: Optimizer) -> str:
-    gradients = sum(weight.nbytes for weight in task.model.parameters() if weight.requires_grad)
-    fixed = format_size(resident_bytes(task.model, optimizer) + gradients)
-    return f"Weights, gradients and optimizer state alone come to {fixed}."
+def gradient_bytes(model: Module) -> int:
+    return sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+
+
+def describe_fixed_memory(task: Task, optimizer: Optimizer, updates_in_backward: bool) -> str:
+    resident = resident_bytes(task.model, optimizer)
+    fixed = format_size(resident + gradient_bytes(task.model))
+    without = f", or {format_size(resident)} without the gradients" if updates_in_backward else ""
+    return f"Weights, gradients and optimizer state alone come to {fixed}{without}."

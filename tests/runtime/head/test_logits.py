@@ -9,10 +9,11 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import snugfit
-from snugfit.diagnostics.allocator import allocator_peak
 from snugfit.runtime.head.mode import HeadMode
 from tests.runtime.head.classifier import Classifier, assert_close_to_plain, batch
-from tests.support import MiB, adamw, assert_identical, backward_of, train, weight_bytes
+from tests.support import MiB, adamw, assert_identical, backward_of, measured_peak, train, weight_bytes
+
+pytestmark = pytest.mark.usefixtures("device")
 
 CLASSES = 4096
 IDS, LABELS = batch(CLASSES, 256)  # 4 MiB of logits
@@ -217,7 +218,7 @@ def test_evaluation_is_tiled(model, context):
         with snugfit.Budget(4 * MiB, model), context():
             seen.append(loss_of(model(IDS)))
 
-    assert weight_bytes(model) + allocator_peak(evaluate) <= 4 * MiB
+    assert weight_bytes(model) + measured_peak(evaluate) <= 4 * MiB
     torch.testing.assert_close(seen[0], expected)
 
 

@@ -17,6 +17,7 @@ PLAIN, CHECKPOINT, CHUNKED, COMPILE, SNUGFIT = (
     "compile",
     "snugfit",
 )
+BLOCKS, SNUGFIT_BLOCKS = "compiled-blocks", "snugfit+compiled-blocks"
 
 
 class Method(NamedTuple):
@@ -38,6 +39,8 @@ def forward_and_backward(method: Method, workload: Workload) -> Callable[[], Non
     """Changes the model as the method requires. snugfit requires nothing."""
     if method.name in (CHECKPOINT, CHUNKED):
         workload.checkpoint_blocks()
+    if method.name in (BLOCKS, SNUGFIT_BLOCKS):
+        workload.compile_blocks()
     if method.name == CHUNKED:
         assert isinstance(workload, LanguageModel)
         return workload.chunked_backward

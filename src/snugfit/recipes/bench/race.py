@@ -12,7 +12,17 @@ import torch
 from snugfit.errors import CommandError, LimitNotMet
 from snugfit.recipes.bench import limits
 from snugfit.recipes.bench.catalogue import Job
-from snugfit.recipes.bench.methods import CHECKPOINT, CHUNKED, COMPILE, PLAIN, SNUGFIT, Method, by_hand
+from snugfit.recipes.bench.methods import (
+    BLOCKS,
+    CHECKPOINT,
+    CHUNKED,
+    COMPILE,
+    PLAIN,
+    SNUGFIT,
+    SNUGFIT_BLOCKS,
+    Method,
+    by_hand,
+)
 from snugfit.recipes.bench.results import Results, Row
 from snugfit.recipes.bench.runner import Runner
 from snugfit.recipes.bench.sizing import floor_of
@@ -30,6 +40,7 @@ class Rules:
     activation_budgets: Sequence[float]
     rounds: int
     is_quick: bool
+    compiles_blocks: bool = False
 
 
 class Race:
@@ -56,10 +67,14 @@ class Race:
     def _enter_snugfit(self) -> None:
         rules = self._rules
         usual = self._job.listing.quick_limits if rules.is_quick else limits.USUAL
-        for limit in self._limits(rules.limits or usual):
+        rooms = self._limits(rules.limits or usual)
+        for limit in rooms:
             self._enter(Method(SNUGFIT, limit))
         if rules.is_quick and not rules.limits and self._results.rows[-1].method.name != SNUGFIT:
             self._enter(Method(SNUGFIT, *self._limits([limits.FLOOR])))
+        if rules.compiles_blocks:
+            for method in (Method(BLOCKS), *(Method(SNUGFIT_BLOCKS, limit) for limit in rooms)):
+                self._enter(method)
 
     def _limits(self, texts: Sequence[str]) -> list[int]:
         rows = self._results.rows

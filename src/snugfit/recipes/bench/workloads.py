@@ -54,10 +54,18 @@ class Workload(ABC):
         """What exists before a step."""
         return sum(t.nbytes for t in (*own_tensors([self.model]), *self._with_momentum(), *self.batch))
 
+    def _each_block(self) -> list[nn.Module]:
+        return [module for module in self.model.modules() if isinstance(module, self._blocks)]
+
     def checkpoint_blocks(self) -> None:
-        for block in self.model.modules():
-            if isinstance(block, self._blocks):
-                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        for block in self._each_block():
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+
+    def compile_blocks(self) -> None:
+        # Blocks of one class share their code, and each shape of block counts as a recompilation of it.
+        torch.compiler.config.recompile_limit = len(blocks := self._each_block()) + 1
+        for block in blocks:
+            block.compile(dynamic=False)
 
 
 class Classifier(Workload):

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from snugfit.errors import InputError
+from snugfit.recipes.lm.adapters import add_adapters
 from snugfit.recipes.lm.generation import continue_prompts, sample_length
 from snugfit.recipes.lm.pretrained import Pretrained, find_model
 from snugfit.recipes.lm.settings import COMMAND, ModelChoice, Sampling
@@ -36,6 +37,8 @@ def sample(
     length = sample_length(pretrained, sampling.length, len(context), "--length")
     model = pretrained.load_model()
     if checkpoint is not None:
+        if rank := checkpoint.config.get("lora_rank"):
+            add_adapters(model, rank).eval()
         checkpoint.restore_weights(model)
     torch.nn.Module.to(model, chosen_device)
     torch.manual_seed(torch.seed() if seed is None else seed)

@@ -37,6 +37,7 @@ class TrainSettings:
     learning_rate: float
     optimizer: str
     only_train_transformer_layers: bool
+    lora_rank: int | None  # None keeps that of the run; 0 trains the weights themselves
     noise: float
     val_dataset: str | None
     val_batch_size: int

@@ -1,7 +1,7 @@
 """`lm train`: next-token prediction on random windows of a text."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.nn import Module, ModuleList, functional
 from torch.optim import Optimizer
 
 from snugfit.errors import InputError
+from snugfit.recipes.lm.adapters import add_adapters, merge_adapters
 from snugfit.recipes.lm.corpus import Corpus
 from snugfit.recipes.lm.generation import continue_prompts, sample_length
 from snugfit.recipes.lm.pretrained import Pretrained, find_model, window_length
@@ -28,15 +29,26 @@ _NO_LABEL = -100
 
 def train(choice: ModelChoice, settings: TrainSettings, run: RunSettings, display: Display) -> int:
     def make_task(stored: dict[str, Any]) -> NextToken:
-        return NextToken(find_model(choice, stored.get("model")), settings, run, display)
+        rank = stored.get("lora_rank", 0) if settings.lora_rank is None else settings.lora_rank
+        if stored and rank != stored.get("lora_rank", 0):
+            raise InputError(
+                f"--lora-rank is {rank}, but the checkpoint was trained with {stored.get('lora_rank', 0)}. "
+                "To go on from a run with another rank, give its folder as --model, with a new --out."
+            )
+        if rank and settings.only_train_transformer_layers:
+            raise InputError(
+                "--only_train_transformer_layers has no effect with LoRA, which freezes them all"
+            )
+        source = find_model(choice, stored.get("model"))
+        return NextToken(source, replace(settings, lora_rank=rank), run, display)
 
     return loop.train(COMMAND, make_task, run, display)
 
 
 class NextToken:
     memory_advice = (
-        "a higher --budget, --optimizer sgd, or a lower --batch_size, --seq-len, --val_batch_size or "
-        "--sample_length"
+        "a higher --budget, --optimizer sgd, --lora-rank, or a lower --batch_size, --seq-len, "
+        "--val_batch_size or --sample_length"
     )
 
     def __init__(self, source: str, settings: TrainSettings, run: RunSettings, display: Display) -> None:
@@ -66,6 +78,7 @@ class NextToken:
         self._set_cache(False)
         if settings.only_train_transformer_layers:
             _freeze_all_but_layers(self._model)
+        self._adapters = add_adapters(self._model, settings.lora_rank) if settings.lora_rank else None
         flags = asdict(settings)
         sampling = flags.pop("sampling")
         self.settings = {
@@ -89,9 +102,9 @@ class NextToken:
         # The fused update needs no temporaries of a weight's size.
         return torch.optim.Adam(trained, lr=self._settings.learning_rate, fused=True)
 
-    def batches(self, step: int, random: np.random.Generator) -> list[Batch]:
+    def batches(self, step: int, random: np.random.Generator, processes: int) -> list[Batch]:
         """Drawn together and then split, so that an update sees the same text however it is batched."""
-        parts = self._settings.accumulate_gradients
+        parts = self._settings.accumulate_gradients * processes
         inputs = tokens = self._windows.draw(self._settings.batch_size * parts, random)
         if self._settings.noise:
             noise = random.integers(self._pretrained.encoder.vocabulary_size, size=tokens.shape)
@@ -115,6 +128,8 @@ class NextToken:
 
     def export(self, folder: Path) -> None:
         self._set_cache(True)
+        if self._adapters is not None:
+            merge_adapters(self._adapters, folder / "adapter")
         self._model.save_pretrained(folder)
         self._pretrained.tokenizer.save_pretrained(folder)
 

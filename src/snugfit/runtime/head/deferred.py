@@ -77,6 +77,7 @@ class Deferred(Tensor):
         return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
     @classmethod
+    @internals.hidden_from_compiler
     def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with internals.no_subclass_function():
@@ -84,6 +85,8 @@ class Deferred(Tensor):
                 loss = TILED_LOSSES[func](*args, **kwargs)
                 if loss is not None:
                     return loss
+            elif func is Tensor.register_hook and internals.is_fsdp_hook(args[-1]):
+                pass  # it reads no gradient, so the loss can still be tiled
             elif func in _WATCH_GRADIENT or func in _DIFFERENTIATE:
                 watched = args[0] if func in _WATCH_GRADIENT else (args[1:], kwargs)
                 for tensor in tensors_in(watched):
@@ -96,6 +99,7 @@ class Deferred(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
+    @internals.hidden_from_compiler
     def __torch_dispatch__(cls, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         operator, kwargs = describe(func), kwargs or {}
         if operator.is_composite:
@@ -207,6 +211,14 @@ def _evaluated(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     result = operator.func(*real_args, **real_kwargs)
     originals = {id(real[id(t)]): t for t in written if isinstance(t, Deferred)}
     return map_items(result, Tensor, lambda tensor: originals.get(id(tensor), tensor))
+
+
+def evaluated(tensor: Tensor) -> Tensor:
+    """Logits on real memory, for code that will keep them beyond the block."""
+    if not isinstance(tensor, Deferred):
+        return tensor
+    with internals.no_torch_function():
+        return tensor._read()
 
 
 def note_saved(tensor: Tensor, handle: Handle) -> None:

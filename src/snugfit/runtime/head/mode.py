@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
@@ -50,21 +51,20 @@ class HeadMode(TorchFunctionMode):
         self._shape_counts: Counter[tuple[int, ...]] = Counter()
         handles.on_subclass = note_saved
 
-    def begin_block(self, models: list[Module], weights_and_state: int) -> None:
+    def begin_block(self, models: list[Module], weights_and_state: int, gradients: int) -> None:
         parameters = {parameter for model in models for parameter in model.parameters()}
         parameters = {parameter for parameter in parameters if not torch.nn.parameter.is_lazy(parameter)}
         self._shape_counts = Counter(tuple(sorted(p.shape)) for p in parameters if p.dim() == 2)
         self._above_state = self.pool.limit - weights_and_state
-        self._above_gradients = self._above_state - sum(
-            size_in_bytes(p) for p in parameters if p.requires_grad
-        )
+        self._above_gradients = self._above_state - gradients
         self.forced_at = None
 
+    @internals.hidden_from_compiler
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        product = PRODUCTS.get(func)
+        product = None if is_dynamo_compiling() else PRODUCTS.get(func)
         if product is not None and (found := product(*args, **kwargs)) is not None:
             hidden, weight, bias, class_dim = found
             if self._is_head([hidden, weight, bias], class_dim):

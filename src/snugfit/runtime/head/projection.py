@@ -34,7 +34,7 @@ class Projection:
         self._originals = [(factor, internals.version(factor)) for factor in factors]
         self._factors = [factor.detach() for factor in factors]
         self._shared = set(range(len(factors)))  # those that someone else can write
-        self._fingerprints: dict[int, int] = {}
+        self._fingerprints: dict[int, Tensor] = {}
         self._logits: Tensor | None = None
         self._shortfall = 0  # once the values are lost, the bytes that would have kept them
         head.leaves.readers.append(self)
@@ -49,7 +49,7 @@ class Projection:
 
     def check_readable(self) -> None:
         for index, expected in self._fingerprints.items():
-            if self.head.leaves.fingerprint(self._factors[index].untyped_storage()) != expected:
+            if not self.head.leaves.matches(self._factors[index].untyped_storage(), expected):
                 self._lose(size_in_bytes(self._factors[index]))
                 break
         if self._shortfall:

@@ -13,7 +13,7 @@ from snugfit.runtime.planning.follower import Follower, Restore
 from snugfit.runtime.planning.plans import Plan, Plans
 from snugfit.runtime.planning.survey import Survey
 from snugfit.runtime.policy import OnlinePolicy
-from snugfit.runtime.refusal import BudgetError
+from snugfit.runtime.refusal import BudgetError, Lost
 from snugfit.runtime.tape import Claim, Node, Tape, Value
 
 
@@ -53,7 +53,9 @@ class Guide:
                 survey.finish(self.replayed)
             self.plans.note_online(self._setting, route, replay_seconds, survey, limit)
 
-    def note_node(self, node: Node) -> None:
+    def note_node(self, node: Node, sources: list[UntypedStorage], seconds: float) -> None:
+        if self.survey is not None:
+            self.survey.note_node(node, sources, seconds)
         self._route.append(node.footprint.signature)
         if self.plan is not None:
             self._follower.nodes.append(weakref.ref(node))
@@ -81,7 +83,7 @@ class Guide:
     def _follow_into_read(self, plan: Plan, claim: Claim, restore: Restore) -> None:
         try:
             self._follow(plan, restore)
-        except BudgetError:  # what is really needed may still fit
+        except (BudgetError, Lost):  # what is really needed may still fit, and its weights be there
             self._abandon_plan()
         if internals.inside_custom_backward():  # as in its forward
             self._follower.let_go_of(claim)

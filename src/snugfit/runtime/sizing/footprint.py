@@ -12,7 +12,7 @@ from snugfit.runtime.operators import Args, Kwargs, Operator
 from snugfit.runtime.sizing.call import Call
 from snugfit.runtime.sizing.meta import meta_call, meta_result
 from snugfit.runtime.sizing.unknown_shapes import UNKNOWN_SHAPES, sparse_bound
-from snugfit.runtime.sizing.workspace import workspace_bound
+from snugfit.runtime.sizing.workspace import collective, workspace_bound
 from snugfit.runtime.tensors import Geometry, device_of_call, is_dense, size_in_bytes, tensors_in, unobserved
 
 _MOST_SIGNATURES = 50_000
@@ -141,7 +141,7 @@ class Footprints:
     def _runs_here(self, call: Call) -> bool:
         target = call.kwargs.get("device")
         if target is not None:
-            return bool(target.type == self.device.type)
+            return target.type == self.device.type and target.index in (None, self.device.index or 0)
         here = (self.device.type, "meta")  # meta: an optimizer's rehearsal
         return any(t.device.type in here for t in call.inputs) or (
             not call.inputs and self.device.type == "cpu"
@@ -150,6 +150,8 @@ class Footprints:
     def _from_meta_run(self, call: Call) -> tuple[int, int]:
         if not all(map(is_dense, call.inputs)):
             return sparse_bound(call)
+        if call.operator.name.startswith("c10d::"):
+            return 0, collective(call)
         try:
             fresh = _meta_run(call)
         except Exception:

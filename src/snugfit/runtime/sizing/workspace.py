@@ -31,6 +31,12 @@ def workspace_bound(call: Call) -> int:
     return (rule or _generous)(call) + lazy_signs
 
 
+def collective(call: Call) -> int:
+    """NCCL works in buffers of its own. Gloo stages a gather or a scatter in copies of the whole."""
+    is_in_place = call.operator.name in ("c10d::allreduce_", "c10d::broadcast_")
+    return 0 if is_in_place else 2 * call.input_bytes if call.device.type == "cpu" else call.input_bytes
+
+
 def _generous(call: Call) -> int:
     return 2 * sum(map(wide, (*call.inputs, *call.outputs)))
 
@@ -208,7 +214,9 @@ _FAMILIES: dict[Rule, str] = {
     _none: """empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros ones
         ones_like new_ones full full_like new_full scalar_tensor arange fill zero _local_scalar_dense equal
         flip repeat slice_backward select_backward constant_pad_nd resize set record_stream _fused_adam
-        _fused_adamw _fused_sgd _fused_adagrad _sparse_coo_tensor_with_dims_and_tensors""",
+        _fused_adamw _fused_sgd _fused_adagrad _sparse_coo_tensor_with_dims_and_tensors
+        _amp_foreach_non_finite_check_and_unscale fsdp::all_gather_copy_in fsdp::split_with_sizes_copy
+        _c10d_functional::wait_tensor""",
     _copy: "copy clone _to_copy",
     _casts: """masked_fill where floor_divide threshold_backward leaky_relu_backward hardtanh_backward
         softplus_backward elu_backward hardswish hardswish_backward hardsigmoid_backward mish_backward

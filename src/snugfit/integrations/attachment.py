@@ -1,0 +1,62 @@
+"""What `attach` returns: a budget that follows a trainer's model and optimizers as the trainer makes them."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from snugfit.runtime.budget import Budget, is_in_block
+from snugfit.runtime.report import Report
+from snugfit.sizes import parse_limit
+
+
+class Attachment:
+    def __init__(self, limit: int | str, options: dict[str, Any]) -> None:
+        parse_limit(limit)  # bad arguments are refused now, not at the first step
+        inspect.signature(Budget).bind(limit, "model", "optimizer", **options)
+        self._limit, self._options = limit, options
+        self._budget: Budget | None = None
+        self._subjects: list[Module | Optimizer] = []
+        self._is_open = False
+        self._last: Report | None = None
+        self._worst: Report | None = None
+
+    def report(self, worst: bool = False) -> Report:
+        """The last batch, of training or evaluation, or with `worst`, the one with the highest peak."""
+        report = self._worst if worst else self._last
+        if report is None:
+            raise RuntimeError("there is nothing to report until the trainer has run a batch in this process")
+        return report
+
+    def _refuse_with_update_in_backward(self, settings: dict[str, Any]) -> None:
+        """A budget would notice these too, but only after it had changed weights."""
+        if self._options.get("update_in_backward") and (
+            found := [name for name in settings if settings[name]]
+        ):
+            raise ValueError(f"update_in_backward=True cannot be used with {' or '.join(found)}")
+
+    def _open(self, models: Sequence[Module], optimizers: Sequence[Optimizer]) -> None:
+        self._close()
+        if is_in_block():
+            raise RuntimeError("a trainer with a budget attached cannot run inside `with budget:`")
+        if self._budget is None or self._subjects != [*models, *optimizers]:
+            options = self._options if optimizers else self._options | {"update_in_backward": False}
+            self._budget = Budget(self._limit, models, optimizers, **options)
+            self._subjects = [*models, *optimizers]
+        self._budget.__enter__()
+        self._is_open = True
+
+    def _close(self, error: BaseException | None = None) -> None:
+        if not self._is_open:
+            return
+        assert self._budget is not None
+        self._is_open = False
+        if error is None:
+            self._budget.__exit__(None, None, None)
+        else:
+            self._budget.__exit__(type(error), error, error.__traceback__)
+        self._last = self._budget.report()
+        if self._worst is None or self._last.peak > self._worst.peak:
+            self._worst = self._last

@@ -1,0 +1,56 @@
+"""A budget for Lightning's `Trainer`, from the `lightning` package or from `pytorch_lightning`."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from snugfit.integrations.attachment import Attachment
+
+if TYPE_CHECKING or find_spec("lightning"):
+    from lightning.pytorch import Callback
+else:
+    from pytorch_lightning import Callback
+
+__all__ = ["attach"]
+
+
+def attach(trainer: Any, limit: int | str, **options: Any) -> Attachment:
+    """Run each batch of every loop under a `Budget` with this limit and these options.
+
+    A training batch's block includes its clipping and update. Attaching again replaces the budget.
+    """
+    if not hasattr(trainer, "fit_loop"):
+        raise TypeError(f"trainer must be a Lightning Trainer, not {type(trainer).__name__}")
+    attachment = Attachment(limit, options)
+    if getattr(trainer.strategy, "strategy_name", None) in ("deepspeed", "fsdp"):
+        raise ValueError(
+            "a budget cannot count the memory of DeepSpeed or FSDP 1: use DDP or ModelParallelStrategy"
+        )
+    attachment._refuse_with_update_in_backward(
+        {
+            "accumulate_grad_batches above 1": trainer.accumulate_grad_batches > 1,
+            "gradient clipping (gradient_clip_val)": trainer.gradient_clip_val,
+            "fp16 loss scaling": trainer.precision == "16-mixed",
+        }
+    )
+    # First, so that a block has ended before other callbacks log or save.
+    trainer.callbacks = [_Batches(attachment), *(c for c in trainer.callbacks if not isinstance(c, _Batches))]
+    return attachment
+
+
+class _Batches(Callback):
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+
+    def _open(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        self._attachment._open([pl_module], trainer.optimizers)
+
+    def _close(self, *args: Any, **kwargs: Any) -> None:
+        self._attachment._close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._attachment._close(exception)
+
+    on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _open
+    on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _close
+    # A module may skip the rest of an epoch from a batch's start, and the tuner leaves by an exception.
+    on_train_epoch_end = teardown = _close

@@ -1,0 +1,110 @@
+"""A budget for Hugging Face's `Trainer` and its subclasses."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from transformers import Trainer, TrainerCallback
+
+from snugfit.integrations.attachment import Attachment
+from snugfit.runtime.head.deferred import evaluated
+from snugfit.runtime.tensors import map_items
+
+__all__ = ["attach"]
+
+
+def attach(trainer: Trainer, limit: int | str, **options: Any) -> Attachment:
+    """Run each batch of training and evaluation under a `Budget` with this limit and these options.
+
+    A step's last batch shares its block with clipping and the update. Attaching again replaces the budget.
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"trainer must be a transformers.Trainer, not {type(trainer).__name__}")
+    attachment = Attachment(limit, options)
+    _refuse_unsupported(trainer, attachment)
+    steps = next((each for each in trainer.callback_handler.callbacks if isinstance(each, _Steps)), None)
+    if steps is None:
+        steps = _Steps(trainer)
+        trainer.add_callback(steps)
+    steps.attachment = attachment
+    return attachment
+
+
+def _refuse_unsupported(trainer: Trainer, attachment: Attachment) -> None:
+    args, plugin = trainer.args, getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    if trainer.is_deepspeed_enabled or (plugin is not None and plugin.fsdp_version == 1):
+        raise ValueError("a budget cannot count the memory of DeepSpeed or FSDP 1: use DDP or FSDP 2")
+    if args.n_gpu > 1:
+        raise ValueError(
+            f"a budget is for one device, and this Trainer would use {args.n_gpu} in one process: start it "
+            "with torchrun, or choose one with CUDA_VISIBLE_DEVICES"
+        )
+    attachment._refuse_with_update_in_backward(
+        {
+            "gradient_accumulation_steps above 1": args.gradient_accumulation_steps > 1,
+            "gradient clipping (set max_grad_norm=0)": args.max_grad_norm,
+            "fp16 loss scaling": args.fp16,
+        }
+    )
+
+
+class _Steps(TrainerCallback):
+    """No callback runs after an exception, so the trainer's own methods are wrapped as well."""
+
+    attachment: Attachment
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._is_training = False
+        wrappers = {"train": self._train, "training_step": self._step, "prediction_step": self._predict}
+        for name, wrapper in wrappers.items():
+            method = getattr(trainer, name)
+            setattr(trainer, name, functools.update_wrapper(functools.partial(wrapper, method), method))
+
+    def _open(self) -> None:
+        trainer = self._trainer
+        # Subclasses keep reference models and teachers beside the model.
+        others = (each for each in vars(trainer).values() if isinstance(each, Module))
+        models: list[Module] = [trainer.model]  # type: ignore[list-item]
+        for other in others:
+            if not any(other in model.modules() or model in other.modules() for model in models):
+                models.append(other)
+        self.attachment._open(models, [] if trainer.optimizer is None else [trainer.optimizer])
+
+    def _closing_on_error(self, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return work(*args, **kwargs)
+        except BaseException as error:
+            self.attachment._close(error)
+            raise
+
+    def _train(self, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._is_training = True
+        try:
+            return self._closing_on_error(train, *args, **kwargs)
+        finally:
+            self._is_training = False
+            self.attachment._close()
+
+    def _step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._open()
+        loss = self._closing_on_error(step, *args, **kwargs)
+        if not (self._is_training and self._trainer.accelerator.sync_gradients):
+            self.attachment._close()
+        return loss
+
+    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self.attachment._close()
+
+    def _predict(self, predict: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def with_real_logits() -> Any:
+            return map_items(predict(*args, **kwargs), Tensor, evaluated)
+
+        if self.attachment._is_open:  # a step or a callback is evaluating
+            return with_real_logits()
+        self._open()
+        result = self._closing_on_error(with_real_logits)
+        self.attachment._close()
+        return result

@@ -1,0 +1,86 @@
+"""What data parallelism holds on each rank: DDP's buckets, and FSDP's shards and gathered weights."""
+
+import gc
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from snugfit.runtime import internals
+from snugfit.runtime.interceptor import Interceptor
+from snugfit.runtime.leaves import Leaves
+from snugfit.runtime.ledger import Kind
+from snugfit.runtime.pool import Pool
+
+
+def _has_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def is_data_parallel(models: list[Module]) -> bool:
+    if not _has_group():
+        return False
+    from torch.distributed.fsdp import FSDPModule
+
+    modules = (module for model in models for module in model.modules())
+    return torch.distributed.get_world_size() > 1 or any(
+        isinstance(module, DistributedDataParallel | FSDPModule) for module in modules
+    )
+
+
+def wrappers_of(models: list[Module]) -> list[DistributedDataParallel]:
+    """Their DDP wrappers, given or not: `prepare` and trainers wrap a model without telling it."""
+    if not _has_group():
+        return []
+    ours = {parameter for model in models for parameter in model.parameters()}
+    objects: list[Any] = [*(module for model in models for module in model.modules()), *gc.get_objects()]
+    wrappers = {each for each in objects if issubclass(type(each), DistributedDataParallel)}
+    return [each for each in wrappers if hasattr(each, "reducer") and not ours.isdisjoint(each.parameters())]
+
+
+class _BucketFinder(internals.DispatchMode):
+    """DDP shows its buckets only by making zeros like them. This takes the originals and makes nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.buckets: list[Tensor] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.ops.aten.zeros_like.default:
+            return func(*args, **(kwargs or {}))
+        self.buckets.append(args[0])
+        return torch.empty(0)
+
+
+def buckets_of(wrapper: DistributedDataParallel) -> list[Tensor]:
+    finder = _BucketFinder()
+    with finder:
+        internals.zeros_like_buckets(wrapper)
+    return finder.buckets
+
+
+class Resizes:
+    """FSDP frees a unit's weights, and makes room to gather them again, by resizing their storages."""
+
+    def __init__(self, pool: Pool, leaves: Leaves, interceptor: Interceptor) -> None:
+        self._pool = pool
+        self._leaves = leaves
+        self._interceptor = interceptor
+
+    def __call__(self, resize: Any, storage: UntypedStorage, size: int) -> Any:
+        pool, ledger = self._pool, self._pool.ledger
+        if not self._interceptor.is_active() or size == storage.nbytes() or not storage.resizable():
+            return resize(storage, size)
+        with pool.lock, internals.no_torch_function():
+            entry = ledger.enter(storage, Kind.INPUTS)
+            if storage.nbytes():
+                self._leaves.before_release(entry, storage)
+            if size and storage.device == ledger.device:
+                needed = ledger.charge_for(size)
+                pool.make_room(needed, "resizing a storage, as FSDP does to gather weights,")
+                ledger.note_peak(entry.kind, needed)
+            result = resize(storage, size)
+            ledger.measure(entry, storage)
+            return result

@@ -1,0 +1,40 @@
+"""Reports trainable parameters that the loss does not reach."""
+
+from torch.nn import Module
+
+from snugfit.training.display import counted, log
+from snugfit.training.team import Team
+
+_STEPS_WATCHED = 3
+_NAMES_SHOWN = 5
+
+
+class IdleParameters:
+    """Hooks see a gradient even if it is dropped again within backward."""
+
+    def __init__(self, model: Module, team: Team) -> None:
+        self._team = team
+        self._steps = 0
+        self._names = {p: name for name, p in model.named_parameters() if p.requires_grad}
+        self._hooks = [parameter.register_post_accumulate_grad_hook(self._note) for parameter in self._names]
+
+    def _note(self, parameter: object) -> None:
+        self._names.pop(parameter, None)  # type: ignore[call-overload]
+
+    def after_step(self, is_last: bool) -> None:
+        self._steps += 1
+        if not self._hooks or (self._steps < _STEPS_WATCHED and not is_last):
+            return
+        while self._hooks:
+            self._hooks.pop().remove()
+        own, *others = self._team.gather(list(self._names.values()))
+        idle = [name for name in own if all(name in other for other in others)]
+        if idle:
+            more = f" and {len(idle) - _NAMES_SHOWN} more" if len(idle) > _NAMES_SHOWN else ""
+            log.warning(
+                "%s got no gradient in the first %s, and will not be trained unless the loss comes to use "
+                "them: %s",
+                counted(len(idle), "trainable parameter"),
+                counted(self._steps, "step"),
+                ", ".join(idle[:_NAMES_SHOWN]) + more,
+            )

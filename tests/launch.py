@@ -1,0 +1,41 @@
+"""Starts ranks on loopback with the environment that torchrun gives them, which saves its own start."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+
+def start_ranks(*arguments, folders=(None, None)):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+        "WORLD_SIZE": len(folders),
+        "LOCAL_WORLD_SIZE": len(folders),
+        "OMP_NUM_THREADS": 1,
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONPATH": Path(__file__).parents[1],
+    }
+    return [
+        subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            cwd=folder,
+            env=os.environ | {k: str(v) for k, v in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for rank, folder in enumerate(folders)
+    ]
+
+
+def finish(ranks):
+    """Each rank's exit status and output. A hang ends the test, and the ranks."""
+    try:
+        return [(rank.communicate(timeout=300)[0], rank.returncode)[::-1] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()

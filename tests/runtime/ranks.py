@@ -1,0 +1,222 @@
+"""One of two gloo ranks. It trains each scenario with and without a budget, and writes what failed."""
+
+import contextlib
+import gc
+import itertools
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+from torch import distributed, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
+
+import snugfit
+from snugfit.runtime import internals
+from snugfit.runtime.distributed import buckets_of
+from snugfit.runtime.tensors import local_part
+from tests.support import adamw, drop_everything, storage_bytes
+
+ROWS, WIDTH, CLASSES = 1024, 64, 4096
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256), nn.GELU(), nn.Dropout(0.1), nn.Linear(256, WIDTH)
+        )
+
+    def forward(self, x):
+        return x + self.layers(x)
+
+
+class Model(nn.Module):
+    def __init__(self, classes=8, has_unused=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.Sequential(nn.Linear(8, WIDTH), *(Block() for _ in range(4)))
+        self.head = nn.Linear(WIDTH, classes)
+        self.unused = nn.Linear(WIDTH, WIDTH) if has_unused else None
+
+    def forward(self):
+        logits = self.head(self.blocks(torch.randn(ROWS, 8, dtype=self.head.weight.dtype)))
+        return F.cross_entropy(logits, torch.randint(8, (ROWS,))), logits
+
+
+def allocator_peak(work):
+    """The profiler misses what gloo's threads free, so a block counts only if its end was seen."""
+    with torch.profiler.profile(profile_memory=True) as profiler, internals.profiling_only_memory():
+        work()
+        gc.collect()
+    events, changes, starts = profiler.profiler.kineto_results.experimental_event_tree(), [], {}
+    for event in events:
+        events += event.children
+    for event in sorted((e for e in events if e.name == "[memory]"), key=lambda event: event.start_time_ns):
+        address, size = event.extra_fields.ptr, event.extra_fields.alloc_size
+        if size > 0:
+            starts[address] = event.start_time_ns
+        elif address in starts:
+            changes += [(starts.pop(address), -size), (event.start_time_ns, size)]
+    return max(itertools.accumulate(size for _, size in sorted(changes)))
+
+
+def run(make, limit=None, batches=1, exact=True, given=lambda model: model, split=False):
+    """Two steps, as DDP makes new buckets in its second. The peak includes the model and its wrapper."""
+    found = {}
+
+    def work():
+        model = make()
+        optimizer = adamw(model) if exact else torch.optim.SGD(model.parameters(), lr=0.1)
+        budget = snugfit.Budget(limit, given(model), optimizer, exact=exact) if limit else None
+        torch.manual_seed(distributed.get_rank())
+        for _ in range(2):
+            for batch in range(batches):
+                is_last = batch == batches - 1
+                with contextlib.nullcontext() if is_last else model.no_sync():
+                    with budget or contextlib.nullcontext():
+                        loss = model()[0]
+                        if not split:
+                            loss.backward()
+                    with budget or contextlib.nullcontext():
+                        if split:
+                            loss.backward()
+                        if is_last:
+                            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                            optimizer.step()
+                            optimizer.zero_grad()
+        found["weights"] = [local_part(p).detach().numpy().copy() for p in model.parameters()]
+        found["report"] = budget and budget.report(worst=True)
+
+    found["peak"] = allocator_peak(work)
+    return found
+
+
+def compare(make, share, exact=True, **options):
+    plain = run(make, exact=exact, **options)
+    limit = int(share * plain["peak"])
+    ours = run(make, limit, exact=exact, **options)
+    tolerances = {"rtol": 0, "atol": 0} if exact else {"rtol": 1e-5, "atol": 1e-6}
+    torch.testing.assert_close(ours["weights"], plain["weights"], **tolerances)
+    report = ours["report"]
+    assert 0.9 * report.peak < ours["peak"] <= limit, (ours["peak"], report.peak, limit)
+    assert report.dropped_by_module
+    return report
+
+
+def ddp_given_the_inner_model():
+    compare(lambda: DistributedDataParallel(Model()), 0.5, given=lambda model: model.module)
+
+
+def ddp_with_unused_parameters_and_no_sync():
+    options = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
+    compare(lambda: DistributedDataParallel(Model(has_unused=True), **options), 0.5, batches=2)
+
+
+def ddp_with_a_tiled_head():
+    compare(lambda: DistributedDataParallel(Model(CLASSES), find_unused_parameters=True), 0.22, exact=False)
+
+
+def ddp_buckets_count_from_the_start():
+    model = DistributedDataParallel(Model())
+    size = storage_bytes(model.parameters())
+    assert allocator_peak(lambda: internals.zeros_like_buckets(model)) >= size
+    assert storage_bytes(buckets_of(model)) == size
+    with snugfit.Budget("1G", model) as budget:
+        pass
+    assert budget.report().by_kind["gradients"] == size
+
+
+def sharded(model, reshards_root=None, **options):
+    for block in model.blocks[1:]:
+        fully_shard(block, **options)
+    return fully_shard(model, reshard_after_forward=reshards_root, **options)
+
+
+def fsdp_from_a_cold_start():
+    """Distributed tensors work out each new operator's sharding on fake tensors, here inside a block."""
+    assert run(lambda: sharded(Model()), "1G")["report"].peak
+
+
+def fsdp():
+    report = compare(lambda: sharded(Model()), 0.45)
+    assert (
+        report.by_kind["weights"] > storage_bytes(Model().parameters()) // 2
+    )  # shards, and what is gathered
+
+
+def fsdp_with_backward_in_another_block():
+    compare(lambda: sharded(Model(), reshards_root=True), 0.5, split=True)
+
+
+def fsdp_in_bf16():
+    compare(lambda: sharded(Model(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)), 0.7)
+
+
+def fsdp_with_a_tiled_head():
+    compare(lambda: sharded(Model(CLASSES)), 0.22, exact=False)
+
+
+def fsdp_with_a_head_of_its_own():
+    """Only the hook on the logits tells this unit that backward has begun."""
+
+    def make():
+        model = Model(CLASSES)
+        fully_shard(model.head, reshard_after_forward=False)
+        return sharded(model)
+
+    compare(make, 0.22, exact=False)
+
+
+def fsdp_hooks_are_known():
+    loss, _ = sharded(Model())()
+    assert all(map(internals.is_fsdp_hook, loss._backward_hooks.values())) and loss._backward_hooks
+
+
+def a_collective_is_never_replayed():
+    """It writes its argument without saying so, and a replay of what made that would give one rank's part."""
+
+    def gradient(budget):
+        weight = torch.full((64,), 1.0 + distributed.get_rank(), requires_grad=True)
+        with budget or contextlib.nullcontext():
+            part = weight * 2
+            with torch.no_grad():
+                distributed.all_reduce(part)
+            loss = part.sin().cos().sum()
+            del part
+            if budget and distributed.get_rank() == 0:  # a second collective on one rank would hang
+                drop_everything(budget)
+            loss.backward()
+        return weight.grad
+
+    assert torch.equal(gradient(snugfit.Budget("1G", nn.Identity())), gradient(None))
+
+
+def updating_in_backward_is_refused():
+    model = DistributedDataParallel(Model())
+    with pytest.raises(ValueError, match="data parallelism"):
+        snugfit.Budget("1G", model.module, adamw(model), update_in_backward=True)
+
+
+SCENARIOS = [
+    ddp_given_the_inner_model, ddp_with_unused_parameters_and_no_sync, ddp_with_a_tiled_head,
+    ddp_buckets_count_from_the_start, fsdp_from_a_cold_start, fsdp, fsdp_with_backward_in_another_block,
+    fsdp_in_bf16, fsdp_with_a_tiled_head, fsdp_with_a_head_of_its_own, fsdp_hooks_are_known,
+    a_collective_is_never_replayed, updating_in_backward_is_refused,
+]  # fmt: skip
+
+if __name__ == "__main__":
+    distributed.init_process_group("gloo")
+    failures = {}
+    for scenario in SCENARIOS:
+        try:
+            scenario()
+            failures[scenario.__name__] = None
+        except Exception:
+            failures[scenario.__name__] = traceback.format_exc()
+        Path(sys.argv[1], f"{distributed.get_rank()}.json").write_text(json.dumps(failures))
+    distributed.destroy_process_group()

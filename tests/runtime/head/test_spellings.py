@@ -1,4 +1,4 @@
-"""1,024 rows of 30,000 classes (117 MiB of logits) train in 80 MiB, however the loss is written."""
+"""1,024 rows of 7,500 classes (29 MiB of logits) train in 20 MiB, however the loss is written."""
 
 import pytest
 import torch
@@ -7,9 +7,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.runtime.head.classifier import Classifier, assert_close_to_plain, batch
-from tests.support import MiB, backward_of, train
+from tests.support import MiB, backward_of, in_bf16, train
 
-CLASSES, LIMIT = 30_000, 80 * MiB
+pytestmark = pytest.mark.usefixtures("device")
+
+CLASSES, LIMIT = 7_500, 20 * MiB
 IDS, LABELS = batch(CLASSES, 1024)
 CLASS_WEIGHTS = torch.linspace(0.5, 2, CLASSES)
 
@@ -69,6 +71,10 @@ def test_spelling(name):
     compare(Classifier(CLASSES), SPELLINGS[name])
 
 
+def test_thirty_thousand_classes_fit_in_80_mib():
+    compare(Classifier(30_000), lambda model: flat(model(IDS)), limit=80 * MiB)
+
+
 @pytest.mark.parametrize("name", ["flattened", "per-token", "soft-capped"])
 def test_a_tied_embedding(name):
     torch.manual_seed(0)
@@ -82,11 +88,18 @@ def test_a_frozen_head():
 
 
 def test_autocast():
-    compare(Classifier(CLASSES, 16), torch.autocast("cpu", torch.bfloat16)(SPELLINGS["shifted"]), 1e-2)
+    compare(Classifier(CLASSES, 16), in_bf16()(SPELLINGS["shifted"]), 1e-2)
 
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
-T5_SIZES = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "decoder_start_token_id": 0}
+T5_SIZES = {
+    "d_model": 32,
+    "d_kv": 8,
+    "num_heads": 2,
+    "d_ff": 64,
+    "num_layers": 1,
+    "decoder_start_token_id": 0,
+}
 
 
 @pytest.mark.parametrize(

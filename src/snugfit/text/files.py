@@ -1,6 +1,8 @@
 """Finds and reads users' text files."""
 
 import glob
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from snugfit.errors import InputError
@@ -34,17 +36,26 @@ def _glob(pattern: str) -> list[Path]:
     return [Path(match) for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207
 
 
-def read_text(path: Path, encoding: str) -> str:
-    """The file's text, with `\\n` for every line ending and no byte-order mark."""
-    remedy = "Name its encoding with --encoding (cp1252 or utf-16, say), or leave the file out."
+@contextmanager
+def reading(name: object, encoding: str) -> Iterator[None]:
+    """Words what can go wrong while a text file is read."""
     try:
-        text = path.read_text(encoding=encoding)
+        yield
     except UnicodeError as error:
-        raise InputError(f"{path} is not {encoding} text ({error}). {remedy}") from error
+        raise InputError(
+            f"{name} is not {encoding} text ({error}). "
+            "Name its encoding with --encoding (cp1252 or utf-16, say), or leave the file out."
+        ) from error
     except LookupError as error:
         raise InputError(f"--encoding {encoding} is not a known text encoding") from error
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}") from error
-    if "\0" in text:
-        raise InputError(f"{path} is not {encoding} text (it has NUL characters). {remedy}")
+        raise InputError(f"{name} cannot be read: {error.strerror}") from error
+
+
+def read_text(path: Path, encoding: str) -> str:
+    """The file's text, with `\\n` for every line ending and no byte-order mark."""
+    with reading(path, encoding):
+        text = path.read_text(encoding=encoding)
+        if "\0" in text:
+            raise UnicodeError("it has NUL characters")
     return text.removeprefix("\ufeff")

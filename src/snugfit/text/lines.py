@@ -1,0 +1,77 @@
+"""Reads files that hold a sentence on each line, alone or side by side."""
+
+import io
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from snugfit.errors import InputError
+from snugfit.text.files import reading
+
+TextPair = tuple[str, str]
+
+
+def read_lines(path: Path | None, encoding: str) -> Iterator[str]:
+    """The stripped lines of a file, or of standard input.
+
+    Only a line feed ends a line. Corpora have carriage returns and Unicode's separators inside sentences.
+    """
+    name = path or "standard input"
+    with reading(name, encoding), path.open("rb") if path else _standard_input() as data:
+        for number, line in enumerate(io.TextIOWrapper(data, encoding, newline="\n"), 1):
+            if "\0" in line:
+                raise UnicodeError(f"line {number} has NUL characters")
+            if number == 1 and not line.endswith("\n") and "\r" in line.strip():
+                raise InputError(f"{name} ends its lines with CR alone: save it with LF or CRLF")
+            yield line.removeprefix("\ufeff").strip()
+
+
+def _standard_input() -> io.BufferedReader:
+    return open(sys.stdin.fileno(), "rb", closefd=False)
+
+
+@dataclass(frozen=True)
+class AlignedFiles:
+    source: Path
+    target: Path
+    encoding: str
+
+    def __str__(self) -> str:
+        return f"{self.source} and {self.target}"
+
+    def require_aligned(self) -> None:
+        """Blank lines at the end of one file shift nothing, so they are let pass."""
+        for path in (self.source, self.target):
+            if path.exists() and not path.is_file():
+                raise InputError(f"{path} is not a regular file, and it has to be read more than once")
+        sources, targets = (Extent.of(read_lines(path, self.encoding)) for path in (self.source, self.target))
+        for path, extent in ((self.source, sources), (self.target, targets)):
+            if not extent.written:
+                raise InputError(f"{path} is empty")
+        sources.require_match(self.source, targets, self.target)
+
+    def __iter__(self) -> Iterator[TextPair]:
+        return zip(
+            read_lines(self.source, self.encoding), read_lines(self.target, self.encoding), strict=False
+        )
+
+
+@dataclass(frozen=True)
+class Extent:
+    lines: int
+    written: int  # up to the last one that is not blank
+
+    @classmethod
+    def of(cls, lines: Iterator[str]) -> "Extent":
+        count = written = 0
+        for count, line in enumerate(lines, 1):
+            written = count if line else written
+        return cls(count, written)
+
+    def require_match(self, name: object, other: "Extent", other_name: object) -> None:
+        if self.lines != other.lines and self.written != other.written:
+            raise InputError(
+                f"{name} has {self.lines:,} lines and {other_name} has {other.lines:,}, "
+                "but they must match line for line"
+            )

@@ -1,0 +1,25 @@
+"""Scores outputs against one reference each, from 0 to 100."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from sacrebleu.metrics import BLEU
+
+_ROUGES = ("rouge1", "rouge2", "rougeL")
+
+
+def bleu(outputs: Sequence[str], references: Sequence[str], tokenize: str) -> float:
+    """Over the corpus, with case. With no tokenizer and no smoothing, this is Moses' multi-bleu."""
+    metric = BLEU(tokenize=tokenize, smooth_method="none", force=True)
+    return float(metric.corpus_score(outputs, [references]).score)
+
+
+def rouge(outputs: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    """The mean F-measure of the lines, stemmed."""
+    # These load NLTK, which takes seconds that training has no need to spend.
+    from rouge_score.rouge_scorer import RougeScorer
+    from rouge_score.tokenizers import DefaultTokenizer
+
+    scorer = RougeScorer(_ROUGES, tokenizer=DefaultTokenizer(use_stemmer=True))
+    lines = [scorer.score(reference, output) for output, reference in zip(outputs, references, strict=True)]
+    return {name: 100 * fmean(line[name].fmeasure for line in lines) for name in _ROUGES}

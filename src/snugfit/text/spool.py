@@ -1,0 +1,42 @@
+"""Keeps pairs of id sequences on disk, so that memory does not grow with the data."""
+
+import struct
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterable
+
+from snugfit.text.records import IdPair
+
+_ENTRY = struct.Struct("=qii")  # where a pair starts, and its two lengths
+_ID_TYPE = "i"
+
+
+class Spool:
+    def __init__(self, pairs: Iterable[IdPair]) -> None:
+        # Files with no name are gone when the process is, however it ends.
+        self._ids, self._entries = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
+        for file in (self._ids, self._entries):
+            weakref.finalize(self, file.close)
+        self._count = offset = 0
+        for source, target in pairs:
+            self._entries.write(_ENTRY.pack(offset, len(source), len(target)))
+            offset += self._ids.write(array(_ID_TYPE, [*source, *target]))
+            self._count += 1
+
+    def __len__(self) -> int:
+        return self._count
+
+    def _entry(self, index: int) -> tuple[int, int, int]:
+        self._entries.seek(index * _ENTRY.size)
+        return _ENTRY.unpack(self._entries.read(_ENTRY.size))
+
+    def longer_side(self, index: int) -> int:
+        return max(self._entry(index)[1:])
+
+    def __getitem__(self, index: int) -> IdPair:
+        offset, source_length, target_length = self._entry(index)
+        self._ids.seek(offset)
+        ids = array(_ID_TYPE)
+        ids.fromfile(self._ids, source_length + target_length)
+        return ids[:source_length], ids[source_length:]

@@ -3,12 +3,14 @@ import torch
 from torch.nn import functional
 
 from snugfit.training.precision import Precision
-from snugfit.training.task import Batch
+from snugfit.training.task import Batch, Task
 from snugfit.training.team import Team
 from snugfit.training.trainer import Trainer
 
 
-class Regression:
+class Regression(Task):
+    make_optimizer = samples = export = None
+
     def __init__(self, sizes):
         torch.manual_seed(0)
         self.model = torch.nn.Linear(3, 1)
@@ -34,3 +36,16 @@ def outcome(sizes):
 
 def test_unequal_batches_are_weighted_by_their_targets():
     assert outcome([1, 9, 2]) == pytest.approx(outcome([12]), rel=1e-5)
+
+
+def test_the_tasks_rate_and_clipping_set_the_size_of_a_step():
+    task = Regression([12])
+    task.clip_norm, task.learning_rate = 0.01, lambda step: 0.5 * step
+    before = torch.nn.utils.parameters_to_vector(task.model.parameters())
+    cpu = torch.device("cpu")
+    precision = Precision("fp32", cpu)
+    precision.scaler = torch.amp.GradScaler("cpu", init_scale=64)
+    trainer = Trainer(task, torch.optim.SGD(task.model.parameters()), Team(cpu), precision, seed=0)
+    trainer.update(4, lambda done, total: None)
+    moved = torch.nn.utils.parameters_to_vector(task.model.parameters()) - before
+    assert moved.norm().item() == pytest.approx(0.02, rel=1e-3)

@@ -1,7 +1,7 @@
 """The checkpoint file: weights, optimizer state and progress in one safetensors file (docs/formats.md)."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -50,6 +50,7 @@ def save_checkpoint(
     progress: Progress,
     config: dict[str, Any],
     loss_scaler: dict[str, Any],
+    files: Mapping[str, str],
 ) -> None:
     tensors = _weights(model)
     for name, parameter in model.named_parameters():
@@ -62,6 +63,7 @@ def save_checkpoint(
         "optimizer": _kind_of(optimizer),
         "config": config,
         "loss_scaler": loss_scaler,
+        "files": files,
     }
     try:
         with replacing(path) as partial:
@@ -78,6 +80,7 @@ class Checkpoint:
     optimizer: str
     config: dict[str, Any]
     loss_scaler: dict[str, Any]  # empty unless the run was in fp16
+    files: dict[str, str]
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -85,7 +88,8 @@ class Checkpoint:
             header = json.loads((file.metadata() or {})["snugfit"])
             require_known_version(header["format_version"], FORMAT_VERSION, path)
             progress, scaler = Progress(**header["progress"]), dict(header.get("loss_scaler", {}))
-            return cls(path, progress, header["optimizer"], dict(header["config"]), scaler)
+            config, files = dict(header["config"]), dict(header.get("files", {}))
+            return cls(path, progress, header["optimizer"], config, scaler, files)
 
     def restore_weights(self, model: Module) -> None:
         weights = _weights(model)

@@ -12,7 +12,8 @@ import torch
 from snugfit.atomic import replacing
 from snugfit.errors import CommandError
 from snugfit.sizes import format_size
-from snugfit.training.checkpoints import Progress, save_checkpoint
+from snugfit.training.best import BestModel
+from snugfit.training.checkpoints import Checkpoint, Progress, save_checkpoint
 from snugfit.training.display import Display, log, numbered_sample
 from snugfit.training.idle import IdleParameters
 from snugfit.training.interrupts import Interrupts, StopRequested
@@ -31,13 +32,13 @@ from snugfit.training.trainer import Diverged, Tick, Trainer
 
 def train(
     command: str,
-    make_task: Callable[[dict[str, Any]], Task],
+    make_task: Callable[[Checkpoint | None, int], Task],
     settings: RunSettings,
     display: Display,
 ) -> int:
     """Run a recipe, and give the exit status.
 
-    `make_task` is given the configuration of the checkpoint that the run starts from, or an empty one.
+    `make_task` is given the checkpoint that the run starts from, if any, and the number of processes.
     """
     folder = RunFolder(settings.out)
     with joined(settings.device) as team, ExitStack() as stack:
@@ -46,7 +47,8 @@ def train(
         team.from_first(partial(folder.require_usable_by, command))
         stored = team.from_first(partial(folder.find_start, settings.restore_from)).checkpoint
         torch.manual_seed(settings.seed)
-        task = make_task(stored.config if stored else {})
+        task = make_task(stored, team.size)
+        settings = settings.in_steps(task.epoch_steps)
         config = {"command": command, **asdict(settings), "out": str(settings.out), "processes": team.size}
         # Locking creates the folder, so it waits until the input has proved sound.
         team.from_first(lambda: stack.enter_context(folder.locked()))
@@ -85,15 +87,17 @@ class _Run:
         if not self._is_finished():
             self._prepare_steps(display)
         self._idle = IdleParameters(task.model, team)
-        self._reporter = Reporter(display, self._progress, settings.steps, team.device)
+        self._reporter = Reporter(display, task, self._progress, settings.steps, team.device)
         self._unlogged: dict[str, float] = {}
         self.interrupts = Interrupts(self._reporter.acknowledge_stop)
-        self.metrics = None
+        self.metrics = self._best = None
         if team.is_first:
             if start.checkpoint is None or not start.resumes:
                 folder.set_earlier_run_aside()
             folder.write_config({**config, "limit_bytes": limit})
             self.metrics = Metrics(folder, self._progress.step)
+            if task.best_by and task.validation_batches:
+                self._best = BestModel(task, task.best_by, folder.best)
         self._announce()
 
     def _restore(self, start: Start, display: Display) -> Progress:
@@ -138,7 +142,8 @@ class _Run:
     def to_the_end(self) -> int:
         progress, total = self._progress, self._settings.steps
         if self._is_finished():
-            log.info("The run is already at step %d: raise --steps to go on", progress.step)
+            flag = "--epochs" if self._settings.epochs else "--steps"
+            log.info("The run is already at step %d: raise %s to go on", progress.step, flag)
         try:
             self._take_steps()
         except Diverged as error:
@@ -167,10 +172,16 @@ class _Run:
     def _is_due(self, every: int) -> bool:
         return every > 0 and self._progress.step % every == 0
 
+    def _validates(self) -> bool:
+        is_due = self._is_due(self._settings.val_every) or self._is_finished()
+        return is_due and bool(self._task.validation_batches)
+
     def _take_steps(self) -> None:
         try:
             if self._progress.step == 0 and self._task.validation_batches:
                 self._unlogged["initial_val_loss"] = self._validate()
+            elif self._task.best_by and self._validates() and not self._team.from_first(self._was_validated):
+                self._evaluate()  # it was cut short, and this may be the best model
             while not self._is_finished():
                 self.interrupts.agree(self._team)
                 self._take_step()
@@ -186,6 +197,9 @@ class _Run:
             raise
         self._save()
 
+    def _was_validated(self) -> bool:
+        return self.metrics is not None and "val_loss" in self.metrics.of_resumed_step
+
     def _take_step(self) -> None:
         settings, progress = self._settings, self._progress
         started = time.perf_counter()
@@ -195,9 +209,7 @@ class _Run:
         progress.add_step(loss)
         self._idle.after_step(is_last=self._is_finished())
         self._reporter.add_step(loss, targets, seconds, self._trainer.last_report())
-        validates = bool(self._task.validation_batches) and (
-            self._is_due(settings.val_every) or self._is_finished()
-        )
+        validates = self._validates()
         is_logged = (
             validates or bool(self._unlogged) or self._is_due(settings.log_every) or self._is_finished()
         )
@@ -206,8 +218,9 @@ class _Run:
             self._reporter.log_step(progress.seconds + seconds)
         try:
             if validates:
-                self._unlogged["val_loss"] = self._validate()
-            if self._is_due(settings.sample_every) and self._team.is_first:
+                self._unlogged |= self._evaluate()
+            samples = self._is_due(settings.sample_every) or (settings.samples_at_end and self._is_finished())
+            if samples and self._team.is_first:
                 self._sample()
         finally:  # the step itself is done, and is kept even if what follows it is cut short
             progress.seconds += time.perf_counter() - started
@@ -229,6 +242,15 @@ class _Run:
         log.info("validation loss %.3f at step %d", loss, self._progress.step)
         return loss
 
+    def _evaluate(self) -> dict[str, float]:
+        figures = {"val_loss": self._validate()}
+        tick = self._ticker("decoding the held-out data")
+        if scores := self._trainer.score(lambda: tick(0, 1)):
+            log.info("%s", "  ".join(f"{name} {value:.2f}" for name, value in scores.items()))
+        if self._best is not None:
+            self._best.consider(self._progress.step, figures | scores)
+        return figures | scores
+
     def _sample(self) -> None:
         step = self._progress.step
         self._reporter.show("sampling")
@@ -243,6 +265,8 @@ class _Run:
     def _record(self, loss: float) -> None:
         progress = self._progress
         figures = {"loss": loss, "average_loss": progress.average_loss, "seconds": round(progress.seconds, 3)}
+        if (rate := self._task.learning_rate(progress.step)) is not None:
+            figures["learning_rate"] = rate
         if progress.limit is not None:
             figures["peak_bytes"] = self._trainer.take_peak()
         if self.metrics is not None:
@@ -258,7 +282,8 @@ class _Run:
         self.metrics.sync()
         path = self._folder.checkpoint_path(step)
         scaler = self._precision.scaler.state_dict()
-        save_checkpoint(path, self._task.model, self._optimizer, self._progress, self._config, scaler)
+        task = self._task
+        save_checkpoint(path, task.model, self._optimizer, self._progress, self._config, scaler, task.files)
         self._saved_step = step
-        self._folder.remove_old_checkpoints()
+        self._folder.remove_old_checkpoints(self._settings.keep_checkpoints)
         log.info("Saved %s", path)

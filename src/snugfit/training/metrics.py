@@ -13,10 +13,13 @@ from snugfit.training.run_folder import RunFolder
 class Metrics:
     def __init__(self, folder: RunFolder, resumed_step: int) -> None:
         """Steps after `resumed_step` were lost with their process and will be run again, so they are cut."""
+        self.of_resumed_step: dict[str, float] = {}
         if folder.metrics.exists():
             lines = folder.metrics.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-            kept = "".join(f"{line}\n" for line in lines if _is_from_before(line, resumed_step))
-            replace_text(folder.metrics, kept)
+            kept = [line for line in lines if _is_from_before(line, resumed_step)]
+            replace_text(folder.metrics, "".join(f"{line}\n" for line in kept))
+            if kept and (last := json.loads(kept[-1]))["step"] == resumed_step:
+                self.of_resumed_step = last
         self._lines = folder.metrics.open("a", encoding="utf-8", newline="\n", buffering=1)
         # TensorBoard orders files by their names, which begin with the second that they were made in. If
         # the new one came first, the old one would purge its steps.

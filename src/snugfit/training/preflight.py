@@ -29,12 +29,15 @@ def report_findings(task: Task, optimizer: Optimizer) -> None:
         log.warning("%s", finding)
 
 
+def checksums(batches: Sequence[Batch]) -> list[int]:
+    return [zlib.crc32(tensor.numpy().tobytes()) for batch in batches for tensor in batch.tensors.values()]
+
+
 def require_same_batches(batches: Sequence[Batch], team: Team) -> None:
     """Each process draws every batch and keeps its own, which splits the data only if all draw alike."""
     if team.size > 1:
-        tensors = (tensor for batch in batches for tensor in batch.tensors.values())
-        checksums = team.gather([zlib.crc32(tensor.numpy().tobytes()) for tensor in tensors])
-        if others := [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]:
+        drawn = team.gather(checksums(batches))
+        if others := [rank for rank, own in enumerate(drawn) if own != drawn[0]]:
             raise InputError(
                 f"process {others[0]} draws other examples than process 0: give every machine the same data "
                 "and flags"
@@ -80,6 +83,8 @@ class Preflight:
             return "data parallelism"
         if self.batch_count > 1:
             return "gradient accumulation"
+        if self.task.clip_norm:
+            return "gradient clipping"
         if self.settings.precision == "fp16":
             return "fp16's loss scaling"
         try:

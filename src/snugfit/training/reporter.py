@@ -10,12 +10,16 @@ from snugfit.sizes import format_size
 from snugfit.training.checkpoints import Progress
 from snugfit.training.devices import describe_peak
 from snugfit.training.display import Display, format_duration, log
+from snugfit.training.task import Task
 
 _STEPS_TIMED = 20
 
 
 class Reporter:
-    def __init__(self, display: Display, progress: Progress, steps: int | None, device: torch.device) -> None:
+    def __init__(
+        self, display: Display, task: Task, progress: Progress, steps: int | None, device: torch.device
+    ) -> None:
+        self._unit, self._epoch_steps = task.unit, task.epoch_steps
         self._display, self._progress, self._steps, self._device = display, progress, steps, device
         self._recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_TIMED)
         self._loss = 0.0
@@ -44,7 +48,9 @@ class Reporter:
 
     def _figures(self) -> str:
         targets, seconds = map(sum, zip(*self._recent, strict=True))
-        figures = [f"{targets / seconds:,.0f} tokens/s"]
+        figures = [f"{targets / seconds:,.0f} {self._unit}/s"]
+        if self._epoch_steps:
+            figures.insert(0, f"epoch {self._progress.step / self._epoch_steps:.2f}")
         if self._report is None:
             figures.append(describe_peak(self._device))
         else:

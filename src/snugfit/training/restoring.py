@@ -13,7 +13,10 @@ from snugfit.training.display import log
 from snugfit.training.team import Team
 
 # Changing these is an ordinary part of resuming, and changes no step.
-_BOOKKEEPING = {"out", "steps", "restore_from", "log_every", "save_every", "val_every", "sample_every"}
+_BOOKKEEPING = {
+    *("out", "steps", "epochs", "restore_from", "keep_checkpoints"),
+    *("log_every", "save_every", "val_every", "sample_every", "samples_at_end"),
+}
 
 
 def restore_optimizer(checkpoint: Checkpoint, model: Module, optimizer: Optimizer, team: Team) -> None:

@@ -18,7 +18,6 @@ from snugfit.training.display import log
 from snugfit.training.settings import FRESH, LATEST
 
 FORMAT_VERSION = 1
-_CHECKPOINTS_KEPT = 5
 _CHECKPOINT_NAME = re.compile(r"step-([0-9]+)\.safetensors")
 
 
@@ -37,10 +36,19 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.samples = path / "samples"
         self.model = path / "model"
+        self.best = path / "best"
 
     def _contents(self) -> list[Path]:
         # The configuration is last: whatever a crash leaves unmoved is still known for a run.
-        owned = (self.checkpoints, self.model, self.metrics, self.events, self.samples, self.config)
+        owned = (
+            self.checkpoints,
+            self.model,
+            self.best,
+            self.metrics,
+            self.events,
+            self.samples,
+            self.config,
+        )
         return [path for path in owned if path.exists()]
 
     def command(self) -> str | None:
@@ -90,8 +98,8 @@ class RunFolder:
         saved = self.saved_steps()
         return Checkpoint.open(saved[max(saved)]) if saved else None
 
-    def remove_old_checkpoints(self) -> None:
-        for path in list(self.saved_steps().values())[:-_CHECKPOINTS_KEPT]:
+    def remove_old_checkpoints(self, kept: int) -> None:
+        for path in list(self.saved_steps().values())[:-kept]:
             try:
                 path.unlink()
             except OSError as error:  # on Windows, while another process reads it
@@ -115,7 +123,7 @@ class RunFolder:
         return Start(given, resumes=False)
 
     def set_earlier_run_aside(self) -> None:
-        if not (self.saved_steps() or self.model.exists()):
+        if not (self.saved_steps() or self.model.exists() or self.best.exists()):
             return
         aside = next(path for n in itertools.count(1) if not (path := self.path / f"earlier-{n}").exists())
         aside.mkdir()

@@ -1,15 +1,17 @@
 """What every `train` command can be told. This module loads without torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 LATEST, FRESH = "latest", "fresh"
+EACH_EPOCH = -1  # in place of a number of steps
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
     out: Path
     steps: int | None  # the total; None trains until interrupted
+    epochs: int | None = None  # likewise; whichever ends first counts
     budget: str | None
     budget_excludes_state: bool = False  # the limit is on top of weights and optimizer state
     device: str
@@ -20,3 +22,18 @@ class RunSettings:
     save_every: int
     val_every: int
     sample_every: int
+    samples_at_end: bool = False
+    keep_checkpoints: int = 5
+
+    def in_steps(self, epoch_steps: int | None) -> "RunSettings":
+        """With all that is given in epochs turned into steps."""
+        if epoch_steps is None:
+            return self
+        totals = [total for total in (self.steps, self.epochs and self.epochs * epoch_steps) if total]
+        save, val, sample = (
+            epoch_steps if every == EACH_EPOCH else every
+            for every in (self.save_every, self.val_every, self.sample_every)
+        )
+        return replace(
+            self, steps=min(totals, default=None), save_every=save, val_every=val, sample_every=sample
+        )

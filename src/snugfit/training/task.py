@@ -1,14 +1,21 @@
 """What a recipe gives the training loop."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
+
+from snugfit.training.team import Team
+
+# Opens a block of the budget, with no gradients and in the run's precision.
+Guard = Callable[[], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -17,25 +24,48 @@ class Batch:
     targets: int  # how many predictions its loss is the mean of
 
 
-class Task(Protocol):
+class Task(ABC):
     settings: dict[str, Any]  # stored with the run, as JSON
     model: Module
     validation_batches: list[Batch]
     memory_advice: str  # the flags that make a step smaller
 
+    unit = "tokens"  # what a batch's `targets` counts
+    files: Mapping[str, str] = {}  # text that gives the weights their meaning, stored in each checkpoint
+    epoch_steps: int | None = None
+    clip_norm = 0.0  # the greatest norm of all gradients together, if positive
+    best_by: str | None = None  # the validation figure that picks the model for `best/`
+
+    @abstractmethod
     def make_optimizer(self) -> Optimizer: ...
 
+    def learning_rate(self, step: int) -> float | None:
+        """None leaves the optimizer's own."""
+        return None
+
+    @abstractmethod
     def batches(self, step: int, random: np.random.Generator, processes: int) -> Sequence[Batch]:
         """The batches of one update, an equal number for each process, which take them in turn.
 
         They may depend on the arguments alone, or a run would not resume.
         """
 
+    def heaviest_batches(self) -> Sequence[Batch] | None:
+        """The update to try a budget on, where they differ in size."""
+        return None
+
+    @abstractmethod
     def loss(self, tensors: dict[str, Tensor]) -> Tensor:
         """The mean over the batch's targets."""
 
+    def scores(self, team: Team, guard: Guard, tick: Callable[[], None]) -> dict[str, float]:
+        """A validation's figures besides the loss, of which more is better. Every process is asked."""
+        return {}
+
+    @abstractmethod
     def samples(self, random: np.random.Generator, tick: Callable[[], None]) -> list[str]:
         """Outputs to show. Call `tick` often: it raises when the user has asked to stop."""
 
+    @abstractmethod
     def export(self, folder: Path) -> None:
-        """Write the finished model."""
+        """Write the model as it is now."""

@@ -4,6 +4,7 @@ import enum
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -81,6 +82,9 @@ class Trainer:
         targets = sum(batch.targets for batch in batches)
         own = batches[team.rank :: team.size]
         self._task.model.train()
+        if (rate := self._task.learning_rate(step)) is not None:
+            for group in self._optimizer.param_groups:
+                group["lr"] = rate
         loss = 0.0
         with self._block(f"step {step}"):
             try:
@@ -111,6 +115,9 @@ class Trainer:
     def _step(self, step: int) -> None:
         scaler = self._precision.scaler
         scale = scaler.get_scale()
+        if self._task.clip_norm:
+            scaler.unscale_(self._optimizer)
+            torch.nn.utils.clip_grad_norm_(self._task.model.parameters(), self._task.clip_norm)
         scaler.step(self._optimizer)
         scaler.update()
         if scaler.get_scale() < scale:
@@ -126,7 +133,9 @@ class Trainer:
                 self._loss(batch)
         self._task.model.train()
         # The second batch is the first to meet gradients, and the rest are like it.
-        batches = self.batches(step)[self._team.rank :: self._team.size][:2]
+        batches = (self._task.heaviest_batches() or self.batches(step))[self._team.rank :: self._team.size][
+            :2
+        ]
         with ExitStack() as hooks:
             if self._team.size > 1 and len(batches) == 1:  # DDP moves each gradient into its bucket at once
                 for weight in filter(lambda weight: weight.requires_grad, self._task.model.parameters()):
@@ -148,11 +157,15 @@ class Trainer:
             raise Diverged(f"the validation loss is not finite ({total}) at step {step}")
         return total / sum(batch.targets for batch in batches)
 
+    def score(self, tick: Callable[[], None]) -> dict[str, float]:
+        self._task.model.eval()
+        return self._task.scores(self._team, partial(self._inference, "validation"), tick)
+
     def sample(self, step: int, tick: Callable[[], None]) -> list[str]:
         random = self._reseed(step, _Purpose.SAMPLES)
         self.require_finite_weights(step)
         self._task.model.eval()
-        with self._block("sampling"), torch.no_grad(), self._precision.autocast():
+        with self._inference("sampling"):
             return self._task.samples(random, tick)
 
     def require_finite_weights(self, step: int) -> None:
@@ -178,6 +191,11 @@ class Trainer:
         random = np.random.default_rng([self._seed, step, purpose])
         torch.manual_seed(int(random.integers(2**63)) + self._team.rank)  # each drops out its own units
         return random
+
+    @contextmanager
+    def _inference(self, activity: str) -> Iterator[None]:
+        with self._block(activity), torch.no_grad(), self._precision.autocast():
+            yield
 
     @contextmanager
     def _block(self, activity: str) -> Iterator[None]:

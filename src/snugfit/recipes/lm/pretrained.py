@@ -1,20 +1,14 @@
 """Finds and loads a causal language model and its tokenizer."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
-
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from snugfit.errors import CommandError, InputError, first_line
+from snugfit.errors import InputError
+from snugfit.recipes.hub import Published, absolute_if_local
 from snugfit.recipes.lm.settings import ModelChoice
 from snugfit.text.chunks import Encoder
 from snugfit.training.display import log
-from snugfit.training.run_folder import RunFolder
 
 _DEFAULT_NAME = "117M"
 LONGEST_DEFAULT = 1024  # tokens
@@ -34,7 +28,7 @@ _GPT2_SIZES = {
 def find_model(choice: ModelChoice, stored: str | None = None) -> str:
     """A hub name or a folder. `stored` is the model of the checkpoint at hand, used when none is named."""
     if choice.model is not None:
-        return _absolute_if_local(choice.model)
+        return absolute_if_local(choice.model)
     if choice.model_name is None and stored is not None:
         return stored
     name = _DEFAULT_NAME if choice.model_name is None else choice.model_name
@@ -54,52 +48,16 @@ def find_model(choice: ModelChoice, stored: str | None = None) -> str:
     return source
 
 
-def _absolute_if_local(model: str) -> str:
-    """So that a run finds its model from any working directory."""
-    path = Path(model).expanduser()
-    if model and path.is_dir():
-        if (run := RunFolder(path)).command() is not None:
-            path = run.model
-        if not (path / "config.json").is_file():
-            raise InputError(f"{path} is not a transformers folder: it has no config.json")
-        return str(path.resolve())
-    if not model or path.exists() or path.is_absolute() or model.startswith(".") or len(path.parts) > 2:
-        raise InputError(f"the model {model!r} is neither a folder nor a hub name")
-    return model
-
-
-class Architecture:
-    """What a model's configuration tells."""
+class Architecture(Published):
+    """A configuration, which is that of a causal language model."""
 
     def __init__(self, source: str) -> None:
-        self.source = source
-        transformers.logging.disable_progress_bar()
-        transformers.logging.set_verbosity(os.environ.get("TRANSFORMERS_VERBOSITY", "error").upper())  # type: ignore[arg-type]
-        with self.loading("configuration"):
-            self.config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        super().__init__(source)
         if (
             self.config.is_encoder_decoder
             or type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         ):
             raise InputError(f"{source} is a {self.config.model_type} model, not a causal language model")
-        self.text_config = self.config.get_text_config()
-
-    @property
-    def context(self) -> int | None:
-        """The most tokens that the model takes at once, if it has a limit."""
-        stated = (
-            getattr(self.text_config, name, None) for name in ("max_position_embeddings", "max_seq_len")
-        )
-        return next((length for length in stated if isinstance(length, int) and length > 0), None)
-
-    @contextmanager
-    def loading(self, part: str) -> Iterator[None]:
-        try:
-            yield
-        except MemoryError as error:
-            raise CommandError(f"memory ran out while loading the {part} of {self.source}") from error
-        except Exception as error:  # each file format and the hub have errors of their own
-            raise InputError(f"the {part} of {self.source} cannot be loaded: {first_line(error)}") from error
 
 
 def window_length(architecture: Architecture, wanted: int | None) -> int:
@@ -118,11 +76,7 @@ class Pretrained(Architecture):
 
     def __init__(self, source: str) -> None:
         super().__init__(source)
-        with self.loading("tokenizer"):
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        # Without its files, transformers builds a tokenizer that turns every text into nothing.
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
-            raise InputError(f"{source} has no tokenizer files")
+        self.tokenizer = self.load_tokenizer()
         self.encoder = Encoder(self._encode, self.tokenizer.eos_token_id, self.text_config.vocab_size)
 
     def _encode(self, text: str) -> list[int]:
@@ -135,23 +89,7 @@ class Pretrained(Architecture):
         return ids
 
     def load_model(self) -> PreTrainedModel:
-        model: PreTrainedModel
-        found: dict[str, Any]
-        with self.loading("weights"):
-            model, found = AutoModelForCausalLM.from_pretrained(  # type: ignore[misc]
-                self.source,
-                config=self.config,
-                dtype=torch.float32,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-        if missing := sorted(found["missing_keys"]):
-            raise InputError(
-                f"{self.source} lacks {len(missing)} of the model's weights, such as {missing[0]}"
-            )
-        # They may be views of a mapped file, which Windows would not let an export replace.
-        for tensor in (*model.parameters(), *model.buffers()):
-            tensor.data = tensor.data.clone()
+        model = self.load_weights(AutoModelForCausalLM)
         if _looks_ahead(model):
             raise InputError(
                 f"{self.source} is not a causal language model: its outputs depend on later tokens"

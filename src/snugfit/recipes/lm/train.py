@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,16 +18,18 @@ from snugfit.recipes.lm.generation import continue_prompts, sample_length
 from snugfit.recipes.lm.pretrained import Pretrained, find_model, window_length
 from snugfit.recipes.lm.settings import COMMAND, ModelChoice, TrainSettings
 from snugfit.training import loop
+from snugfit.training.checkpoints import Checkpoint
 from snugfit.training.display import Display
 from snugfit.training.settings import RunSettings
-from snugfit.training.task import Batch
+from snugfit.training.task import Batch, Task
 
 _VALIDATION_SEED = 1
 _NO_LABEL = -100
 
 
 def train(choice: ModelChoice, settings: TrainSettings, run: RunSettings, display: Display) -> int:
-    def make_task(stored: dict[str, Any]) -> NextToken:
+    def make_task(checkpoint: Checkpoint | None, processes: int) -> NextToken:
+        stored = checkpoint.config if checkpoint else {}
         rank = stored.get("lora_rank", 0) if settings.lora_rank is None else settings.lora_rank
         if stored and rank != stored.get("lora_rank", 0):
             raise InputError(
@@ -45,7 +46,7 @@ def train(choice: ModelChoice, settings: TrainSettings, run: RunSettings, displa
     return loop.train(COMMAND, make_task, run, display)
 
 
-class NextToken:
+class NextToken(Task):
     memory_advice = (
         "a higher --budget, --optimizer sgd, --lora-rank, or a lower --batch_size, --seq-len, "
         "--val_batch_size or --sample_length"

@@ -1,0 +1,85 @@
+"""Loads a model in transformers' format, from a folder or a hub, and runs none of its code."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
+
+from snugfit.errors import CommandError, InputError, first_line
+from snugfit.training.run_folder import RunFolder
+
+
+def absolute_if_local(model: str) -> str:
+    """So that a run finds its model from any working directory."""
+    path = Path(model).expanduser()
+    if model and path.is_dir():
+        if (run := RunFolder(path)).command() is not None:
+            path = run.model
+        if not (path / "config.json").is_file():
+            raise InputError(f"{path} is not a transformers folder: it has no config.json")
+        return str(path.resolve())
+    if not model or path.exists() or path.is_absolute() or model.startswith(".") or len(path.parts) > 2:
+        raise InputError(f"the model {model!r} is neither a folder nor a hub name")
+    return model
+
+
+class Published:
+    """The configuration loads at once, and the rest when asked for."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        transformers.logging.disable_progress_bar()
+        transformers.logging.set_verbosity(os.environ.get("TRANSFORMERS_VERBOSITY", "error").upper())  # type: ignore[arg-type]
+        with self.loading("configuration"):
+            self.config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        self.text_config = self.config.get_text_config()
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that the model takes at once, if it has a limit."""
+        stated = (
+            getattr(self.text_config, name, None) for name in ("max_position_embeddings", "max_seq_len")
+        )
+        return next((length for length in stated if isinstance(length, int) and length > 0), None)
+
+    @contextmanager
+    def loading(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError as error:
+            raise CommandError(f"memory ran out while loading the {part} of {self.source}") from error
+        except Exception as error:  # each file format and the hub have errors of their own
+            raise InputError(f"the {part} of {self.source} cannot be loaded: {first_line(error)}") from error
+
+    def load_tokenizer(self) -> Any:
+        with self.loading("tokenizer"):
+            tokenizer: Any = AutoTokenizer.from_pretrained(self.source, trust_remote_code=False)
+        # Without its files, transformers builds a tokenizer that turns every text into nothing.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise InputError(f"{self.source} has no tokenizer files")
+        return tokenizer
+
+    def load_weights(self, auto_class: Any) -> PreTrainedModel:
+        with self.loading("weights"):
+            loaded: tuple[PreTrainedModel, dict[str, Any]] = auto_class.from_pretrained(
+                self.source,
+                config=self.config,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                use_kernels=False,  # they are code from the hub, and allocate where a budget cannot see
+                output_loading_info=True,
+            )
+        model, found = loaded
+        if missing := sorted(found["missing_keys"]):
+            raise InputError(
+                f"{self.source} lacks {len(missing)} of the model's weights, such as {missing[0]}"
+            )
+        # They may be views of a mapped file, which Windows would not let an export replace.
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()
+        return model

@@ -1,0 +1,41 @@
+"""Keeps the model that has validated best, in the run's `best/` folder."""
+
+import json
+from pathlib import Path
+
+from snugfit.atomic import replacing
+from snugfit.training.display import log
+from snugfit.training.preflight import checksums
+from snugfit.training.task import Task
+
+_RECORD = "validation.json"
+_LOSS = "val_loss"
+
+
+class BestModel:
+    def __init__(self, task: Task, figure: str, folder: Path) -> None:
+        self._task, self._figure, self._folder = task, figure, folder
+        self._test = {"best_by": figure, "data_checksum": sum(checksums(task.validation_batches))}
+        self._record: dict[str, float] | None = None
+        if (folder / _RECORD).exists():
+            record = json.loads((folder / _RECORD).read_text(encoding="utf-8-sig"))
+            if self._test.items() <= record.items():
+                self._record = record
+            else:
+                log.warning("the validation has changed, so its next result replaces %s", folder)
+
+    def consider(self, step: int, figures: dict[str, float]) -> None:
+        if self._record is None or self._merit(figures) > self._merit(self._record):
+            self._record = {"step": step, **figures}
+            with replacing(self._folder) as unfinished:
+                self._task.export(unfinished)
+                record = json.dumps(self._record | self._test, indent=2)
+                (unfinished / _RECORD).write_text(record + "\n", encoding="utf-8")
+        best = self._record
+        log.info(
+            "best %s %.3f, of step %d, in %s", self._figure, best[self._figure], best["step"], self._folder
+        )
+
+    def _merit(self, figures: dict[str, float]) -> tuple[float, float]:
+        """The loss settles ties, as between the scores of 0 that a young model gets."""
+        return 0 if self._figure == _LOSS else figures[self._figure], -figures[_LOSS]

@@ -65,6 +65,14 @@ class Commands:
             main()
         return Result(exit.value.code, *self._capsys.readouterr())
 
+    def attempt(self, line):
+        return self.run(*shlex.split(line))
+
+    def succeed(self, line):
+        result = self.attempt(line)
+        assert result.status == 0, result.err
+        return result
+
     def _train_arguments(self, flags):
         """A later flag overrides an earlier one."""
         defaults = ["--model", self.model, "--dataset", "text.txt", "--out", "run", "--device", "cpu"]

@@ -48,6 +48,15 @@ def cli(tmp_path, monkeypatch, capsys, tiny_model):
 
 
 @pytest.fixture
+def pairs(cli):
+    """The commands, beside the small parallel corpus of `tests.recipes.corpus`."""
+    from tests.recipes.corpus import write_corpus
+
+    write_corpus()
+    return cli
+
+
+@pytest.fixture
 def untimed_plans(monkeypatch):
     """Any route that repeats is searched for, with costs from the formula, so no clock decides a test."""
     from snugfit.runtime.planning import plans

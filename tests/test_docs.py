@@ -21,9 +21,24 @@ def test_the_example_runs(capsys, page, output):
     assert output in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("command", ["lm train", "lm encode", "lm sample", "bench", "estimate", "solve"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(
+            "lm train",
+            "lm encode",
+            "lm sample",
+            "bench",
+            "estimate",
+            "solve",
+            "seq2seq train",
+            "seq2seq decode",
+        ),
+        *("transformer datagen", "transformer train", "transformer decode"),
+    ],
+)
 def test_every_flag_is_documented(command):
-    manual = (read(f"{command.split()[0]}.md") + read("runs.md")).replace("_", "-")
+    manual = (read(f"{command.split()[0]}.md") + read("runs.md") + read("pairs.md")).replace("_", "-")
     group = typer.main.get_command(app)
     parameters = functools.reduce(lambda group, name: group.commands[name], command.split(), group).params
     flags = {flag for parameter in parameters for flag in parameter.opts if flag.startswith("--")}

@@ -13,6 +13,7 @@ try:
     from matplotlib.axes import Axes
     from matplotlib.backend_bases import FigureCanvasBase
     from matplotlib.figure import Figure
+    from matplotlib.font_manager import FontProperties, findfont, get_font
     from matplotlib.ticker import PercentFormatter
 except ImportError as error:
     error.add_note("snugfit draws with matplotlib: pip install matplotlib")
@@ -28,6 +29,7 @@ _COLOURS = {
     "workspace": "#F0E442",
 }
 _MARKS, _LINE = "#D55E00", "#0072B2"
+_LONGEST_LABEL = 24
 _METHODS = {
     "plain": ("black", "s"),
     "checkpoint": (_MARKS, "^"),
@@ -134,3 +136,23 @@ def plot_bars(path: Path, title: str, quantity: str, by_method: dict[str, int]) 
     axes.invert_yaxis()
     axes.set(xlabel=quantity)
     _save(figure, path)
+
+
+def plot_attention(
+    path: Path, weights: Sequence[Sequence[float]], sources: Sequence[str], outputs: Sequence[str]
+) -> None:
+    """`weights` has a row for each output word."""
+    figure, axes = _figure("Attention")
+    width, height = (min(2.5 + 0.25 * len(words), 40) for words in (sources, outputs))
+    figure.set_size_inches(width + 1, height)
+    figure.colorbar(axes.imshow(weights, cmap="Blues", vmin=0, vmax=1), shrink=0.7)
+    axes.set_xticks(range(len(sources)), map(_legible, sources), rotation=90, parse_math=False)
+    axes.set_yticks(range(len(outputs)), map(_legible, outputs), parse_math=False)
+    axes.set(xlabel="source", ylabel="output")
+    _save(figure, path)
+
+
+def _legible(word: str) -> str:
+    """Characters that the font lacks are spelled as their codes, and not drawn as boxes."""
+    font = get_font(findfont(FontProperties()))
+    return "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in word[:_LONGEST_LABEL])

@@ -8,7 +8,7 @@ import snugfit.cli
 from tests.commands import column, config, saved_steps
 
 
-@pytest.mark.parametrize("command", ["", "lm train", "lm encode", "lm sample", "estimate", "solve"])
+@pytest.mark.parametrize("command", ["", "lm train", "seq2seq train", "transformer train", "solve"])
 def test_help_starts_without_torch(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "snugfit", *command.split(), "--help"]
     result = subprocess.run(arguments, capture_output=True, text=True, check=True)

@@ -8,8 +8,11 @@ from snugfit.terminal import escape_what_cannot_be_encoded
 _EXTRA = (
     "accelerate",
     "filelock",
+    "google_crc32c",
     "matplotlib",
     "rich",
+    "rouge_score",
+    "sacrebleu",
     "safetensors",
     "tensorboard",
     "transformers",

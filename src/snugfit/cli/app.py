@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from snugfit.cli import lm
+from snugfit.cli import lm, seq2seq, transformer
 from snugfit.cli.bench import bench
 from snugfit.cli.estimate import estimate
 from snugfit.cli.solve import solve
@@ -22,6 +22,8 @@ app = typer.Typer(
     },
 )
 app.add_typer(lm.app, name="lm")
+app.add_typer(seq2seq.app, name="seq2seq")
+app.add_typer(transformer.app, name="transformer")
 app.command()(bench)
 app.command()(estimate)
 app.command()(solve)

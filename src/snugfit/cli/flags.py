@@ -62,6 +62,14 @@ def _picture(path: Path) -> None:
     picture_format(path)
 
 
+def picture(help: str) -> Any:
+    return Option(metavar="FILE", dir_okay=False, callback=_picture, help=help)
+
+
+def limit_of(budget: str) -> str | None:
+    return None if budget.lower() == NO_BUDGET else budget
+
+
 def refuse_both(one: str, has_one: object, other: str, has_other: object) -> None:
     if has_one and has_other:
         raise InputError(f"{one} and {other} contradict each other: give one of them")
@@ -88,15 +96,14 @@ Steps = Annotated[
     int | None,
     Option(min=1, metavar="N", help="The total, so the same command resumes.  [default: until Ctrl-C]"),
 ]
+_BUDGET = (
+    "The most tensor memory to use, weights and optimizer state included: "
+    "a size (12G, 1.5GiB), a share of the device (80%), auto or none."
+)
 Budget = Annotated[
-    str | None,
-    Option(
-        metavar="LIMIT",
-        callback=_limit_or_none,
-        help="The most tensor memory to use, weights and optimizer state included: "
-        "a size (12G, 1.5GiB), a share of the device (80%), auto or none.  [default: auto]",
-    ),
+    str | None, Option(metavar="LIMIT", callback=_limit_or_none, help=f"{_BUDGET}  [default: auto]")
 ]
+OptionalBudget = Annotated[str, Option(metavar="LIMIT", callback=_limit_or_none, help=_BUDGET)]
 Device = Annotated[
     str, Option(metavar="NAME", help="cpu, cuda, cuda:1, mps, or auto: a GPU if there is one.")
 ]
@@ -107,15 +114,18 @@ Precision = Annotated[
         **one_of(*_PRECISIONS),
     ),
 ]
-Plot = Annotated[
-    Path | None,
-    Option(metavar="FILE", dir_okay=False, callback=_picture, help="Draw the result, as .png, .svg or .pdf."),
-]
+Plot = Annotated[Path | None, picture("Draw the result, as .png, .svg or .pdf.")]
+Encoding = Annotated[str, Option(metavar="NAME", help="The encoding of the text files.")]
 BatchSize = Annotated[int, Option(min=1, metavar="N", help="Examples in a batch.")]
 SeqLen = Annotated[
     int | None, Option(min=2, metavar="N", help="Tokens in an example.  [default: the context, at most 1024]")
 ]
-Seed = Annotated[int, Option(min=0, max=LARGEST_SEED, metavar="N", help="Fixes every random choice.")]
+Seed = Annotated[
+    int,
+    Option(
+        "--seed", "--random-seed", min=0, max=LARGEST_SEED, metavar="N", help="Fixes every random choice."
+    ),
+]
 LogLevel = Annotated[
     str,
     Option(

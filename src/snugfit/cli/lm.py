@@ -35,7 +35,6 @@ ModelsDir = Annotated[Path, Option(metavar="DIR", help="Where --model-name looks
 Combine = Annotated[
     int, Option(min=0, metavar="N", help="Join text files until they have this many characters.")
 ]
-Encoding = Annotated[str, Option(metavar="NAME", help="The encoding of the text files.")]
 TopK = Annotated[int, Option(min=0, metavar="K", help="Sample among the K likeliest tokens; 0 means all.")]
 TopP = Annotated[
     float,
@@ -101,7 +100,7 @@ def train(
         Option(min=0, max=1, callback=finite, metavar="P", help="The chance of randomising an input token."),
     ] = 0.0,
     combine: Combine = _COMBINE,
-    encoding: Encoding = "utf-8",
+    encoding: flags.Encoding = "utf-8",
     restore_from: flags.RestoreFrom = LATEST,
     save_every: flags.SaveEvery = 1000,
     sample_every: Annotated[
@@ -181,7 +180,7 @@ def encode(
     model_name: ModelName = None,
     models_dir: ModelsDir = _MODELS_DIR,
     combine: Combine = _COMBINE,
-    encoding: Encoding = "utf-8",
+    encoding: flags.Encoding = "utf-8",
     log_level: flags.LogLevel = "info",
 ) -> None:
     """Tokenize text into an archive that train loads quickly."""

@@ -1,0 +1,1 @@
+"""A recurrent encoder-decoder with attention, after Texar's example."""

@@ -1,0 +1,1 @@
+"""The Transformer, with the flags, hyperparameters and files of Tensor2Tensor."""

@@ -1,0 +1,65 @@
+"""Turns a data set into the examples that are trained on, and says what it drops or cuts."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from snugfit.recipes.translation.texts import BLANK, counted_aloud
+from snugfit.recipes.translation.translator import Translator
+from snugfit.text.lines import TextPair
+from snugfit.text.records import IdPair
+from snugfit.text.spool import Spool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lengths:
+    """In tokens, with the end mark. 0 sets no limit."""
+
+    least: int = 0
+    most: int = 0
+    target_cut: int = 0
+
+
+def encoded(texts: Iterable[TextPair], translator: Translator) -> Iterator[IdPair | None]:
+    """None stands for a pair with a blank side."""
+    for source, target in texts:
+        yield (
+            (translator.encode_source(source), translator.encode_target(target))
+            if source and target
+            else None
+        )
+
+
+def prepare(name: str, pairs: Iterable[IdPair | None], translator: Translator, lengths: Lengths) -> Spool:
+    tally: Counter[str] = Counter()
+
+    def kept() -> Iterator[IdPair]:
+        for pair in pairs:
+            fate = BLANK if pair is None else _fit(pair, translator, lengths)
+            if isinstance(fate, str):
+                tally[fate] += 1
+                continue
+            tally.update(fate[1])
+            yield fate[0]
+
+    return counted_aloud(name, Spool(kept()), tally)
+
+
+def _fit(pair: IdPair, translator: Translator, lengths: Lengths) -> tuple[IdPair, list[str]] | str:
+    """The example and what was cut from it, or why it is dropped."""
+    cuts = []
+    source = translator.fitted(pair[0])
+    if len(source) < len(pair[0]):
+        cuts.append(f"truncated to max_input_seq_length={len(source)}")
+    target = translator.whole_target(source, pair[1])
+    if 0 < lengths.target_cut < len(target):
+        if lengths.target_cut <= len(target) - len(pair[1]):
+            return f"dropped since the prepended input alone fills max_target_seq_length={lengths.target_cut}"
+        target = target[: lengths.target_cut]
+        cuts.append(f"truncated to max_target_seq_length={len(target)}")
+    length = max(len(source), len(target))
+    if 0 < lengths.most < length:
+        return f"dropped as longer than max_length={lengths.most}"
+    if length < lengths.least:
+        return f"dropped as shorter than min_length={lengths.least}"
+    return (source, target), cuts

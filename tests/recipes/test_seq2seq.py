@@ -156,3 +156,10 @@ def test_two_ranks_match_one_process_even_when_one_has_no_example(pairs):
     pairs.succeed(f"{flags} --batch-size 4 --out alone")
     assert column("loss") == pytest.approx(column("loss", "alone"), rel=1e-4) and len(metrics()) == 3
     assert best()["val_loss"] == pytest.approx(best("alone")["val_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_needs_no_16_bit_lstm_kernel(pairs, precision):
+    pairs.succeed(f"{RNN} --steps 1 --out fp32")
+    pairs.succeed(f"{RNN} --steps 1 --precision {precision}")
+    assert column("loss") == pytest.approx(column("loss", "fp32"), rel=1e-2)

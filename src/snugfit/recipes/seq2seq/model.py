@@ -47,8 +47,10 @@ class AttentionRNN(nn.Module):
         places = torch.arange(sources.shape[1], device=sources.device)
         # Each sentence is reversed within its own length, so that neither direction reads padding first.
         mirror = torch.where(is_word, is_word.sum(1, keepdim=True) - 1 - places, places)[..., None]
-        leftward = self.leftward(words.gather(1, mirror.expand_as(words)))[0]
-        return torch.cat([self.rightward(words)[0], leftward.gather(1, mirror.expand_as(leftward))], -1)
+        with torch.autocast("cpu", enabled=False):  # on many processors, oneDNN has no 16-bit LSTM
+            rightward = self.rightward(words)[0]
+            leftward = self.leftward(words.gather(1, mirror.expand_as(words)))[0]
+        return torch.cat([rightward, leftward.gather(1, mirror.expand_as(leftward))], -1)
 
 
 class RecurrentDecoder:

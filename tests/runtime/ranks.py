@@ -131,6 +131,25 @@ def ddp_buckets_count_from_the_start():
     assert budget.report().by_kind["gradients"] == size
 
 
+def ddp_with_sparse_gradients():
+    def trained(limit):
+        torch.manual_seed(0)
+        model = DistributedDataParallel(nn.Sequential(nn.Embedding(99, WIDTH, sparse=True), Block()))
+        budget = snugfit.Budget(limit, model) if limit else contextlib.nullcontext()
+        with budget:
+            pass
+        buckets = limit and budget.report().by_kind["gradients"]
+        torch.manual_seed(distributed.get_rank())
+        for _ in range(2):
+            with budget:
+                model(torch.randint(99, (ROWS,))).square().mean().backward()
+        return buckets, [weight.grad.to_dense() for weight in model.parameters()]
+
+    buckets, ours = trained("1G")
+    assert buckets == storage_bytes(Block().parameters())
+    torch.testing.assert_close(ours, trained(None)[1])
+
+
 def sharded(model, reshards_root=None, **options):
     for block in model.blocks[1:]:
         fully_shard(block, **options)
@@ -206,7 +225,7 @@ SCENARIOS = [
     ddp_given_the_inner_model, ddp_with_unused_parameters_and_no_sync, ddp_with_a_tiled_head,
     ddp_buckets_count_from_the_start, fsdp_from_a_cold_start, fsdp, fsdp_with_backward_in_another_block,
     fsdp_in_bf16, fsdp_with_a_tiled_head, fsdp_with_a_head_of_its_own, fsdp_hooks_are_known,
-    a_collective_is_never_replayed, updating_in_backward_is_refused,
+    a_collective_is_never_replayed, updating_in_backward_is_refused, ddp_with_sparse_gradients,
 ]  # fmt: skip
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.ledger import Kind
 from snugfit.runtime.pool import Pool
+from snugfit.runtime.tensors import sparse_weights
 
 
 def _has_group() -> bool:
@@ -54,7 +55,10 @@ class _BucketFinder(internals.DispatchMode):
         return torch.empty(0)
 
 
-def buckets_of(wrapper: DistributedDataParallel) -> list[Tensor]:
+def buckets_of(wrapper: DistributedDataParallel) -> list[Tensor] | None:
+    """None if a weight gets sparse gradients, for then DDP fails to show any."""
+    if any(weight.requires_grad for weight in sparse_weights(wrapper)):
+        return None
     finder = _BucketFinder()
     with finder:
         internals.zeros_like_buckets(wrapper)

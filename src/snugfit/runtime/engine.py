@@ -26,7 +26,7 @@ from snugfit.runtime.replay import Replayer
 from snugfit.runtime.report import Report
 from snugfit.runtime.sizing.footprint import Footprints
 from snugfit.runtime.tape import Tape
-from snugfit.runtime.tensors import local_part, size_in_bytes
+from snugfit.runtime.tensors import dense_gradient_bytes, local_part, size_in_bytes
 from snugfit.runtime.updates import Updates
 from snugfit.runtime.weak import WeakList
 from snugfit.sizes import DeviceShare, format_size
@@ -58,6 +58,7 @@ class Engine:
         self._resizes = distributed.Resizes(self._pool, self._leaves, self._interceptor)
         self._wrappers = WeakList(distributed.wrappers_of(models))
         self._bucket_bytes = 0  # besides the gradients
+        self._unseen_bucket_bytes = 0  # on the ledger with no entry
         self.in_backward = None
         if update_in_backward:
             parts = self._pool, self._interceptor, self._handles
@@ -90,11 +91,21 @@ class Engine:
                 names.setdefault(id(module), name or "(model)")
         for optimizer in self._optimizers:
             self.updates.count_tensors(optimizer)
-        self._bucket_bytes = 0
+        self._count_buckets()
+
+    def _count_buckets(self) -> None:
+        self._bucket_bytes = unseen = 0
         for wrapper in self._wrappers:
-            buckets = distributed.buckets_of(wrapper)
-            ledger.count(buckets, Kind.GRADIENTS)
-            self._bucket_bytes += 0 if wrapper.gradient_as_bucket_view else sum(map(size_in_bytes, buckets))
+            if (buckets := distributed.buckets_of(wrapper)) is None:
+                unseen += dense_gradient_bytes(wrapper)
+            else:
+                self._ledger.count(buckets, Kind.GRADIENTS)
+                self._bucket_bytes += (
+                    0 if wrapper.gradient_as_bucket_view else sum(map(size_in_bytes, buckets))
+                )
+        self._bucket_bytes += unseen
+        self._ledger.add(Kind.GRADIENTS, unseen - self._unseen_bucket_bytes)
+        self._unseen_bucket_bytes = unseen
 
     def _gradient_bytes(self) -> int:
         """The most that backward is expected to hold in gradients of parameters."""

@@ -144,3 +144,18 @@ def fingerprint(storage: UntypedStorage) -> Tensor:
         square = data[: 8 * side * side].view(torch.int64).view(side, side)
         sums = (square.sum(dim).view(torch.uint8) for dim in (0, 1))
         return torch.cat([*sums, data[8 * side * side :]])
+
+
+def sparse_weights(model: torch.nn.Module) -> set[Tensor]:
+    """Those that get sparse gradients, which have the size of a batch and not of the weight."""
+    tables = (
+        part for part in model.modules() if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag)
+    )
+    return {table.weight for table in tables if table.sparse}
+
+
+def dense_gradient_bytes(model: torch.nn.Module) -> int:
+    sparse = sparse_weights(model)
+    return sum(
+        weight.nbytes for weight in model.parameters() if weight.requires_grad and weight not in sparse
+    )

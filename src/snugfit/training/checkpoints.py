@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -21,6 +22,7 @@ from snugfit.training.display import log
 
 FORMAT_VERSION = 1
 _DECAY = 0.99
+_FILES = "files/"
 
 
 @dataclass
@@ -57,13 +59,16 @@ def save_checkpoint(
         tensors |= {
             f"optimizer/{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()
         }
+    # Not in the header, which may have only 100 MB.
+    tensors |= {
+        _FILES + name: torch.tensor(np.frombuffer(text.encode(), np.uint8)) for name, text in files.items()
+    }
     header = {
         "format_version": FORMAT_VERSION,
         "progress": asdict(progress),
         "optimizer": _kind_of(optimizer),
         "config": config,
         "loss_scaler": loss_scaler,
-        "files": files,
     }
     try:
         with replacing(path) as partial:
@@ -88,8 +93,12 @@ class Checkpoint:
             header = json.loads((file.metadata() or {})["snugfit"])
             require_known_version(header["format_version"], FORMAT_VERSION, path)
             progress, scaler = Progress(**header["progress"]), dict(header.get("loss_scaler", {}))
-            config, files = dict(header["config"]), dict(header.get("files", {}))
-            return cls(path, progress, header["optimizer"], config, scaler, files)
+            files = {
+                key.removeprefix(_FILES): file.get_tensor(key).numpy().tobytes().decode()
+                for key in file.keys()  # noqa: SIM118
+                if key.startswith(_FILES)
+            }
+            return cls(path, progress, header["optimizer"], dict(header["config"]), scaler, files)
 
     def restore_weights(self, model: Module) -> None:
         weights = _weights(model)

@@ -4,6 +4,7 @@ import logging
 import sys
 import threading
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Self, TextIO
 
@@ -16,6 +17,7 @@ from snugfit.terminal import printable
 log = logging.getLogger("snugfit")
 
 _LONGEST_SILENCE = 30.0
+_STAGE_SILENCE = 5.0
 
 
 def format_duration(seconds: float) -> str:
@@ -107,6 +109,18 @@ class Display(logging.Handler):
     def advance(self, done: int, total: int | None, figures: str = "") -> None:
         # The bar stops its clock at the total, and saving is still to come.
         self._bar.update(self._row, completed=done, total=total and total + 1e-6, figures=figures)
+
+    def stage(self, activity: str) -> Callable[[int, int], None]:
+        """Announce work of a known size. Gives the function to tell how much of it is done, of how much."""
+        self.announce(activity)
+
+        def report(done: int, total: int) -> None:
+            share = f"{done / max(1, total):.0%}"
+            self.advance(0, None, share)
+            if not self._has_bar and time.monotonic() - self._last_line >= _STAGE_SILENCE:
+                log.info("%s: %s", activity, share)
+
+        return report
 
     def _break_silences(self) -> None:
         while not self._has_ended.wait(self._longest_silence / 10):

@@ -27,6 +27,7 @@ from snugfit.training.run_folder import RunFolder, Start
 from snugfit.training.settings import RunSettings
 from snugfit.training.task import Task
 from snugfit.training.team import Team, joined
+from snugfit.training.timer import Timer
 from snugfit.training.trainer import Diverged, Tick, Trainer
 
 
@@ -48,7 +49,7 @@ def train(
         stored = team.from_first(partial(folder.find_start, settings.restore_from)).checkpoint
         torch.manual_seed(settings.seed)
         task = make_task(stored, team.size)
-        settings = settings.in_steps(task.epoch_steps)
+        settings = task.in_steps(settings)
         config = {"command": command, **asdict(settings), "out": str(settings.out), "processes": team.size}
         # Locking creates the folder, so it waits until the input has proved sound.
         team.from_first(lambda: stack.enter_context(folder.locked()))
@@ -79,7 +80,7 @@ class _Run:
         # Found again under the lock: another process may have saved while the model loaded.
         start = team.from_first(partial(folder.find_start, settings.restore_from))
         self._progress = self._restore(start, display)
-        self._saved_step = self._progress.step
+        self._saved_step, self._exported_step = self._progress.step, 0
         report_findings(task, self._optimizer)
         limit = choose_limit(settings, task.model, self._optimizer, team.device, self._progress.limit)
         limit = self._progress.limit = None if limit is None else min(team.gather(limit))
@@ -89,6 +90,8 @@ class _Run:
         self._idle = IdleParameters(task.model, team)
         self._reporter = Reporter(display, task, self._progress, settings.steps, team.device)
         self._unlogged: dict[str, float] = {}
+        self._save_timer = Timer(settings.save_seconds, team)
+        self._validation_timer = Timer(settings.val_seconds, team)
         self.interrupts = Interrupts(self._reporter.acknowledge_stop)
         self.metrics = self._best = None
         if team.is_first:
@@ -155,11 +158,7 @@ class _Run:
                 else "Nothing was saved"
             )
             raise CommandError(f"{error}. {kept}. A lower learning rate usually cures this.") from error
-        if progress.step and self._team.is_first:
-            self._reporter.show("writing the model")
-            with replacing(self._folder.model) as unfinished:
-                self._task.export(unfinished)
-            log.info("The model of step %d is in %s", progress.step, self._folder.model)
+        self._export()
         self._team.total(0)  # a launcher kills the others as soon as one ends with a failing status
         if self.interrupts.received is None or total is None or self._is_finished():
             return 0
@@ -173,7 +172,9 @@ class _Run:
         return every > 0 and self._progress.step % every == 0
 
     def _validates(self) -> bool:
-        is_due = self._is_due(self._settings.val_every) or self._is_finished()
+        is_due = (
+            self._is_due(self._settings.val_every) or self._is_finished() or self._validation_timer.is_up()
+        )
         return is_due and bool(self._task.validation_batches)
 
     def _take_steps(self) -> None:
@@ -226,8 +227,11 @@ class _Run:
             progress.seconds += time.perf_counter() - started
             if is_logged:
                 self._record(loss)
-        if self._is_due(settings.save_every):
+        if self._is_due(settings.save_every) or self._save_timer.is_up():
             self._save()
+            if settings.exports_when_saving:
+                self._export()
+            self._save_timer.restart()
 
     def _ticker(self, activity: str) -> Tick:
         def tick(done: int, total: int) -> None:
@@ -249,6 +253,7 @@ class _Run:
             log.info("%s", "  ".join(f"{name} {value:.2f}" for name, value in scores.items()))
         if self._best is not None:
             self._best.consider(self._progress.step, figures | scores)
+        self._validation_timer.restart()
         return figures | scores
 
     def _sample(self) -> None:
@@ -287,3 +292,13 @@ class _Run:
         self._saved_step = step
         self._folder.remove_old_checkpoints(self._settings.keep_checkpoints)
         log.info("Saved %s", path)
+
+    def _export(self) -> None:
+        step = self._progress.step
+        if step == self._exported_step or not self._team.is_first:
+            return
+        self._reporter.show("writing the model")
+        with replacing(self._folder.model) as unfinished:
+            self._task.export(unfinished)
+        self._exported_step = step
+        log.info("The model of step %d is in %s", step, self._folder.model)

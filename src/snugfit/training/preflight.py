@@ -13,12 +13,13 @@ from snugfit.diagnostics.trials import UNLIMITED, Trials
 from snugfit.errors import InputError, LimitNotMet, first_line
 from snugfit.runtime.budget import resident_bytes
 from snugfit.runtime.in_backward import require_suitable
+from snugfit.runtime.tensors import dense_gradient_bytes
 from snugfit.sizes import format_size
 from snugfit.training.display import log
 from snugfit.training.settings import RunSettings
 from snugfit.training.task import Batch, Task
 from snugfit.training.team import Team
-from snugfit.training.trainer import describe_fixed_memory, gradient_bytes
+from snugfit.training.trainer import describe_fixed_memory
 
 # Where no trial can tell, a limit within this factor of weights, gradients and state counts as too tight.
 _NEAR = 1.25
@@ -66,7 +67,7 @@ class Preflight:
                 size = self._round_size_that_works(trials, limit)
         except Exception as error:  # if the step itself is at fault, it will say so
             log.info("The budget is checked as the run goes, not in advance: %s", first_line(error))
-            fixed = resident_bytes(self.task.model, self.optimizer) + gradient_bytes(self.task.model)
+            fixed = resident_bytes(self.task.model, self.optimizer) + dense_gradient_bytes(self.task.model)
             return obstacle is None and limit < fixed * _NEAR
         flag = "--twremat_memlimit" if self.settings.budget_excludes_state else "--budget"
         fixed_memory = describe_fixed_memory(self.task, self.optimizer, obstacle is None)

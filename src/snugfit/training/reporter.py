@@ -1,6 +1,7 @@
 """Words a run's progress: the bar's figures, and a line for each logged step."""
 
 import threading
+import time
 from collections import deque
 
 import torch
@@ -13,6 +14,7 @@ from snugfit.training.display import Display, format_duration, log
 from snugfit.training.task import Task
 
 _STEPS_TIMED = 20
+_SECONDS_SHOWN = 0.1  # the figures cost too much to work out after every small step
 
 
 class Reporter:
@@ -22,7 +24,7 @@ class Reporter:
         self._unit, self._epoch_steps = task.unit, task.epoch_steps
         self._display, self._progress, self._steps, self._device = display, progress, steps, device
         self._recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_TIMED)
-        self._loss = 0.0
+        self._loss = self._next_showing = 0.0
         self._report: Report | None = None
         display.advance(progress.step, steps)
 
@@ -35,7 +37,9 @@ class Reporter:
     def add_step(self, loss: float, targets: int, seconds: float, report: Report | None) -> None:
         self._recent.append((targets, seconds))
         self._loss, self._report = loss, report
-        self._display.advance(self._progress.step, self._steps, f"loss {loss:.3f}  {self._figures()}")
+        if (now := time.monotonic()) >= self._next_showing:
+            self._next_showing = now + _SECONDS_SHOWN
+            self._display.advance(self._progress.step, self._steps, f"loss {loss:.3f}  {self._figures()}")
 
     def log_step(self, seconds: float) -> None:
         log.info(

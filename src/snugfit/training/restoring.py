@@ -1,11 +1,14 @@
-"""Puts a checkpoint into the model and optimizer of every process."""
+"""Puts a checkpoint into every process, and says where the command differs from it."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from snugfit.errors import InputError
 from snugfit.runtime.tensors import map_items
 from snugfit.runtime.updates import parameters_of
 from snugfit.training.checkpoints import Checkpoint, load_state
@@ -16,6 +19,7 @@ from snugfit.training.team import Team
 _BOOKKEEPING = {
     *("out", "steps", "epochs", "restore_from", "keep_checkpoints"),
     *("log_every", "save_every", "val_every", "sample_every", "samples_at_end"),
+    *("save_seconds", "val_seconds", "examples_limit", "validation_examples"),
 }
 
 
@@ -31,6 +35,20 @@ def restore_optimizer(checkpoint: Checkpoint, model: Module, optimizer: Optimize
             state[place] = shared
     if not team.is_first:
         load_state(optimizer, state)
+
+
+def require_same(stored: Path, earlier: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    for name, value in wanted.items():
+        if earlier[name] != value:
+            raise InputError(
+                f"{name} is {value}, but {stored} was trained with {earlier[name]}. "
+                "Leave it as it was, or train in another folder."
+            )
+
+
+def require_same_vocabulary(stored: Path, earlier: str, given: str, path: Path | None) -> None:
+    if earlier != given:
+        raise InputError(f"{path} is not the vocabulary that {stored} was trained with")
 
 
 def warn_of_changes(checkpoint: Checkpoint, config: dict[str, Any]) -> None:

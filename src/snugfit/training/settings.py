@@ -22,7 +22,10 @@ class RunSettings:
     save_every: int
     val_every: int
     sample_every: int
+    save_seconds: float = 0.0  # if positive, also save when this long has passed
+    val_seconds: float = 0.0
     samples_at_end: bool = False
+    exports_when_saving: bool = False  # otherwise `model/` is written only at the end
     keep_checkpoints: int = 5
 
     def in_steps(self, epoch_steps: int | None) -> "RunSettings":

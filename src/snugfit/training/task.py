@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from snugfit.training.settings import RunSettings
 from snugfit.training.team import Team
 
 # Opens a block of the budget, with no gradients and in the run's precision.
@@ -39,8 +40,12 @@ class Task(ABC):
     @abstractmethod
     def make_optimizer(self) -> Optimizer: ...
 
+    def in_steps(self, settings: RunSettings) -> RunSettings:
+        """With all that is given in epochs, or in a unit of the task's own, turned into steps."""
+        return settings.in_steps(self.epoch_steps)
+
     def learning_rate(self, step: int) -> float | None:
-        """None leaves the optimizer's own."""
+        """None leaves the optimizer's own. A parameter group may have a `rate_factor` to multiply it by."""
         return None
 
     @abstractmethod

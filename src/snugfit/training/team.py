@@ -12,8 +12,10 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from snugfit.errors import CommandError, InputError
+from snugfit.runtime.tensors import sparse_weights
 from snugfit.training.devices import choose_device
 from snugfit.training.display import log
+from snugfit.training.sparse import average_dense_or_sparse
 
 T = TypeVar("T")
 
@@ -61,7 +63,10 @@ class Team:
         # With nothing unused, DDP would advise the user to change an option that is not theirs.
         module.never_used = torch.nn.Parameter(torch.zeros(1, device=self.device))
         # Looking for unused parameters also fixes the buckets, so that a resumed run sums in the same order.
-        return DistributedDataParallel(module, find_unused_parameters=True, gradient_as_bucket_view=True)
+        shared = DistributedDataParallel(module, find_unused_parameters=True, gradient_as_bucket_view=True)
+        if sparse_weights(module):
+            shared.register_comm_hook(None, average_dense_or_sparse)
+        return shared
 
 
 @contextmanager

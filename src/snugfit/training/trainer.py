@@ -16,6 +16,7 @@ from snugfit.errors import CommandError
 from snugfit.runtime.budget import Budget, resident_bytes
 from snugfit.runtime.refusal import BudgetError
 from snugfit.runtime.report import Report
+from snugfit.runtime.tensors import dense_gradient_bytes
 from snugfit.sizes import format_size
 from snugfit.training.display import log
 from snugfit.training.precision import Precision
@@ -84,7 +85,7 @@ class Trainer:
         self._task.model.train()
         if (rate := self._task.learning_rate(step)) is not None:
             for group in self._optimizer.param_groups:
-                group["lr"] = rate
+                group["lr"] = rate * group.get("rate_factor", 1)
         loss = 0.0
         with self._block(f"step {step}"):
             try:
@@ -189,7 +190,11 @@ class Trainer:
     def _reseed(self, step: int, purpose: _Purpose) -> np.random.Generator:
         """A step's randomness comes from its number, so neither resuming nor sampling can shift it."""
         random = np.random.default_rng([self._seed, step, purpose])
-        torch.manual_seed(int(random.integers(2**63)) + self._team.rank)  # each drops out its own units
+        seed = int(random.integers(2**63)) + self._team.rank  # each drops out its own units
+        # torch.manual_seed formats a traceback for each absent kind of device, and would slow a small step.
+        torch.default_generator.manual_seed(seed)
+        if self._team.device.type != "cpu":
+            torch.get_device_module(self._team.device).manual_seed(seed)
         return random
 
     @contextmanager
@@ -212,12 +217,8 @@ class Trainer:
         self._peak = max(self._peak, self._budget.report().peak)
 
 
-def gradient_bytes(model: Module) -> int:
-    return sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-
-
 def describe_fixed_memory(task: Task, optimizer: Optimizer, updates_in_backward: bool) -> str:
     resident = resident_bytes(task.model, optimizer)
-    fixed = format_size(resident + gradient_bytes(task.model))
+    fixed = format_size(resident + dense_gradient_bytes(task.model))
     without = f", or {format_size(resident)} without the gradients" if updates_in_backward else ""
     return f"Weights, gradients and optimizer state alone come to {fixed}{without}."

@@ -12,7 +12,7 @@ from snugfit.errors import InputError
 from snugfit.recipes.seq2seq.settings import RECIPE, SIZES, Sizes, TrainSettings
 from snugfit.recipes.seq2seq.translator import SOURCE_VOCABULARY, TARGET_VOCABULARY, WordTranslator
 from snugfit.recipes.translation.examples import Lengths, encoded, prepare
-from snugfit.recipes.translation.stored import Stored, require_same, require_same_vocabulary
+from snugfit.recipes.translation.stored import Stored
 from snugfit.recipes.translation.task import SAMPLE_CHOICES, Data, Translation
 from snugfit.recipes.translation.texts import aligned, written
 from snugfit.text.batching import BatchSize
@@ -23,6 +23,7 @@ from snugfit.text.words import UNK, Words
 from snugfit.training import loop
 from snugfit.training.checkpoints import Checkpoint
 from snugfit.training.display import Display, counted, log
+from snugfit.training.restoring import require_same, require_same_vocabulary
 from snugfit.training.settings import RunSettings
 
 
@@ -93,7 +94,7 @@ def _sizes(settings: TrainSettings, stored: Stored | None) -> Sizes:
     given = {name: size for name, size in flags.items() if size is not None}
     if stored is None:
         return replace(SIZES, **given)
-    require_same(stored, stored.description["sizes"], given)
+    require_same(stored.path, stored.description["sizes"], given)
     return Sizes(**stored.description["sizes"])
 
 
@@ -109,7 +110,7 @@ def _vocabulary(
     if stored is not None:
         earlier = Words(stored.lines((SOURCE_VOCABULARY, TARGET_VOCABULARY)[side]))
         if path is not None and words is not None:
-            require_same_vocabulary(stored, earlier.as_text(), words.as_text(), path)
+            require_same_vocabulary(stored.path, earlier.as_text(), words.as_text(), path)
         words = earlier
     if words is None:
         words = Words.learn(sentences(), settings.min_count, settings.vocab_size)

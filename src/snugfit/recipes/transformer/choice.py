@@ -14,7 +14,8 @@ from snugfit.recipes.transformer.hparams import (
     parse_overrides,
 )
 from snugfit.recipes.transformer.settings import RECIPE, ModelFlags
-from snugfit.recipes.translation.stored import Stored, require_same
+from snugfit.recipes.translation.stored import Stored
+from snugfit.training.restoring import require_same
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,13 @@ def choose(flags: ModelFlags, source_prefix: str | None, stored: Stored | None) 
     elif flags.hparams_set == PRETRAINED or source_prefix:
         raise InputError(f"--source_prefix and --hparams_set {PRETRAINED} are for a pretrained --model")
     if stored is not None and is_pretrained != (earlier["model"] != RECIPE):
-        require_same(stored, earlier, {"model": model})
+        require_same(stored.path, earlier, {"model": model})
     start = SETS[flags.hparams_set or (PRETRAINED if is_pretrained else BASE)]
     if stored is not None and flags.hparams_set is None:
         start = earlier["hparams"]
     hparams = Hparams(**start | overrides)
     if stored is not None:
-        require_same(stored, earlier["hparams"], hparams.architecture())
+        require_same(stored.path, earlier["hparams"], hparams.architecture())
     prefix = earlier.get("source_prefix", "") if source_prefix is None else source_prefix
     return Choice(model if is_pretrained else None, hparams, prefix)
 

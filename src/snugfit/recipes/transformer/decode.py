@@ -6,10 +6,11 @@ from snugfit.recipes.transformer.settings import RECIPE, ModelFlags
 from snugfit.recipes.transformer.translator import SubwordTranslator, stored_subwords
 from snugfit.recipes.translation.decode import Decode
 from snugfit.recipes.translation.settings import DecodeSettings
-from snugfit.recipes.translation.stored import Stored, require_same, require_same_vocabulary
+from snugfit.recipes.translation.stored import Stored
 from snugfit.recipes.translation.translator import Translator
 from snugfit.text.subwords import Subwords
 from snugfit.training.display import Display
+from snugfit.training.restoring import require_same, require_same_vocabulary
 
 
 def decode(settings: DecodeSettings, flags: ModelFlags, problem: Problem | None, display: Display) -> None:
@@ -18,11 +19,11 @@ def decode(settings: DecodeSettings, flags: ModelFlags, problem: Problem | None,
     with stored.loading():
         choice = choose(flags, None, stored)
     if stored.checkpoint is None:  # with a checkpoint, --model may tell where a pretrained one has moved
-        require_same(stored, stored.description, {"model": choice.pretrained or RECIPE})
+        require_same(stored.path, stored.description, {"model": choice.pretrained or RECIPE})
     if problem is not None and choice.pretrained is None:
         path = problem.vocabulary()
         require_same_vocabulary(
-            stored, stored_subwords(stored).as_text(), Subwords.read(path).as_text(), path
+            stored.path, stored_subwords(stored).as_text(), Subwords.read(path).as_text(), path
         )
     job = Decode(settings, display)
     display.announce(f"Loading {stored.path}")

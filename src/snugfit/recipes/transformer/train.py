@@ -14,7 +14,7 @@ from snugfit.recipes.transformer.problem import Problem, Shards
 from snugfit.recipes.transformer.settings import RECIPE, TrainSettings
 from snugfit.recipes.transformer.translator import SubwordTranslator, stored_subwords
 from snugfit.recipes.translation.examples import Lengths, encoded, prepare
-from snugfit.recipes.translation.stored import Stored, require_same_vocabulary
+from snugfit.recipes.translation.stored import Stored
 from snugfit.recipes.translation.task import SAMPLE_CHOICES, Data, Translation
 from snugfit.recipes.translation.texts import written
 from snugfit.recipes.translation.translator import Translator
@@ -26,6 +26,7 @@ from snugfit.text.subwords import Subwords
 from snugfit.training import loop
 from snugfit.training.checkpoints import Checkpoint
 from snugfit.training.display import Display, log
+from snugfit.training.restoring import require_same_vocabulary
 from snugfit.training.settings import RunSettings
 
 _Pairs = AlignedFiles | Shards
@@ -157,7 +158,7 @@ def _vocabulary(
         raise InputError(f"--vocab_size has no effect, since the vocabulary is {path}")
     subwords = training.subwords if isinstance(training, Shards) else Subwords.read(path)
     if stored is not None:
-        require_same_vocabulary(stored, stored_subwords(stored).as_text(), subwords.as_text(), path)
+        require_same_vocabulary(stored.path, stored_subwords(stored).as_text(), subwords.as_text(), path)
     return subwords
 
 

@@ -81,17 +81,3 @@ class Stored:
             yield
         except (SafetensorError, OSError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"the model in {self.path} is damaged: {first_line(error)}") from error
-
-
-def require_same(stored: Stored, earlier: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    for name, value in wanted.items():
-        if earlier[name] != value:
-            raise InputError(
-                f"{name} is {value}, but {stored.path} was trained with {earlier[name]}. "
-                "Leave it as it was, or train in another folder."
-            )
-
-
-def require_same_vocabulary(stored: Stored, earlier: str, given: str, path: Path) -> None:
-    if earlier != given:
-        raise InputError(f"{path} is not the vocabulary that {stored.path} was trained with")

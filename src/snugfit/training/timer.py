@@ -1,0 +1,20 @@
+"""Says when something that is done every so many seconds is due, with one answer for all processes."""
+
+import time
+
+from snugfit.training.team import Team
+
+
+class Timer:
+    def __init__(self, seconds: float, team: Team) -> None:
+        """With 0 seconds it is never up."""
+        self._seconds, self._team = seconds, team
+        self.restart()
+
+    def restart(self) -> None:
+        self._began = time.monotonic()
+
+    def is_up(self) -> bool:
+        return self._seconds > 0 and self._team.from_first(
+            lambda: time.monotonic() - self._began >= self._seconds
+        )

@@ -24,16 +24,9 @@ def test_the_example_runs(capsys, page, output):
 @pytest.mark.parametrize(
     "command",
     [
-        *(
-            "lm train",
-            "lm encode",
-            "lm sample",
-            "bench",
-            "estimate",
-            "solve",
-            "seq2seq train",
-            "seq2seq decode",
-        ),
+        *("lm train", "lm encode", "lm sample", "bench", "estimate", "solve"),
+        *("seq2seq train", "seq2seq decode"),
+        *("embeddings train", "embeddings neighbors", "embeddings evaluate"),
         *("transformer datagen", "transformer train", "transformer decode"),
     ],
 )

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from snugfit.recipes.embeddings.model import WindowRanker
 from snugfit.recipes.seq2seq.translator import WordTranslator
 from snugfit.recipes.transformer.choice import choose
 from snugfit.recipes.transformer.decode import load_translator
@@ -25,9 +26,12 @@ def write_version_1(model):
         tensors[f"optimizer/{name}/step"] = torch.tensor(7.0)
         tensors[f"optimizer/{name}/exp_avg"] = torch.zeros_like(weight)
         tensors[f"optimizer/{name}/exp_avg_sq"] = torch.ones_like(weight)
-    config = {"command": "lm train", "model": str(model), "restore_from": "latest"}
+    write_run(tensors, "Adam", {"command": "lm train", "model": str(model), "restore_from": "latest"})
+
+
+def write_run(tensors, optimizer, config):
     progress = {"step": 7, "seconds": 900.0, "decayed_loss": 30.0, "decayed_count": 6.0, "limit": None}
-    header = {"format_version": 1, "progress": progress, "optimizer": "Adam", "config": config}
+    header = {"format_version": 1, "progress": progress, "optimizer": optimizer, "config": config}
     Path("run/checkpoints").mkdir(parents=True)
     save_file(tensors, "run/checkpoints/step-00000007.safetensors", {"snugfit": json.dumps(header)})
     Path("run/config.json").write_text(json.dumps({"snugfit_run_version": 1, **config}))
@@ -47,20 +51,23 @@ def test_a_version_1_run_resumes_whole(cli):
     assert saved["optimizer/transformer.wte.weight/exp_avg_sq"].min() > 0.99
 
 
-def write_model_folder(description, vocabularies, shapes):
+def distinct_weights(shapes):
     """Each weight has values of its own, so that a new meaning for any of them changes the loss."""
-    Path("stored").mkdir()
-    Path("stored/snugfit.json").write_text(json.dumps({"format_version": 1, **description}))
-    for name, lines in vocabularies.items():
-        Path("stored", name).write_text("\n".join(lines))
-    tensors = {
+    return {
         name: (torch.arange(math.prod(shape)).double() ** 2 + zlib.crc32(name.encode()))
         .sin()
         .view(shape)
         .float()
         for name, shape in shapes.items()
     }
-    save_file(tensors, "stored/model.safetensors")
+
+
+def write_model_folder(description, vocabularies, shapes):
+    Path("stored").mkdir()
+    Path("stored/snugfit.json").write_text(json.dumps({"format_version": 1, **description}))
+    for name, lines in vocabularies.items():
+        Path("stored", name).write_text("\n".join(lines))
+    save_file(distinct_weights(shapes), "stored/model.safetensors")
 
 
 def loss_of(translator, target):
@@ -106,3 +113,32 @@ def test_a_version_1_transformer_keeps_its_meaning(cli):
         stored, choose(ModelFlags(model=None, hparams_set=None, hparams=()), None, stored)
     )
     assert loss_of(translator, "c a 7") == pytest.approx(3.88131, rel=1e-5)
+
+
+def test_a_version_1_embeddings_run_resumes_whole(cli, monkeypatch):
+    shapes = {"vectors.weight": (7, 2), "layers.0.weight": (3, 6), "layers.0.bias": (3,)}
+    stored = distinct_weights(shapes | {"layers.1.weight": (1, 3)})
+    tensors = {
+        "files/vocab.txt": torch.tensor(list(b"<UNK>\n<S>\n</S>\n<PAD>\nc\nb\na\n"), dtype=torch.uint8)
+    }
+    for name, weight in stored.items():
+        tensors |= {f"model/{name}": weight, f"optimizer/{name}/sum": torch.full_like(weight, 50)}
+    config = {"command": "embeddings train", "restore_from": "latest", "left_context": 1, "right_context": 1}
+    config |= {"word_embedding_size": 2, "hidden_layers": [3]}
+    write_run(tensors, "Adagrad", config)
+    Path("corpus.txt").write_text("a b c")
+    seen, forward = [], WindowRanker.forward
+    monkeypatch.setattr(WindowRanker, "forward", lambda model, ids: seen.append(ids) or forward(model, ids))
+    cli.succeed("embeddings train corpus.txt --steps 8 --learning-rate 0 --device cpu --out run")
+
+    def score(window):
+        inputs = stored["vectors.weight"][window].flatten(1)
+        return (inputs @ stored["layers.0.weight"].T + stored["layers.0.bias"]).tanh() @ stored[
+            "layers.1.weight"
+        ].T
+
+    [ids] = seen
+    assert ids[:, :3].unique(dim=0).tolist() == [[1, 5, 6], [5, 2, 4], [6, 4, 5]]
+    loss = (1 - score(ids[:, :3]) + score(ids[:, [0, 1, 3]])).relu().mean()
+    assert column("loss") == [5, pytest.approx(loss.item())]
+    assert load_file("run/checkpoints/step-00000008.safetensors")["optimizer/vectors.weight/sum"].min() >= 50

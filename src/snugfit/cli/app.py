@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from snugfit.cli import lm, seq2seq, transformer
+from snugfit.cli import embeddings, lm, seq2seq, transformer
 from snugfit.cli.bench import bench
 from snugfit.cli.estimate import estimate
 from snugfit.cli.solve import solve
@@ -24,6 +24,7 @@ app = typer.Typer(
 app.add_typer(lm.app, name="lm")
 app.add_typer(seq2seq.app, name="seq2seq")
 app.add_typer(transformer.app, name="transformer")
+app.add_typer(embeddings.app, name="embeddings")
 app.command()(bench)
 app.command()(estimate)
 app.command()(solve)

@@ -12,6 +12,21 @@ RESERVED = ("<PAD>", "<BOS>", "<EOS>", "<UNK>")
 PAD, BOS, EOS, UNK = range(len(RESERVED))
 
 
+def read_words(path: Path, encoding: str) -> dict[str, int]:
+    """The word on each line, in order, with the line's number."""
+    lines: dict[str, int] = {}
+    for number, word in enumerate(read_lines(path, encoding), 1):
+        if word in lines:
+            raise InputError(f"{path}, line {number}: {word!r} is already on line {lines[word]}")
+        if len(word.split()) > 1:
+            raise InputError(f"{path}, line {number}: {word[:40]!r} is more than one word")
+        if word:
+            lines[word] = number
+    if not lines:
+        raise InputError(f"the vocabulary {path} is empty")
+    return lines
+
+
 class Words:
     def __init__(self, words: Iterable[str]) -> None:
         self.words = list(words)
@@ -20,18 +35,9 @@ class Words:
 
     @classmethod
     def read(cls, path: Path, encoding: str) -> Self:
-        lines: dict[str, int] = {}
-        for number, word in enumerate(read_lines(path, encoding), 1):
-            if word in RESERVED:
-                raise InputError(f"{path}, line {number}: leave out {word}, which every vocabulary gets")
-            if word in lines:
-                raise InputError(f"{path}, line {number}: {word!r} is already on line {lines[word]}")
-            if len(word.split()) > 1:
-                raise InputError(f"{path}, line {number}: {word[:40]!r} is more than one word")
-            if word:
-                lines[word] = number
-        if not lines:
-            raise InputError(f"the vocabulary {path} is empty")
+        lines = read_words(path, encoding)
+        for word in filter(lines.__contains__, RESERVED):
+            raise InputError(f"{path}, line {lines[word]}: leave out {word}, which every vocabulary gets")
         return cls(lines)
 
     @classmethod

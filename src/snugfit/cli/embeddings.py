@@ -1,0 +1,269 @@
+"""The flags of `snugfit embeddings`."""
+
+import math
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from snugfit.cli import flags
+from snugfit.cli.flags import checked_by, finite, one_of, refuse_both
+from snugfit.cli.running import running
+from snugfit.errors import InputError
+from snugfit.recipes.embeddings.settings import OPTIMIZERS, SHAPE, TrainSettings
+from snugfit.terminal import printable
+from snugfit.training.display import counted, log
+from snugfit.training.settings import EACH_EPOCH, LATEST, RunSettings
+
+app = typer.Typer(help="Train word vectors by window ranking, and query them.", no_args_is_help=True)
+
+_OFF = -1
+_WIDEST_CONTEXT = 50
+_ALL_CHECKPOINTS = 10**9
+
+
+@checked_by
+def _positive_or_off(number: float) -> None:
+    if number != _OFF and not 0 < number < math.inf:
+        raise ValueError(f"{number:g} is neither positive nor -1, which means off")
+
+
+def _or_off(*names: str, help: str, metavar: str = "N") -> Any:
+    return Option(*names, metavar=metavar, callback=_positive_or_off, help=help)
+
+
+def _widths(text: str) -> list[int]:
+    parts = text.split(",")
+    if not all(part.strip().isdecimal() and int(part) for part in parts):
+        raise ValueError(f"{text!r} is not a list of positive widths, such as 32 or 64,32")
+    return list(map(int, parts))
+
+
+def _context(side: str, default: int) -> Any:
+    help = f"Words to the {side} of the centre.  [default: {default}, or the resumed run's]"
+    return Option(min=0, max=_WIDEST_CONTEXT, metavar="N", help=help)
+
+
+def _whole(number: float | None) -> int | None:
+    return None if number is None or number == _OFF else math.ceil(number)
+
+
+VectorsPath = Annotated[
+    Path,
+    Argument(
+        metavar="DIR", help="A run, its model folder or checkpoint, or a word2vec, GloVe or Polyglot file."
+    ),
+]
+
+
+@app.command()
+def train(
+    corpus: Annotated[
+        str, Argument(help="A tokenised sentence on each line: a file, .gz file, folder or glob.")
+    ],
+    vocabulary: Annotated[Path | None, Argument(help="A word on each line.  [default: built]")] = None,
+    *,
+    validation_file: Annotated[
+        str | None, Option("--validation-file", "--dev-file", metavar="CORPUS", help="Held-out text.")
+    ] = None,
+    encoding: flags.Encoding = "utf-8",
+    min_count: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Build a vocabulary of words seen this often.  [default: 5]"),
+    ] = None,
+    vocab_size: Annotated[
+        int | None, Option(min=1, metavar="N", help="The most words in one that is built.  [default: 100000]")
+    ] = None,
+    left_context: Annotated[int | None, _context("left", SHAPE.left_context)] = None,
+    right_context: Annotated[int | None, _context("right", SHAPE.right_context)] = None,
+    disable_padding: Annotated[bool, Option("--disable-padding", help="Use only complete windows.")] = False,
+    word_embedding_size: Annotated[
+        int | None, Option(min=1, metavar="N", help="[default: 64, or the resumed run's]")
+    ] = None,
+    hidden_layers: Annotated[
+        str | None,
+        Option(
+            metavar="N,N", callback=checked_by(_widths), help="Widths.  [default: 32, or the resumed run's]"
+        ),
+    ] = None,
+    optimizer: Annotated[str, Option(help="sgd is the original's.", **one_of(*OPTIMIZERS))] = "adagrad",
+    batch_size: Annotated[
+        int | None, Option(min=1, metavar="N", help="Windows in a batch.  [default: 512, or 16 with sgd]")
+    ] = None,
+    noise_exponent: Annotated[
+        float | None,
+        Option(
+            min=0,
+            max=1,
+            callback=finite,
+            metavar="E",
+            help="Draw false centres by count to this power; 0 is uniform.  [default: 0.75, or 0 with sgd]",
+        ),
+    ] = None,
+    learning_rate: Annotated[float, Option(min=0, callback=finite, metavar="RATE")] = 0.1,
+    learning_method: Annotated[
+        str, Option(help="fan_in divides a layer's rate by its inputs.", **one_of("global", "fan_in"))
+    ] = "global",
+    lr_adaptation: Annotated[
+        str, Option(help="linear falls to 0 at the run's end.", **one_of("constant", "linear"))
+    ] = "constant",
+    out: Annotated[
+        Path | None,
+        Option(
+            "--out",
+            "--out-dir",
+            "--output-dir",
+            metavar="DIR",
+            help="The run folder.  [default: checkpoint/run1]",
+        ),
+    ] = None,
+    run_name: flags.RunName = None,
+    epochs: Annotated[
+        int | None, _or_off("--epochs", "--epochs-limit", help="Passes in all, so the same command resumes.")
+    ] = None,
+    examples_limit: Annotated[float | None, _or_off(help="Windows in all, such as 1e9.")] = None,
+    steps: flags.Steps = None,
+    validation_period: Annotated[
+        float | None, _or_off(help="Windows or seconds between validations.  [default: an epoch]")
+    ] = None,
+    period_type: Annotated[
+        str, Option(help="The unit of --validation-period.", **one_of("examples", "time"))
+    ] = "examples",
+    dump_period: Annotated[
+        float, _or_off(metavar="SECONDS", help="Save a checkpoint and the vectors this often.")
+    ] = 1800,
+    dump_each_epoch: Annotated[
+        bool, Option("--dump-each-epoch", help="Also save after each epoch, and keep every checkpoint.")
+    ] = False,
+    dump_best: Annotated[bool, Option("--dump-best", help="Keep the best vectors in best/.")] = False,
+    dump_embeddings: Annotated[bool, Option("--dump-embeddings", help="Always so.")] = False,
+    save_every: flags.SaveEvery = 0,
+    sample_every: Annotated[
+        int | None,
+        Option(min=0, metavar="N", help="Steps between samples of neighbours.  [default: an epoch]"),
+    ] = None,
+    restore_from: flags.RestoreFrom = LATEST,
+    load_model: Annotated[str | None, Option(metavar="PATH", help="Means --restore-from PATH.")] = None,
+    budget: flags.OptionalBudget = flags.NO_BUDGET,
+    precision: flags.Precision = None,
+    device: flags.Device = "auto",
+    seed: flags.Seed = 0,
+    log_every: flags.LogEvery = 500,
+    log_level: flags.LogLevel = "info",
+) -> None:
+    """Learn a vector for each word of a corpus. Ctrl-C saves, and the same command resumes."""
+    with running(sys.stdout, log_level) as display:
+        epochs, examples, period = _whole(epochs), _whole(examples_limit), _whole(validation_period)
+        for name, value in (("--min-count", min_count), ("--vocab-size", vocab_size)):
+            refuse_both(name, value, "a vocabulary file", vocabulary)
+        refuse_both("--load-model", load_model, "--restore-from", restore_from != LATEST)
+        refuse_both("--dump-each-epoch", dump_each_epoch, "--save-every", save_every)
+        for name, value in (("--validation-period", period), ("--dump-best", dump_best)):
+            if value and validation_file is None:
+                raise InputError(f"{name} has no effect without --validation-file")
+        if period_type == "time" and validation_period is None:
+            raise InputError("--period-type has no effect without --validation-period")
+        if lr_adaptation == "linear" and not (epochs or examples or steps):
+            raise InputError(
+                "--lr-adaptation linear needs an end: give --epochs, --examples-limit or --steps"
+            )
+        run = RunSettings(
+            out=flags.run_folder(out, run_name),
+            steps=steps,
+            epochs=epochs,
+            budget=flags.limit_of(budget),
+            device=device,
+            precision=precision or flags.launchers_precision(),
+            seed=seed,
+            restore_from=load_model or restore_from,
+            log_every=log_every,
+            save_every=EACH_EPOCH if dump_each_epoch else save_every,
+            save_seconds=max(0, dump_period),
+            exports_when_saving=True,
+            keep_checkpoints=_ALL_CHECKPOINTS if dump_each_epoch else RunSettings.keep_checkpoints,
+            val_every=EACH_EPOCH if validation_period is None else 0,
+            val_seconds=max(0, validation_period or 0) if period_type == "time" else 0,
+            sample_every=EACH_EPOCH if sample_every is None else sample_every,
+            samples_at_end=sample_every is None,
+        )
+        shape = {
+            "left_context": left_context,
+            "right_context": right_context,
+            "word_embedding_size": word_embedding_size,
+            "hidden_layers": None if hidden_layers is None else _widths(hidden_layers),
+        }
+        usual_batch_size, usual_exponent = OPTIMIZERS[optimizer]
+        settings = TrainSettings(
+            corpus=corpus,
+            vocabulary=vocabulary and vocabulary.expanduser(),
+            validation_file=validation_file,
+            encoding=encoding,
+            min_count=min_count or 5,
+            vocab_size=vocab_size or 100_000,
+            shape={name: value for name, value in shape.items() if value is not None},
+            padding=not disable_padding,
+            optimizer=optimizer,
+            batch_size=batch_size or usual_batch_size,
+            learning_rate=learning_rate,
+            noise_exponent=usual_exponent if noise_exponent is None else noise_exponent,
+            fan_in=learning_method == "fan_in",
+            linear_decay=lr_adaptation == "linear",
+            examples_limit=examples,
+            validation_examples=period if period_type == "examples" else None,
+            keeps_best=dump_best,
+        )
+        from snugfit.recipes.embeddings.train import train
+
+        status = train(settings, run, display)
+    raise typer.Exit(status)
+
+
+@app.command()
+def neighbors(
+    path: VectorsPath,
+    word: Annotated[str, Argument(help="Another case, or # for digits, is used if it is missing.")],
+    *,
+    top: Annotated[int, Option(min=1, metavar="N", help="How many.")] = 10,
+    metric: Annotated[
+        str, Option(help="euclidean is Polyglot's.", **one_of("cosine", "euclidean"))
+    ] = "cosine",
+    encoding: flags.Encoding = "utf-8",
+    log_level: flags.LogLevel = "info",
+) -> None:
+    """Print a word's nearest words, each with its cosine or distance."""
+    with running(sys.stderr, log_level, f"reading {path}"):
+        from snugfit.recipes.embeddings.vector_files import open_vectors
+
+        vectors = open_vectors(path.expanduser(), encoding)
+        nearest = vectors.neighbors(row := vectors.find(word), top, euclidean=metric == "euclidean")
+        if vectors.words[row] != word:
+            log.warning(
+                "%r is not among the words, so these are the neighbours of %r", word, vectors.words[row]
+            )
+    for other, figure in nearest:
+        print(f"{printable(other)}\t{figure:.4f}")
+
+
+@app.command()
+def evaluate(
+    path: VectorsPath,
+    file: Annotated[
+        Path, Argument(help="Two words and a score on each line, or the four words of an analogy.")
+    ],
+    *,
+    encoding: flags.Encoding = "utf-8",
+    log_level: flags.LogLevel = "info",
+) -> None:
+    """Print Spearman's correlation with a similarity file, or the accuracy on analogies, and the coverage."""
+    with running(sys.stderr, log_level, f"reading {path}") as display:
+        from snugfit.recipes.embeddings.evaluation import read_test
+        from snugfit.recipes.embeddings.vector_files import open_vectors
+
+        test = read_test(file.expanduser(), encoding)
+        vectors = open_vectors(path.expanduser(), encoding)
+        lines = test.report(
+            vectors, display.stage(f"Scoring {counted(len(vectors.words), 'word')} on {file}")
+        )
+    print(printable("\n".join(lines)))

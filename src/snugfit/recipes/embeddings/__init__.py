@@ -1,0 +1,1 @@
+"""Word vectors by window ranking, as in Polyglot."""

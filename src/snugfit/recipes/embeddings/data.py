@@ -1,0 +1,63 @@
+"""From a corpus to its vocabulary and its windows, with progress shown and the counts checked."""
+
+from pathlib import Path
+
+from snugfit.errors import InputError
+from snugfit.recipes.embeddings.settings import Shape, TrainSettings
+from snugfit.recipes.embeddings.vocabulary import MARKS, Vocabulary
+from snugfit.recipes.embeddings.windows import Epochs, Windows
+from snugfit.text.files import find_files
+from snugfit.text.sentences import Corpus, count_words
+from snugfit.text.words import read_words
+from snugfit.training.display import Display, counted, log
+
+# Counting holds this many words for each one that is wanted, and no fewer than the second number.
+_HELD_FOR_EACH, _LEAST_HELD = 4, 100_000
+
+
+class Reader:
+    def __init__(self, settings: TrainSettings, out: Path, display: Display) -> None:
+        self._settings, self._out, self._display = settings, out, display
+
+    def corpus(self, name: str) -> Corpus:
+        files, given = find_files(name, excluding=self._out), self._settings.vocabulary
+        if given is not None and len(files) > 1:  # it may lie in the corpus's folder
+            files = [file for file in files if file.resolve() != given.resolve()]
+        return Corpus(name, files, self._settings.encoding)
+
+    def given_vocabulary(self) -> Vocabulary | None:
+        path = self._settings.vocabulary
+        return None if path is None else Vocabulary(read_words(path, self._settings.encoding))
+
+    def build_vocabulary(self, corpus: Corpus) -> Vocabulary:
+        settings = self._settings
+        pieces = corpus.pieces(self._display.stage(f"Counting the words of {corpus.name}"))
+        counts = count_words(pieces, max(_LEAST_HELD, _HELD_FOR_EACH * settings.vocab_size))
+        return Vocabulary.commonest(counts, settings.min_count, settings.vocab_size)
+
+    def epochs(self, corpus: Corpus, vocabulary: Vocabulary, shape: Shape, size: int, seed: int) -> Epochs:
+        pieces = corpus.pieces(self._display.stage(f"Encoding {corpus.name}"))
+        windows = Windows(pieces, vocabulary, shape, self._settings.padding)
+        tokens, unknown = windows.tokens, windows.unknown
+        if not tokens:
+            raise InputError(
+                f"{corpus.name} is empty: it has 0 tokens in {counted(len(corpus.files), 'file')}"
+            )
+        words = counted(len(vocabulary.words) - len(MARKS), "word")
+        coverage = f"a vocabulary of {words} misses {unknown:,} of its {counted(tokens, 'token')}"
+        if unknown > tokens / 2:
+            advice = (
+                "Give this text's own vocabulary, or none to have one built."
+                if self._settings.vocabulary
+                else "For a new run, a lower --min-count or a higher --vocab-size builds a larger one."
+            )
+            raise InputError(f"{corpus.name}: {coverage} ({unknown / tokens:.0%}). {advice}")
+        log.info("%s: %s (%.1f%%)", corpus.name, coverage, 100 * unknown / tokens)
+        epochs = Epochs(windows, size, seed, self._display.stage("Counting its windows"))
+        if not epochs.count:
+            raise InputError(
+                f"{corpus.name} has {counted(tokens, 'token')} and 0 complete windows: its sentences are too "
+                "short for --disable-padding"
+            )
+        log.info("%s: %s", corpus.name, counted(epochs.count, "window"))
+        return epochs

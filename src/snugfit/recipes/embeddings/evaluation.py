@@ -1,0 +1,131 @@
+"""Scores vectors on a file of similarities or of analogies. Letter case is ignored, as such files expect."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.errors import InputError
+from snugfit.recipes.embeddings.vectors import Vectors
+from snugfit.text.files import read_text
+from snugfit.training.display import log
+
+_COSINES_AT_ONCE = 2**24
+
+
+@dataclass(frozen=True)
+class Similarities:
+    path: Path
+    pairs: list[tuple[str, str, float]]
+
+    def report(self, vectors: Vectors, advance: Callable[[int, int], None]) -> list[str]:
+        rows = vectors.caseless_rows
+        known = [(rows[a], rows[b], score) for a, b, score in self.pairs if a in rows and b in rows]
+        coverage = f"{_share(len(known), len(self.pairs))} pairs"
+        if len(known) < 2:
+            raise InputError(f"{self.path}: the vectors have both words of only {coverage}")
+        ones, others, scores = map(np.array, zip(*known, strict=True))
+        cosines = (vectors.directions(ones) * vectors.directions(others)).sum(1)
+        if not (np.ptp(cosines) and np.ptp(scores)):
+            raise InputError(f"{self.path}: nothing can be ranked, as all scores or all cosines are equal")
+        return [f"Spearman {np.corrcoef(_ranks(cosines), _ranks(scores))[0, 1]:.4f}, covering {coverage}"]
+
+
+@dataclass(frozen=True)
+class Analogies:
+    path: Path
+    questions: list[tuple[str, list[str]]]  # the section, and a, b, c and d: a is to b as c is to d
+
+    def report(self, vectors: Vectors, advance: Callable[[int, int], None]) -> list[str]:
+        rows = vectors.caseless_rows
+        sections = np.array([section for section, _ in self.questions], dtype=object)
+        asked = np.array([[rows.get(word, -1) for word in words] for _, words in self.questions])
+        is_known = asked.min(1) >= 0
+        if not is_known.any():
+            raise InputError(f"{self.path}: the vectors have all four words of 0 of {len(asked):,} questions")
+        is_right = np.zeros(len(asked), dtype=bool)
+        is_right[is_known] = _answers(vectors, asked[is_known], advance) == asked[is_known, 3]
+
+        def line(chosen: NDArray[np.bool_]) -> str:
+            right, known = int(is_right[chosen].sum()), int(is_known[chosen].sum())
+            accuracy = f"{right / known:.2%} ({right:,} right)" if known else "unknown"
+            return f"{accuracy}, covering {_share(known, int(chosen.sum()))} questions"
+
+        parts = [
+            f"  {section}: {line(sections == section)}" for section in dict.fromkeys(sections) if section
+        ]
+        return [f"Accuracy {line(np.ones_like(is_known))}", *parts]
+
+
+def read_test(path: Path, encoding: str) -> Similarities | Analogies:
+    lines = enumerate(map(str.strip, read_text(path, encoding).split("\n")), 1)
+    rows, section = [], ""
+    for number, line in lines:
+        if line.startswith(":"):
+            section = line[1:].strip()
+        elif line and not line.startswith("#"):
+            rows.append((number, section, _fields(line)))
+    if not rows:
+        raise InputError(f"{path} has no word pairs and no analogies")
+    # The first row may be a header, so the last one tells the kind.
+    if section or (len(rows[-1][2]) == 4 and _score(rows[-1][2]) is None):
+        for number, _, words in rows:
+            if len(words) != 4:
+                raise InputError(f"{path}, line {number}: an analogy has four words, not {len(words)}")
+        return Analogies(path, [(section, words) for _, section, words in rows])
+    pairs = []
+    for number, _, fields in rows:
+        if (score := _score(fields)) is not None:
+            pairs.append((fields[0], fields[1], score))
+        elif number != rows[0][0] or len(rows) == 1:
+            raise InputError(f"{path}, line {number}: this is neither two words and a score, nor four words")
+        else:
+            log.info("%s, line %d has no score, so it is taken for a header", path, number)
+    return Similarities(path, pairs)
+
+
+def _fields(line: str) -> list[str]:
+    separator = "\t" if "\t" in line else r"\s+" if line.count(",") < 2 else ","
+    return [field.strip(' "').casefold() for field in re.split(separator, line)]
+
+
+def _score(fields: list[str]) -> float | None:
+    """The first number after the two words. SimLex-999 has a part of speech before it."""
+    for field in fields[2:]:
+        try:
+            if math.isfinite(score := float(field)):
+                return score
+        except ValueError:
+            continue
+    return None
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part / whole:.1%}: {part:,} of {whole:,}"
+
+
+def _ranks(values: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Equal values share the mean of their ranks."""
+    _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.take(counts.cumsum() - (counts - 1) / 2, which)
+
+
+def _answers(
+    vectors: Vectors, asked: NDArray[np.intp], advance: Callable[[int, int], None]
+) -> NDArray[np.intp]:
+    """For each question, the word nearest to b - a + c that is none of those three, in any case."""
+    spellings = np.array([vectors.caseless_rows[word.casefold()] for word in vectors.words])
+    answers, at_once = [], max(1, _COSINES_AT_ONCE // len(spellings))
+    for start in range(0, len(asked), at_once):
+        advance(start, len(asked))
+        given = asked[start : start + at_once, :3].T
+        a, b, c = vectors.directions(given)
+        cosines = (b - a + c) @ vectors.matrix.T / vectors.lengths
+        for word in given:
+            cosines[word[:, None] == spellings] = -np.inf
+        answers.append(spellings[cosines.argmax(1)])
+    return np.concatenate(answers)

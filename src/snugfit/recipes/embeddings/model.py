@@ -1,0 +1,35 @@
+"""Scores a window above itself with another centre, as in Collobert and Weston, 2008."""
+
+from itertools import pairwise
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from snugfit.recipes.embeddings.settings import Shape
+
+
+class WindowRanker(nn.Module):
+    def __init__(self, words: int, shape: Shape) -> None:
+        super().__init__()
+        self._context = shape.left_context + shape.right_context
+        self.vectors = nn.Embedding(words, shape.word_embedding_size, sparse=True)
+        widths = [(self._context + 1) * shape.word_embedding_size, *shape.hidden_layers]
+        self.layers = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise(widths))
+        self.layers.append(nn.Linear(widths[-1], 1, bias=False))  # a bias would cancel in the loss
+        for weight in self.parameters():
+            nn.init.xavier_uniform_(weight) if weight.dim() == 2 else nn.init.zeros_(weight)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """The mean hinge loss. A row has the context, the true centre and the false one."""
+        context, centres = self.vectors(ids).split([self._context, 2], 1)
+        first, *others = self.layers
+        weight, bias = first.parameters()
+        # Both windows have one context, so it is looked up and multiplied once.
+        of_context, of_centre = weight.split([self._context * centres.shape[-1], centres.shape[-1]], 1)
+        shared = functional.linear(context.flatten(1), of_context, bias)
+        hidden = shared[:, None] + functional.linear(centres, of_centre)
+        for layer in others:
+            hidden = layer(hidden.tanh())
+        true, false = hidden.float().unbind(1)
+        loss: Tensor = (1 - true + false).relu().mean()
+        return loss

@@ -1,0 +1,112 @@
+"""Reads and writes word2vec's and GloVe's files, and finds the vectors of a run (docs/formats.md)."""
+
+import io
+import re
+from array import array
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from snugfit.errors import InputError
+from snugfit.recipes.embeddings.pickles import read_archive, read_pickle
+from snugfit.recipes.embeddings.vectors import Vectors
+from snugfit.text.files import reading
+from snugfit.text.sentences import unzipped
+
+FILE_NAME = "vectors.txt"
+_HEADER = re.compile(r"\s*([0-9]{1,12})\s+([0-9]{1,5})\s*")
+_LONGEST_LINE = 2**20
+_OTHER_KINDS = "A binary word2vec file's name must end in .bin, and a pickle's in .pkl."
+
+
+def write_text(path: Path, words: Sequence[str], width: int, rows: Iterable[list[float]]) -> None:
+    line = "%s" + " %.9g" * width + "\n"  # nine digits give back every float32
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        file.write(f"{len(words)} {width}\n")
+        file.writelines(line % (word, *row) for word, row in zip(words, rows, strict=True))
+
+
+def open_vectors(path: Path, encoding: str) -> Vectors:
+    if path.is_dir():
+        found = [file for file in (path / FILE_NAME, path / "model" / FILE_NAME) if file.is_file()]
+        if not found:
+            raise InputError(f"{path} has neither {FILE_NAME} nor model/{FILE_NAME}")
+        path, encoding = found[0], "utf-8"
+    name = path.name.lower().removesuffix(".gz")
+    with reading(path, encoding), path.open("rb") as file, unzipped(path, file) as data:
+        if name.endswith(".safetensors"):
+            from snugfit.recipes.embeddings.stored import vectors_of_checkpoint  # it loads torch
+
+            vectors = vectors_of_checkpoint(path)
+        elif name.endswith((".pkl", ".pickle")):
+            vectors = read_pickle(data, path)
+        elif name.endswith(".tar.bz2"):
+            vectors = read_archive(data, path)
+        elif name.endswith(".bin"):
+            vectors = _read_binary(data, path, encoding)
+        else:
+            vectors = _read_text(io.TextIOWrapper(data, encoding), path)
+    if not vectors.matrix.size:
+        raise InputError(f"{path} holds no vectors")
+    if len(damaged := np.flatnonzero(~np.isfinite(vectors.lengths))):
+        raise InputError(f"{path}: the vector of {vectors.words[damaged[0]][:40]!r} is not finite")
+    return vectors
+
+
+def _read_text(text: IO[str], path: Path) -> Vectors:
+    """word2vec's has a header, and GloVe's has none."""
+    lines = (line.lstrip("\ufeff").rstrip() for line in iter(lambda: text.readline(_LONGEST_LINE), ""))
+    numbered = ((number, line.replace("\t", " ")) for number, line in enumerate(lines, 1) if line)
+    words: list[str] = []
+    numbers = array("f")
+    try:
+        first = next(numbered, (1, "0 0"))
+        header = _HEADER.fullmatch(first[1])
+        width = int(header[2]) if header else max(1, first[1].count(" "))
+        for number, line in numbered if header else chain([first], numbered):
+            word, *values = line.rsplit(" ", width)  # some of GloVe's words have spaces
+            is_too_wide = " " in word and (header or _extend(array("f"), word.split(" ")[-1:]))
+            if len(values) < width or is_too_wide or not _extend(numbers, values):
+                hint = "" if words else f" {_OTHER_KINDS}"
+                raise InputError(f"{path}, line {number}: this is not a word and {width} numbers.{hint}")
+            words.append(word)
+    except UnicodeError as error:
+        raise InputError(f"{path} is not text ({error}): give its --encoding. {_OTHER_KINDS}") from error
+    if header:
+        _require_count(path, len(words), int(header[1]))
+    return Vectors(words, np.frombuffer(numbers, np.float32).reshape(len(words), width))
+
+
+def _extend(numbers: "array[float]", values: list[str]) -> bool:
+    try:
+        numbers.extend(map(float, values))
+    except ValueError:
+        return False
+    return True
+
+
+def _read_binary(data: IO[bytes], path: Path, encoding: str) -> Vectors:
+    header = _HEADER.fullmatch(data.readline(100).decode("latin-1"))
+    if header is None:
+        raise InputError(f"{path} is not a binary word2vec file: it does not begin with two counts")
+    count, width = int(header[1]), int(header[2])
+    words: list[str] = []
+    numbers, word = bytearray(), bytearray()
+    while len(word) < _LONGEST_LINE and (byte := data.read(1)):
+        if byte != b" ":
+            word += byte
+        elif len(vector := data.read(4 * width)) == 4 * width:
+            # word2vec cuts long words, even in the middle of a character.
+            words.append(word.lstrip(b"\n").decode(encoding, "replace"))
+            numbers += vector
+            word.clear()
+    _require_count(path, len(words), count)
+    return Vectors(words, np.frombuffer(numbers, "<f4").reshape(count, width))
+
+
+def _require_count(path: Path, found: int, promised: int) -> None:
+    if found != promised:
+        raise InputError(f"{path} has {found:,} vectors, but its first line says {promised:,}")

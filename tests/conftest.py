@@ -1,3 +1,4 @@
+import gc
 import os
 
 # oneDNN picks kernels, each with its own workspace, by instruction set. One set makes the measured peaks the
@@ -6,6 +7,8 @@ os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
 # Test processes share the cores, so a waiting thread must not spin on one.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":16:8")  # deterministic, and small beside the tests' limits
+# torch.compile would build a trial program for each vector instruction set.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 import pytest
@@ -13,6 +16,10 @@ import torch
 
 # Workspace grows with threads, and the tests' limits are small.
 torch.set_num_threads(2)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every full collection would otherwise walk through all that the libraries define
 
 
 _accelerator = torch.accelerator.current_accelerator(check_available=True)

@@ -230,6 +230,7 @@ SCENARIOS = [
 
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
+    gc.freeze()  # each measurement ends with a collection
     failures = {}
     for scenario in SCENARIOS:
         try:

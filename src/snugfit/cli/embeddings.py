@@ -109,16 +109,7 @@ def train(
     lr_adaptation: Annotated[
         str, Option(help="linear falls to 0 at the run's end.", **one_of("constant", "linear"))
     ] = "constant",
-    out: Annotated[
-        Path | None,
-        Option(
-            "--out",
-            "--out-dir",
-            "--output-dir",
-            metavar="DIR",
-            help="The run folder.  [default: checkpoint/run1]",
-        ),
-    ] = None,
+    out: Annotated[Path | None, flags.out_option("--out-dir")] = None,
     run_name: flags.RunName = None,
     epochs: Annotated[
         int | None, _or_off("--epochs", "--epochs-limit", help="Passes in all, so the same command resumes.")
@@ -140,10 +131,7 @@ def train(
     dump_best: Annotated[bool, Option("--dump-best", help="Keep the best vectors in best/.")] = False,
     dump_embeddings: Annotated[bool, Option("--dump-embeddings", help="Always so.")] = False,
     save_every: flags.SaveEvery = 0,
-    sample_every: Annotated[
-        int | None,
-        Option(min=0, metavar="N", help="Steps between samples of neighbours.  [default: an epoch]"),
-    ] = None,
+    sample_every: Annotated[int | None, flags.steps_between("samples of neighbours")] = None,
     restore_from: flags.RestoreFrom = LATEST,
     load_model: Annotated[str | None, Option(metavar="PATH", help="Means --restore-from PATH.")] = None,
     budget: flags.OptionalBudget = flags.NO_BUDGET,
@@ -185,7 +173,7 @@ def train(
             keep_checkpoints=_ALL_CHECKPOINTS if dump_each_epoch else RunSettings.keep_checkpoints,
             val_every=EACH_EPOCH if validation_period is None else 0,
             val_seconds=max(0, validation_period or 0) if period_type == "time" else 0,
-            sample_every=EACH_EPOCH if sample_every is None else sample_every,
+            sample_every=flags.or_each_epoch(sample_every),
             samples_at_end=sample_every is None,
         )
         shape = {

@@ -11,6 +11,7 @@ from typer import Option
 
 from snugfit.errors import InputError
 from snugfit.sizes import parse_limit
+from snugfit.training.settings import EACH_EPOCH
 
 NO_BUDGET = "none"
 LARGEST_SEED = 2**32 - 1
@@ -87,10 +88,20 @@ def launchers_precision() -> str:
     return "fp32" if asked == "no" else asked
 
 
-Out = Annotated[
-    Path | None,
-    Option("--out", "--output-dir", metavar="DIR", help="The run folder.  [default: checkpoint/run1]"),
-]
+def out_option(*aliases: str) -> Any:
+    help = "The run folder.  [default: checkpoint/run1]"
+    return Option("--out", *aliases, "--output-dir", metavar="DIR", help=help)
+
+
+def steps_between(what: str) -> Any:
+    return Option(min=0, metavar="N", help=f"Steps between {what}.  [default: an epoch]")
+
+
+def or_each_epoch(steps: int | None) -> int:
+    return EACH_EPOCH if steps is None else steps
+
+
+Out = Annotated[Path | None, out_option()]
 RunName = Annotated[str | None, Option(metavar="NAME", help="Means --out checkpoint/NAME.")]
 Steps = Annotated[
     int | None,

@@ -15,7 +15,7 @@ from snugfit.cli.running import running
 from snugfit.errors import InputError
 from snugfit.recipes.seq2seq.settings import DATA_SETS, DECODING, MODELS, RATE_DECAY, Files, TrainSettings
 from snugfit.recipes.translation.settings import DecodeSettings, Decoding
-from snugfit.training.settings import EACH_EPOCH, LATEST, RunSettings
+from snugfit.training.settings import LATEST, RunSettings
 
 app = typer.Typer(help="Train a recurrent encoder-decoder with attention.", no_args_is_help=True)
 
@@ -41,17 +41,6 @@ LengthPenalty = Annotated[
     ),
 ]
 MaxDecodingLength = Annotated[int, Option(min=1, metavar="N", help="The most words in an output.")]
-
-
-def _steps_between(what: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = Option(
-        min=0, metavar="N", help=f"Steps between {what}.  [default: an epoch]"
-    )
-    return option
-
-
-def _or_each_epoch(steps: int | None) -> int:
-    return EACH_EPOCH if steps is None else steps
 
 
 @app.command()
@@ -110,9 +99,9 @@ def train(
     budget: flags.OptionalBudget = flags.NO_BUDGET,
     precision: flags.Precision = None,
     restore_from: flags.RestoreFrom = LATEST,
-    save_every: Annotated[int | None, _steps_between("checkpoints")] = None,
-    val_every: Annotated[int | None, _steps_between("validations")] = None,
-    sample_every: Annotated[int | None, _steps_between("samples")] = None,
+    save_every: Annotated[int | None, flags.steps_between("checkpoints")] = None,
+    val_every: Annotated[int | None, flags.steps_between("validations")] = None,
+    sample_every: Annotated[int | None, flags.steps_between("samples")] = None,
     device: flags.Device = "auto",
     seed: flags.Seed = 0,
     log_every: flags.LogEvery = 50,
@@ -149,9 +138,9 @@ def train(
             seed=seed,
             restore_from=restore_from,
             log_every=log_every,
-            save_every=_or_each_epoch(save_every),
-            val_every=_or_each_epoch(val_every),
-            sample_every=_or_each_epoch(sample_every),
+            save_every=flags.or_each_epoch(save_every),
+            val_every=flags.or_each_epoch(val_every),
+            sample_every=flags.or_each_epoch(sample_every),
             samples_at_end=sample_every is None,
         )
         settings = TrainSettings(

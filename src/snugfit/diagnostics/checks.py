@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from snugfit.runtime import miniature
 from snugfit.runtime.budget import models_and_optimizers
+from snugfit.runtime.tensors import is_sparse_table
 
 _CONTAINERS = (list, tuple, set, frozenset, deque, Mapping)
 _BOOKKEEPING = frozenset(vars(Module()))
@@ -190,7 +191,7 @@ def _unsuitable_gradients(parts: _Parts, optimizers: list[Optimizer]) -> Iterato
     uses: defaultdict[Tensor, set[bool]] = defaultdict(set)
     for module in parts.modules:
         for parameter in module.parameters(recurse=False):
-            uses[parameter].add(isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse)
+            uses[parameter].add(is_sparse_table(module))
     uses |= {p: {True} for p in parts.parameters if p.grad is not None and p.grad.is_sparse}
     for optimizer in optimizers:
         name = type(optimizer).__name__

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -146,12 +146,13 @@ def fingerprint(storage: UntypedStorage) -> Tensor:
         return torch.cat([*sums, data[8 * side * side :]])
 
 
+def is_sparse_table(module: torch.nn.Module) -> TypeGuard[torch.nn.Embedding | torch.nn.EmbeddingBag]:
+    return isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse
+
+
 def sparse_weights(model: torch.nn.Module) -> set[Tensor]:
     """Those that get sparse gradients, which have the size of a batch and not of the weight."""
-    tables = (
-        part for part in model.modules() if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag)
-    )
-    return {table.weight for table in tables if table.sparse}
+    return {table.weight for table in filter(is_sparse_table, model.modules())}
 
 
 def dense_gradient_bytes(model: torch.nn.Module) -> int:

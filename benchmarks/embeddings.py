@@ -13,7 +13,6 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -28,8 +27,11 @@ ROUNDS = 5
 
 def snugfit(*arguments: object) -> None:
     sys.argv = ["snugfit", "embeddings", *map(str, arguments), "--log-level", "warning"]
-    with suppress(SystemExit):
+    try:
         cli.main()
+    except SystemExit as exit:
+        if exit.code:  # or a command that failed would be timed as a fast one
+            raise
 
 
 def trained(scratch: Path, *arguments: object) -> Path:

@@ -239,4 +239,5 @@ if __name__ == "__main__":
         except Exception:
             failures[scenario.__name__] = traceback.format_exc()
         Path(sys.argv[1], f"{distributed.get_rank()}.json").write_text(json.dumps(failures))
+    gc.collect()  # a DDP that outlived the group could deadlock in freeing it
     distributed.destroy_process_group()

@@ -2,11 +2,13 @@
 
 import shutil
 import signal
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 
+from snugfit.training.team import Team
 from tests.commands import column, config, metrics, save_tiny_model, saved_steps, tiny_gpt2, weights
 from tests.launch import finish, start_ranks
 
@@ -50,6 +52,22 @@ def test_other_data_on_one_machine_is_refused_by_both(cli, machines):
     Path("other/text.txt").write_text("the king speaks of war. " * 100)
     for status, said in finish(start(cli, "--steps 1", machines)):
         assert status == 2 and "the same data" in said and "Traceback" not in said
+
+
+def test_the_process_group_outlives_the_parts_of_ddp_that_would_deadlock_in_freeing_it():
+    import torch.distributed.nn  # if DDP were first to load it, its default arguments would keep the group
+
+    distributed = torch.distributed
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        shared = Team(torch.device("cpu"), size=2).averaging(torch.nn.Linear(2, 2))
+    finally:
+        distributed.destroy_process_group()
+    freed = []
+    for part in ("process_group", "reducer", "logger"):
+        weakref.finalize(getattr(shared, part), freed.append, part)
+    del shared
+    assert len(freed) == 3 and freed[-1] == "process_group"
 
 
 def test_other_engines_of_accelerate_are_refused(cli, monkeypatch):

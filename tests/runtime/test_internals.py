@@ -105,6 +105,14 @@ def test_each_backward_has_an_id_and_names_its_node():
     assert 0 <= seen[0][0] != seen[1][0] and seen[0][1] == "SinBackward0"
 
 
+def test_a_backward_says_whether_it_keeps_the_graph():
+    y, seen = torch.ones((), requires_grad=True).sin(), []
+    y.grad_fn.register_prehook(lambda _: seen.append(internals.backward_keeps_graph()))
+    y.backward(retain_graph=True)
+    y.backward()
+    assert seen == [True, False]
+
+
 def test_an_unwrapped_operator_is_the_same_operator():
     func = torch.ops.aten.add.Tensor
     assert internals.unwrapped(func) is not func

@@ -9,7 +9,7 @@ from torch.nn import Module
 from transformers import Trainer, TrainerCallback
 
 from snugfit.integrations.attachment import Attachment
-from snugfit.runtime.head.deferred import evaluated
+from snugfit.runtime.head.stand_in import evaluated
 from snugfit.runtime.tensors import map_items
 
 __all__ = ["attach"]

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from snugfit.runtime import autograd_quirks, devices, distributed, internals
 from snugfit.runtime.compiled import Regions
 from snugfit.runtime.handles import Handles
+from snugfit.runtime.head.context import Head
 from snugfit.runtime.head.mode import HeadMode
 from snugfit.runtime.heap import Heap, glibc
 from snugfit.runtime.in_backward import InBackward, Update
@@ -53,7 +54,9 @@ class Engine:
         self._interceptor = Interceptor(self._pool, self._leaves, footprints or Footprints(device))
         self._handles = Handles(self._pool, self._replayer, self._interceptor)
         self.updates = Updates(self._pool, self._interceptor, self._replayer, optimizers)
-        self._head = None if exact else HeadMode(self._pool, self._leaves, self._handles, self._interceptor)
+        self._head = None if exact else Head(self._pool, self._leaves, self._handles, self._interceptor)
+        if self._head is not None:
+            self.updates.before_update = self._head.finish_results
         self._regions = Regions(self._pool, self._leaves, self._interceptor)
         self._resizes = distributed.Resizes(self._pool, self._leaves, self._interceptor)
         self._wrappers = WeakList(distributed.wrappers_of(models))
@@ -180,9 +183,12 @@ class Engine:
                 stack.enter_context(self.in_backward.installed(self._models))
             stack.enter_context(self._interceptor)
             if self._head is not None:
-                self._head.begin_block(self._models, self.resident_bytes, self._gradient_bytes())
-                stack.enter_context(self._head)
+                stack.enter_context(
+                    HeadMode(self._head, self._models, self.resident_bytes, self._gradient_bytes())
+                )
             yield
+            if self._head is not None:
+                self._head.finish_results()
 
     def _close(self, started: float) -> None:
         pool = self._pool
@@ -190,6 +196,8 @@ class Engine:
         if pool.heap is not None:
             pool.heap.end_block()
         self.updates.end()
+        if self._head is not None:
+            self._head.debts.clear()  # left by a backward that failed, or stopped short of the head
         self._leaves.before_block_ends()
         self._leaves.forget_inputs()
         self._ledger.note_peak()
@@ -199,7 +207,7 @@ class Engine:
             recompute_share=self._replayer.seconds / (time.perf_counter() - started),
             by_kind={kind.label: self._ledger.by_kind_at_peak[kind] for kind in Kind},
             dropped_by_module=dict(pool.dropped_by_module),
-        )._with_history(self._ledger.history)
+        )._with_details(self._ledger.history, () if self._head is None else tuple(self._head.forced_at))
 
     def _may_update_in_backward(self) -> bool:
         return (
@@ -227,8 +235,8 @@ class Engine:
             )
         if self._head is None:
             remedies.append("dropping exact=True, which lets a loss over many classes be computed in tiles")
-        elif self._head.forced_at:
-            remedies.append(f"not using the logits whole, as {self._head.forced_at} does")
+        else:
+            remedies += self._head.remedies()
         if any(getattr(getattr(model, "config", None), "use_cache", False) for model in self._models):
             remedies.append("use_cache=False while training: a key-value cache cannot be dropped")
         if held[Kind.INPUTS] > limit // 10:

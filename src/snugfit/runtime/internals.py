@@ -29,6 +29,7 @@ no_autocast: Callable[[], AbstractContextManager[Any]] = torch._C._DisableAutoca
 
 # Identifies the running call of backward, and is -1 outside one.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
+backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 # Autograd turns forward-mode gradients off while a custom Function's forward runs.
 outside_custom_forward: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 

@@ -1,12 +1,16 @@
 """The errors raised instead of exceeding a limit, or of giving a wrong gradient."""
 
+import os
+import site
+import sysconfig
 import traceback
 from pathlib import Path
 from typing import Any
 
 import torch
 
-_OWN_CODE = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_OWN_CODE = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), site.getusersitepackages(), "<frozen ")
 
 
 class BudgetError(torch.OutOfMemoryError):
@@ -34,7 +38,10 @@ class Lost(RuntimeError):
 
 
 def users_line() -> str | None:
-    """The running line outside PyTorch and snugfit, for an error to name."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    frame = next((f for f in frames if not f.f_code.co_filename.startswith(_OWN_CODE)), None)
-    return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    """The running line outside PyTorch and snugfit. If that is a library's, the user's own comes first."""
+    lines = [f"{frame.f_code.co_filename}:{number}" for frame, number in traceback.walk_stack(None)]
+    lines = [line for line in lines if not line.startswith(_OWN_CODE)]
+    own = next((line for line in lines if not line.startswith(_LIBRARIES)), None)
+    if own is None or own == lines[0]:
+        return next(iter(lines), None)
+    return f"{own} (through {lines[0]})"

@@ -29,8 +29,14 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
-    def _with_history(self, history: History) -> Self:
-        object.__setattr__(self, "_history", history)  # not a field, so that a report stays five plain values
+    @property
+    def whole_logits_at(self) -> tuple[str, ...]:
+        """The lines that needed logits whole, where they would otherwise have been tiled."""
+        return getattr(self, "_whole_logits_at", ())
+
+    def _with_details(self, history: History, whole_logits_at: tuple[str, ...]) -> Self:
+        # Not fields, so that a report stays five plain values.
+        vars(self).update(_history=history, _whole_logits_at=whole_logits_at)
         return self
 
     def plot(self, path: str | os.PathLike[str]) -> None:
@@ -61,4 +67,5 @@ class Report:
         if rest := dropped[_MODULES_SHOWN:]:
             rows.append((f"  {len(rest)} more", format_size(sum(size for _, size in rest))))
         width = max(len(name) for name, _ in rows)
-        return "\n".join(f"{name:<{width}}  {amount:>12}" for name, amount in rows)
+        table = [f"{name:<{width}}  {amount:>12}" for name, amount in rows]
+        return "\n".join([*table, *(f"The logits were needed whole at {at}" for at in self.whole_logits_at)])

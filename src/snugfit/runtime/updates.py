@@ -45,6 +45,7 @@ class Updates:
         self._forecasts: dict[tuple[Any, ...], UpdateForecast] = {}
         self._has_warned = False
         self._is_in_backward = False
+        self.before_update: Callable[[], None] = lambda: None
         self.is_under_way = False
         self.temporaries = 0  # of the update being prepared or run
 
@@ -115,6 +116,7 @@ class Updates:
         return args, {**kwargs, "closure": closure_then_prepare}
 
     def _prepare(self, optimizer: Optimizer) -> None:
+        self.before_update()
         self.count_tensors(optimizer)
         self.reserve(except_for=optimizer)
         state, self.temporaries = self._needs(optimizer)

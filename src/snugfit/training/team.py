@@ -68,7 +68,7 @@ class Team:
             shared.register_comm_hook(None, average_dense_or_sparse)
         # Attributes are freed in order. If DDP's reducer were the group's last owner, it would hold the GIL
         # while it waits for gloo's threads, which need the GIL to finish. The group's own object lets it go.
-        shared.group_freed_last = shared.process_group
+        vars(shared)["group_freed_last"] = shared.process_group
         return shared
 
 

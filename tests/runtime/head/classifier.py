@@ -33,10 +33,22 @@ def batch(classes, rows):
 def assert_close_to_plain(ours, plain, tolerance=1e-5):
     torch.testing.assert_close(ours.losses, plain.losses, rtol=tolerance, atol=0)
     # The gradient of a key's bias is zero but for rounding.
-    noise = 1e-8 * max(gradient.norm() for gradient in plain.gradients if gradient is not None)
+    noise = 1e-8 * max((gradient.norm() for gradient in plain.gradients if gradient is not None), default=0)
     for mine, theirs in zip(ours.gradients, plain.gradients, strict=True):
         assert (mine is None) == (theirs is None)
         if mine is not None:
             assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype)
             assert (mine - theirs).norm() <= tolerance * theirs.norm() + noise
     assert torch.equal(ours.random_state, plain.random_state)
+
+
+class Pair(nn.Module):
+    """A student, and a frozen teacher of another width."""
+
+    def __init__(self, classes, width=32):
+        super().__init__()
+        self.student = Classifier(classes, width)
+        self.teacher = Classifier(classes, width + 8).requires_grad_(False).eval()
+
+    def forward(self, ids):
+        return self.student(ids)

@@ -1,15 +1,16 @@
 """Deferred logits behave as a tensor for whatever else the caller does with them."""
 
 import copy
+import inspect
 import io
 
 import pytest
 import torch
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from transformers import TopPLogitsWarper
 
 import snugfit
-from snugfit.runtime.head.mode import HeadMode
 from tests.runtime.head.classifier import Classifier, assert_close_to_plain, batch
 from tests.support import MiB, adamw, assert_identical, backward_of, measured_peak, train, weight_bytes
 
@@ -24,12 +25,6 @@ TIGHT = 8 * MiB
 def model():
     torch.manual_seed(0)
     return Classifier(CLASSES, 16)
-
-
-@pytest.fixture
-def always_deferred(monkeypatch):
-    """Defer even where the whole logits fit, so that uses which need them can be compared."""
-    monkeypatch.setattr(HeadMode, "_is_too_large", lambda *_: True)
 
 
 def loss_of(logits, labels=LABELS):
@@ -108,11 +103,12 @@ def backward_twice(m):
 
 USES = {
     "no loss": lambda m: m(IDS).square().mean(),
-    "a penalty too": lambda m: loss_of(logits := m(IDS)) + logits.logsumexp(-1).square().mean(),
+    "a penalty on the whole": lambda m: loss_of(logits := m(IDS)) + logits.sort().values[..., 3].mean(),
+    "a trained full bias": lambda m: loss_of(m(IDS) + m.temperature * torch.rand(4, 64, CLASSES)),
     "soft labels": lambda m: F.cross_entropy(m(IDS).flatten(0, 1), torch.rand(256, CLASSES).softmax(1)),
     "the last row": lambda m: m(IDS)[:, -1].sin().sum(),
     "one class": lambda m: m(IDS)[..., 3].sin().sum(),
-    "rows by a mask": lambda m: F.cross_entropy(m(IDS)[LABELS > 0], LABELS[LABELS > 0]),
+    "no row by a mask": lambda m: m(IDS)[LABELS < -100].logsumexp(-1).sum(),
     "a scale per row": lambda m: loss_of(m(IDS) * torch.rand(4, 64, 1)),
     "softmax over time": lambda m: loss_of(m(IDS).log_softmax(1)),
     "detached": lambda m: loss_of(m(IDS).detach() * m.temperature),
@@ -196,18 +192,30 @@ def test_logits_survive_an_update_outside_the_block(model):
     assert "tensor(" in repr(logits)
 
 
-def test_accuracy_can_be_logged_without_room_for_the_logits(model):
-    expected = model.eval()(IDS).argmax(-1)
-    with snugfit.Budget(4 * MiB, model):
-        logits = model(IDS)
-        loss_of(logits).backward()
-        last = logits[:, -1].argmax(-1)
-    assert torch.equal(last, expected[:, -1])
+def next_line():
+    return f"{__file__}:{inspect.currentframe().f_back.f_lineno + 1}"
 
 
 def test_the_refusal_names_the_line_that_needed_the_logits(model):
-    with pytest.raises(snugfit.BudgetError, match=r"test_logits\.py:\d+"), snugfit.Budget(4 * MiB, model):
+    with pytest.raises(snugfit.BudgetError) as refusal, snugfit.Budget(4 * MiB, model):
+        line = next_line()
         model(IDS).sort()
+    assert f"not using the logits whole, as {line} does" in str(refusal.value)
+
+
+def test_the_report_names_each_line_that_needed_the_logits(model, always_deferred):
+    budget = snugfit.Budget(64 * MiB, model)
+    with budget:
+        first = next_line()
+        loss = torch.cat([model(IDS), model(IDS)]).sum()
+        (loss + loss_of(model(IDS))).backward()
+    lines = budget.report().whole_logits_at
+    assert lines == (first,) and f"needed whole at {first}" in str(budget.report())
+    with budget:
+        second = next_line()
+        TopPLogitsWarper(0.5)(None, model(IDS).detach().flatten(0, 1))
+    [line] = budget.report().whole_logits_at
+    assert line.startswith(f"{second} (through ") and "logits_process.py" in line
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])

@@ -1,160 +1,171 @@
-"""The loop over tiles: project some rows, take their losses, add up their gradients."""
+"""The loop over tiles: project some rows, reduce each to a few numbers, add up their gradients."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
-from snugfit.runtime.head.expression import Recipe
-from snugfit.runtime.head.projection import project
+from snugfit.runtime.head.sources import Projection
+from snugfit.runtime.head.tables import Accounts, Product, Strip, Tile, wide
+from snugfit.runtime.head.terms import Index, Leaf, Rows
 
-if TYPE_CHECKING:
-    from snugfit.runtime.head.mode import HeadMode
-
-
-@dataclass(frozen=True)
-class RowLoss:
-    function: Callable[..., Tensor]
-    options: dict[str, Any]
-    weight: Tensor | None
-
-    def __call__(self, tile: Tensor, target: Tensor) -> Tensor:
-        weight = None if self.weight is None else self.weight.to(tile.dtype)
-        # Ignored rows never get here, and no class has this number.
-        return self.function(tile, target, weight, reduction="none", ignore_index=-(2**62), **self.options)
+# Beside a term's own steps: what the reduction makes, and the gradients in flight.
+_SPARE_COPIES = 3
 
 
-class Tiles:
-    """One loss over the rows whose labels count. Inputs are hidden state, weight, any bias, then operands."""
+class Pick(NamedTuple):
+    """The fast case: each row's result is its label's log-probability, times `sign`."""
 
-    def __init__(
-        self,
-        head: "HeadMode",
-        recipe: Recipe,
-        target: Tensor,
-        ignore_index: int,
-        row_loss: RowLoss,
-        has_bias: bool,
-    ) -> None:
-        self.row_loss = row_loss
-        self._factor_count = 2 + has_bias
-        self._steps = [replace(step, original=None) for step in recipe.steps]
-        labels = target.reshape(-1)
-        self.places = torch.nonzero(labels != ignore_index).view(-1)
-        self._labels = labels.index_select(0, self.places)
-        self._rows = torch.tensor(recipe.rows.ravel(), device=target.device).index_select(0, self.places)
-        self._classes = recipe.projection.class_count
-        self._is_plain = self._is_plain_cross_entropy()
-        self._copies = 1 if self._is_plain else 5 + len(self._steps)
-        self._height = head.tile_height(self._classes, self._copies)
-        weight = row_loss.weight
-        self.total_weight = (
-            torch.full(
-                (),
-                len(self.places),
-                dtype=torch.float64 if target.is_cpu else torch.float32,
-                device=target.device,
-            )
-            if weight is None
-            else weight.to(torch.promote_types(weight.dtype, torch.float32))
-            .index_select(0, self._labels)
-            .sum()
-        )
+    logits: Rows  # of a projection itself
+    sign: int
 
-    def _is_plain_cross_entropy(self) -> bool:
-        """Whether the steps and the loss are cross-entropy and no more, apart from lossless casts."""
-        row_loss = self.row_loss
-        funcs = [s.func for s in self._steps if not (s.func is Tensor.to and s.args[1] is torch.float32)]
-        expected = [torch.log_softmax] if row_loss.function is functional.nll_loss else []
-        return funcs == expected and row_loss.weight is None and not row_loss.options.get("label_smoothing")
 
-    def working_size(self, inputs: Sequence[Tensor], wanted: Sequence[bool]) -> int:
-        """Roughly what `run` holds at once."""
-        size = max(4, inputs[0].element_size())
-        gradients = sum(tensor.numel() for tensor, want in zip(inputs, wanted, strict=True) if want)
-        repacked = inputs[1].numel() if inputs[0].element_size() < 4 else 0
-        return size * (
-            gradients + repacked + (1 + self._copies) * min(self._height, len(self._rows)) * self._classes
-        )
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    """What turns each row into a few numbers, or into some of its values and their places."""
 
-    def run(
-        self, inputs: Sequence[Tensor], wanted: Sequence[bool], scale: Tensor | None
-    ) -> tuple[Tensor, list[Tensor | None]]:
-        """Each row's loss, and the wanted gradients of their sum weighted by `scale` (one, or per row)."""
-        hidden, weight, *bias = (factor.detach() for factor in inputs[: self._factor_count])
-        wide = torch.promote_types(hidden.dtype, torch.float32)
-        count = len(self._rows)
-        losses = hidden.new_empty(count, dtype=wide)
-        gradients = [
-            torch.zeros_like(tensor, dtype=wide) if want else None
-            for tensor, want in zip(inputs, wanted, strict=True)
-        ]
-        buffer = hidden.new_empty(min(self._height, count), self._classes)
-        for start in range(0, count, self._height):
-            part = slice(start, start + self._height)
-            rows, labels = self._rows[part], self._labels[part]
-            row_scale = None if scale is None else scale.to(wide).expand(count)[part]
-            tile_hidden = hidden.index_select(0, rows)
-            logits = project(tile_hidden, weight, *bias, out=buffer[: len(rows)])  # type: ignore[misc]
-            if self._is_plain:
-                losses[part], slope = self._cross_entropy(logits.to(wide), labels, row_scale)
+    rows: Rows
+    function: Callable[..., Any]  # of a matrix, and of the same rows of `labels` if there are any
+    labels: Tensor | None = None
+    pick: Pick | None = None
+
+    def __call__(self, matrix: Tensor, rows: Tensor) -> list[Tensor]:
+        labels = () if self.labels is None else (self.labels.index_select(0, rows),)
+        found = self.function(matrix, *labels)
+        return [part.reshape(len(matrix), -1) for part in (found if isinstance(found, tuple) else [found])]
+
+
+class Results:
+    """A reduction's results, a row for each of its rows. Those that are not done yet are zero."""
+
+    def __init__(self, buffers: list[Tensor], done: NDArray[np.bool_]) -> None:
+        self.buffers, self.done = buffers, done
+
+    def store(self, rows: Index, parts: Sequence[Tensor]) -> None:
+        """A row keeps its first result, though a tile of another height may round differently."""
+        if not (is_new := ~self.done[rows]).any():
+            return
+        device = self.buffers[0].device
+        places = torch.tensor(rows[is_new], device=device)
+        fresh = None if is_new.all() else torch.tensor(np.flatnonzero(is_new), device=device)
+        for buffer, part in zip(self.buffers, parts, strict=True):
+            part = part.detach().to(buffer.dtype)
+            buffer.index_copy_(0, places, part if fresh is None else part.index_select(0, fresh))
+        self.done[rows] = True
+
+
+class Use(NamedTuple):
+    """Some rows of a reduction to compute, with the gradient of all its rows if that is to be followed."""
+
+    reduction: Reduction
+    results: Results
+    rows: Index
+    upstream: Tensor | None = None
+
+
+def run(uses: Sequence[Use], accounts: Accounts) -> None:
+    """Uses of one projection share its tiles, in both directions."""
+    groups: dict[Leaf, list[Use]] = {}
+    for use in uses:
+        if len(use.rows):
+            groups.setdefault(use.reduction.rows.lead[0], []).append(use)
+    for lead, group in groups.items():
+        sources = {source for use in group for source in use.reduction.rows.sources}
+        unsaved = [s for s in sources if not (isinstance(s, Projection) and s in accounts)]
+        with lead.source.head.reads(unsaved):
+            if _is_fast(group):
+                _run_picks(group[0], accounts)
             else:
-                losses[part], slope = self._any_loss(
-                    logits, labels, row_scale, gradients[self._factor_count :]
-                )
-            if slope is not None:
-                _add_gradients(gradients[: self._factor_count], slope, rows, tile_hidden, weight)
-            del slope
-        return losses, gradients
+                _run_any(group, accounts)
 
-    def _cross_entropy(
-        self, logits: Tensor, labels: Tensor, scale: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The fast case, which turns the tile into its own gradient."""
+
+def _is_fast(uses: Sequence[Use]) -> bool:
+    return len(uses) == 1 and uses[0].reduction.pick is not None
+
+
+def _heights(uses: Sequence[Use]) -> tuple[int, int, int]:
+    """The rows of a tile and of a strip, and roughly the numbers that they hold."""
+    lead = uses[0].reduction.rows.lead[0]
+    projection, head = lead.source, lead.source.head
+    assert isinstance(projection, Projection)
+    classes = projection.row_count if lead.is_flipped else projection.class_count
+    count = sum(len(use.rows) for use in uses)
+    if _is_fast(uses):
+        height = head.tile_height(classes, 1)
+        return height, height, 2 * min(height, count) * classes
+    terms = [use.reduction.rows for use in uses]
+    tables = len({source for rows in terms for source in rows.sources if isinstance(source, Projection)})
+    tables += any(use.upstream is not None for use in uses)
+    copies = _SPARE_COPIES + max(rows.size for rows in terms)
+    height, strip = head.tile_height(classes, tables), head.tile_height(classes, 2 * copies)
+    return height, strip, (min(height, count) * tables + min(strip, count) * copies) * classes
+
+
+def working_size(use: Use, accounts: Accounts) -> int:
+    """Roughly the bytes that `run` holds at once, with gradients that do not exist yet."""
+    numbers = _heights([use])[2]
+    for source, account in accounts.items():
+        numbers += sum(f.numel() for f, want in zip(account.factors, source.wanted, strict=True) if want)
+    factors = use.reduction.rows.lead[0].source.factors
+    size = factors[0].element_size()
+    repacked = max(factor.numel() for factor in factors) if size < 4 else 0
+    return max(4, size) * (numbers + repacked)
+
+
+def _run_any(uses: Sequence[Use], accounts: Accounts) -> None:
+    height, strip_height, _ = _heights(uses)
+    leads = [use.reduction.rows.lead[1][use.rows] for use in uses]
+    needed = np.unique(np.concatenate(leads))
+    for start in range(0, len(needed), height):
+        first, last = needed[start : start + height][[0, -1]]
+        shares = [
+            (use, use.rows[(first <= lead) & (lead <= last)]) for use, lead in zip(uses, leads, strict=True)
+        ]
+        tile = Tile((use.reduction.rows.take(rows) for use, rows in shares if len(rows)), accounts)
+        for use, rows in shares:
+            for begin in range(0, len(rows), strip_height):
+                _run_strip(Strip(tile), use, rows[begin : begin + strip_height])
+        tile.settle()
+
+
+def _run_strip(strip: Strip, use: Use, rows: Index) -> None:
+    results, device = use.results, use.results.buffers[0].device
+    places = torch.tensor(rows, device=device)
+    with torch.set_grad_enabled(use.upstream is not None):
+        matrix = strip.value(use.reduction.rows.take(rows))
+        value, *chosen = use.reduction(matrix, places)
+        results.store(rows, [value, *chosen])
+        if chosen and use.upstream is not None:  # of two near ties, the gradient goes to the one reported
+            value = matrix.gather(1, results.buffers[1].index_select(0, places))
+    del matrix
+    if use.upstream is not None:
+        strip.differentiate(value, use.upstream.index_select(0, places))
+
+
+def _run_picks(use: Use, accounts: Accounts) -> None:
+    """Each tile turns into its own gradient, in place."""
+    pick, all_labels = use.reduction.pick, use.reduction.labels
+    assert pick is not None and all_labels is not None
+    leaf = pick.logits.lead[0]
+    account = None if use.upstream is None else accounts[leaf.source]
+    height, buffer = _heights([use])[0], None
+    for start in range(0, len(use.rows), height):
+        rows = use.rows[start : start + height]
+        product = Product(
+            leaf, pick.logits.index[rows], account, None if buffer is None else buffer[: len(rows)]
+        )
+        buffer = product.values if buffer is None else buffer
+        places = torch.tensor(rows, device=buffer.device)
+        labels = all_labels.index_select(0, places).view(-1, 1)
+        logits = product.values.to(wide(buffer.dtype))
         torch.log_softmax(logits, 1, out=logits)
-        losses = functional.nll_loss(logits, labels, reduction="none", ignore_index=-(2**62))
-        if scale is None:
-            return losses, None
-        scale = scale.unsqueeze(1)
-        return losses, logits.exp_().mul_(scale).scatter_add_(1, labels.unsqueeze(1), -scale)
-
-    def _any_loss(
-        self, logits: Tensor, labels: Tensor, scale: Tensor | None, operand_gradients: list[Tensor | None]
-    ) -> tuple[Tensor, Tensor | None]:
-        with torch.set_grad_enabled(scale is not None):
-            tile = logits = logits.detach().requires_grad_()
-            totals = iter(operand_gradients)
-            learned = []
-            for step in self._steps:
-                operand = step.operand
-                if operand is not None and (total := next(totals)) is not None:
-                    operand = operand.detach().requires_grad_()
-                    learned.append((operand, total))
-                tile = step(tile, operand)
-            losses = self.row_loss(tile.to(torch.promote_types(tile.dtype, torch.float32)), labels)
-            del tile
-        if scale is None:
-            return losses, None
-        slope, *slopes = torch.autograd.grad(losses, [logits, *(operand for operand, _ in learned)], scale)
-        for (_, total), operand_slope in zip(learned, slopes, strict=True):
-            total.add_(operand_slope.view_as(total))
-        return losses.detach(), slope
-
-
-def _add_gradients(
-    totals: list[Tensor | None], slope: Tensor, rows: Tensor, hidden: Tensor, weight: Tensor
-) -> None:
-    """Add one tile's share. Totals are at least single precision, since they sum many tiles."""
-    of_hidden, of_weight, *of_bias = totals
-    if of_hidden is not None:
-        of_hidden.index_add_(0, rows, torch.mm(slope.to(weight.dtype), weight).to(of_hidden.dtype))
-    if of_weight is not None:
-        if slope.is_cpu or weight.dtype == of_weight.dtype:
-            of_weight.addmm_(slope.t().to(of_weight.dtype), hidden.to(of_weight.dtype))
-        else:  # an accelerator multiplies much faster in half precision
-            of_weight.add_(torch.mm(slope.t().to(weight.dtype), hidden))
-    if of_bias and of_bias[0] is not None:
-        of_bias[0].add_(slope.sum(0))
+        use.results.store(rows, [logits.gather(1, labels) * pick.sign])
+        if use.upstream is not None:
+            scale = use.upstream.index_select(0, places).to(logits.dtype) * pick.sign
+            product.slope = logits.exp_().mul_(-scale).scatter_add_(1, labels, scale)
+        del logits
+        product.settle()

@@ -1,0 +1,114 @@
+"""What all the deferred logits of one budget share."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from snugfit.runtime import internals
+from snugfit.runtime.handles import Handles
+from snugfit.runtime.head.cells import fill
+from snugfit.runtime.head.deferred import note_saved
+from snugfit.runtime.head.gradients import Debt
+from snugfit.runtime.head.pending import Contents
+from snugfit.runtime.head.sources import Projection, Source
+from snugfit.runtime.head.terms import Rows
+from snugfit.runtime.interceptor import Interceptor
+from snugfit.runtime.leaves import Leaves
+from snugfit.runtime.pool import Pool
+from snugfit.runtime.refusal import users_line
+from snugfit.runtime.weak import WeakList
+from snugfit.sizes import format_size
+
+# Tiles take this share of what weights, gradients and state leave. Taller ones than this are no faster.
+_TILE_SHARE = 1 / 4
+_TALLEST_TILE = 1024
+
+
+class Head:
+    def __init__(self, pool: Pool, leaves: Leaves, handles: Handles, interceptor: Interceptor) -> None:
+        self.pool = pool
+        self.leaves = leaves
+        self.handles = handles
+        self.interceptor = interceptor
+        self.room = 0  # what weights, gradients and state leave of the limit
+        self.forced_at: dict[str, None] = {}  # the lines of this block that needed logits whole
+        self.tiled_below = (
+            math.inf
+        )  # the limit that would tile the logits which this block only just left whole
+        self.reading: list[Source] = []
+        self.projection_count = 0
+        self.debts: dict[tuple[int, int], Debt] = {}  # by call of backward and projection
+        self.unfinished: WeakList[Contents] = WeakList()
+        self.shared_shapes: set[tuple[int, int]] = set()  # of a teacher's logits, or of those that wait
+        handles.on_subclass = note_saved
+
+    def begin_block(self, room: int) -> None:
+        self.room, self.forced_at, self.tiled_below, self.shared_shapes = room, {}, math.inf, set()
+
+    def remedies(self) -> list[str]:
+        found = [f"not using the logits whole, as {line} does" for line in self.forced_at]
+        if self.tiled_below < math.inf:
+            found.append(
+                f"a limit under {format_size(int(self.tiled_below))}, at which the logits are tiled: under "
+                "this one they seemed to fit, but the loss makes unusually many copies of them"
+            )
+        return found
+
+    def owns_saved_tensors(self) -> bool:
+        """False inside a user's checkpoint, whose second run would not take the same path."""
+        return internals.top_pack_hook() in (None, self.handles.pack) and not internals.inside_transform()
+
+    @staticmethod
+    def shape_of(rows: Rows) -> tuple[int, int]:
+        projection = rows.lead[0].source
+        assert isinstance(projection, Projection)
+        return projection.row_count, projection.class_count
+
+    def may_wait(self) -> bool:
+        """Whether a result may stay pending: only inside a block is every write to its sources seen."""
+        return self.pool.in_block and internals.backward_id() < 0 and self.interceptor.is_active()
+
+    def finish_results(self, last_projection: float = math.inf) -> None:
+        """Compute the pending results that someone still holds, while their sources are unchanged."""
+        alive = [contents for contents in self.unfinished if not contents.is_real]
+        due = [contents for contents in alive if contents.cell.first_projection <= last_projection]
+        self.unfinished = WeakList(contents for contents in alive if contents not in due)
+        with internals.no_torch_function():
+            fill(self, [(contents.cell, slice(None)) for contents in due])
+            for contents in due:
+                contents.make_real()
+
+    def tile_height(self, classes: int, copies: int) -> int:
+        height = min(_TALLEST_TILE, int(self.room * _TILE_SHARE) // (4 * classes * copies))
+        return height // 16 * 16 if height >= 16 else max(2, height)
+
+    def note_forced(self) -> None:
+        # What backward needs whole, an earlier line asked for.
+        if (line := users_line()) and not (self.forced_at and internals.backward_id() >= 0):
+            self.forced_at[line] = None
+
+    @contextmanager
+    def reads(self, sources: list[Source]) -> Iterator[None]:
+        previous, self.reading = self.reading, self.reading + sources
+        try:
+            for source in sources:
+                source.check_readable()
+            with internals.no_autocast():
+                yield
+        finally:
+            self.reading = previous
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """For the head's own operators: counted, but with no history and none of the caller's modes."""
+        with ExitStack() as stack:
+            if self.pool.in_block and not self.interceptor.is_active():  # an operator is about to write
+                stack.enter_context(self.interceptor)
+            if torch.is_inference_mode_enabled():  # what is made here may be filled after it
+                stack.enter_context(torch.inference_mode(False))
+            previous, self.interceptor.is_recording = self.interceptor.is_recording, False
+            stack.callback(setattr, self.interceptor, "is_recording", previous)
+            with internals.no_torch_function(), internals.no_autocast(), torch.no_grad():
+                yield

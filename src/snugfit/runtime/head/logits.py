@@ -1,0 +1,59 @@
+"""Sends each use of deferred logits to the code that can do without their values."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.runtime import internals
+from snugfit.runtime.head.deferred import Deferred
+from snugfit.runtime.head.loss import LOSSES
+from snugfit.runtime.head.reductions import REDUCTIONS
+from snugfit.runtime.head.steps import deferred_result
+from snugfit.runtime.operators import Args, Kwargs, Operator
+from snugfit.runtime.tensors import tensors_in
+
+_WATCH_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, Tensor.requires_grad_, Tensor.detach_}
+_DIFFERENTIATE = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+
+
+class Logits(Deferred):
+    @classmethod
+    @internals.hidden_from_compiler
+    def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (result := _tiled(func, args, kwargs)) is not None:
+            return result
+        with internals.no_subclass_function():
+            if func is Tensor.register_hook and internals.is_fsdp_hook(args[-1]):
+                pass  # it reads no gradient, so the loss can still be tiled
+            elif func in _WATCH_GRADIENT or func in _DIFFERENTIATE:
+                for tensor in tensors_in(args[0] if func in _WATCH_GRADIENT else (args[1:], kwargs)):
+                    if isinstance(tensor, Deferred):
+                        _watch(tensor)
+            return func(*args, **kwargs)
+
+    @classmethod
+    def _postpone(cls, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        if operator.is_view:
+            return args[0]._view(operator, args, kwargs, args[0].expression.numel)
+        return deferred_result(operator, args, kwargs)
+
+
+def _tiled(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if func in LOSSES:
+        return LOSSES[func](*args, **kwargs)
+    if func not in REDUCTIONS:
+        return None
+    if not args and "input" in kwargs:
+        kwargs = dict(kwargs)
+        args = (kwargs.pop("input"),)
+    is_batch = args and isinstance(args[0], Deferred) and args[0].dim() > 1
+    return REDUCTIONS[func](*args, **kwargs) if is_batch else None
+
+
+def _watch(logits: Deferred) -> None:
+    for watch in logits.expression.watches:
+        watch.is_set = True
+    if logits.requires_grad:
+        logits.expression.head.note_forced()

@@ -1,0 +1,130 @@
+"""Turns a function of each row of deferred logits into tensors, pending or computed, with their history."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugfit.runtime import internals
+from snugfit.runtime.head import tiles
+from snugfit.runtime.head.cells import Mask, Reduced
+from snugfit.runtime.head.deferred import Deferred
+from snugfit.runtime.head.expression import Selection
+from snugfit.runtime.head.gradients import Job, Reduce
+from snugfit.runtime.head.pending import MOST_ELEMENTS, Contents, Pending
+from snugfit.runtime.head.sources import Projection
+from snugfit.runtime.head.stand_in import as_array, evaluated
+from snugfit.runtime.head.terms import Leaf, Rows
+from snugfit.runtime.tensors import Geometry, unobserved
+
+if TYPE_CHECKING:
+    from snugfit.runtime.head.context import Head
+
+
+def pick_from(logits: Rows | None, sign: int) -> tiles.Pick | None:
+    rows = None if logits is None else logits.flat().uncast()
+    if rows is None or not isinstance(rows.term, Leaf):
+        return None
+    is_double = any(factor.dtype is torch.float64 for factor in rows.term.source.factors)
+    return None if is_double and logits is not None and rows.term != logits.term else tiles.Pick(rows, sign)
+
+
+def reduced(
+    logits: Deferred,
+    selection: Selection,
+    function: Callable[..., Any],
+    labels: Tensor | None = None,
+    *,
+    pick: tiles.Pick | None = None,
+    counted: Mask | None = None,
+    is_summed: bool = False,
+    gives_classes: bool = False,
+) -> Any:
+    """`function` of a matrix, applied to all rows, or None if their gradient cannot be tiled.
+
+    `labels` has classes for each row. Rows that are not `counted` give zero. With `is_summed`, the caller
+    does nothing but add the results up.
+    """
+    assert selection.axis is not None
+    head, rows = logits.expression.head, selection.rows.flat()
+    counted = np.ones(rows.index.size, dtype=bool) if counted is None else counted
+    if internals.inside_transform():
+        return None
+    sample, function = _tried(function, logits, selection.width, labels)
+    parts = list(sample) if isinstance(sample, tuple) else [sample]
+    has_gradient = logits.has_gradient and parts[0].is_floating_point()
+    if has_gradient and not _may_tile_gradient(logits, rows):
+        return None
+    with head.working():
+        labels = None if labels is None else evaluated(labels).clone()
+        is_valid = labels is None or _are_classes(labels, counted, selection.width)
+        buffers = [part.new_zeros(len(counted), part.numel()) for part in parts]
+    reduction = tiles.Reduction(rows, function, labels, pick if is_valid else None)
+    results = tiles.Results(buffers, ~counted)
+    # Half-precision gradients underflow unless backward's loss scale is applied first.
+    scales_later = is_summed and all(f.dtype is not torch.float16 for s in rows.trained for f in s.factors)
+    job = Job(logits, selection.axis, reduction, results, counted, scales_later) if has_gradient else None
+    is_intact = all(source.unchanged_originals() for source in rows.sources if isinstance(source, Projection))
+    waits = (
+        head.may_wait() and is_intact and is_valid and not is_summed and buffers[0].numel() <= MOST_ELEMENTS
+    )
+    if not waits:
+        with head.working():
+            if job is not None and job.is_summed:
+                job.prepare()
+            tiles.run([tiles.Use(reduction, results, np.flatnonzero(~results.done))], {})
+    elif has_gradient:
+        head.shared_shapes.add(head.shape_of(rows))
+    first = min(source.number for source in rows.sources if isinstance(source, Projection))
+    cells = [Reduced(reduction, results, buffer, first) for buffer in buffers]
+    cells[-1].holds_classes = gives_classes or len(cells) == 2
+    tensors = [_result(head, cell, selection, part, waits) for cell, part in zip(cells, parts, strict=True)]
+    if job is not None:
+        tensors[0] = Reduce.of(job, tensors[0])
+    tensors = [tensor.contiguous() for tensor in tensors]
+    return type(sample)(tensors) if isinstance(sample, tuple) else tensors[0]
+
+
+def _tried(
+    function: Callable[..., Any], logits: Deferred, width: int, labels: Tensor | None
+) -> tuple[Any, Callable[..., Any]]:
+    """Its result for one row, under the caller's autocast, and a function that gives that type without it."""
+    with internals.no_torch_function(), torch.no_grad():
+        row = torch.zeros(1, width, dtype=logits.dtype, device=logits.device)
+        zeros = () if labels is None else (labels.new_zeros(1, *labels.shape[1:]),)
+        sample = function(row, *zeros)
+    dtype = (sample[0] if isinstance(sample, tuple) else sample).dtype
+    if dtype.is_floating_point and logits.is_floating_point() and dtype != logits.dtype:
+        wider = torch.promote_types(dtype, logits.dtype)
+        return sample, lambda matrix, *rest: function(matrix.to(wider), *rest)
+    return sample, function
+
+
+def _may_tile_gradient(logits: Deferred, rows: Rows) -> bool:
+    expression = logits.expression
+    return (
+        logits.is_faithful
+        and expression.head.owns_saved_tensors()
+        and not any(watch.is_set for watch in expression.watches)
+        and bool(rows.trained)
+        and all(source.unchanged_originals() and source.head is expression.head for source in rows.trained)
+    )
+
+
+def _are_classes(labels: Tensor, counted: Mask, width: int) -> bool:
+    """If not, the rows are computed at once, so that PyTorch's error comes from the line at fault."""
+    is_wrong = as_array(((labels < 0) | (labels >= width)).reshape(len(labels), -1).any(1))
+    return is_wrong is None or not (is_wrong & counted).any()
+
+
+def _result(head: "Head", cell: Reduced, selection: Selection, sample: Tensor, waits: bool) -> Tensor:
+    assert selection.axis is not None
+    with unobserved():
+        like = torch.empty(selection.rows.index.shape + sample.shape[1:], dtype=sample.dtype, device="meta")
+        like = like.movedim(-1, selection.axis) if sample.dim() > 1 else like
+    if waits:
+        return Pending.on(Contents(head, cell), like)
+    with internals.no_torch_function():
+        return cell.at(Geometry.of(like)).clone()  # backward may read the results, and the caller may write

@@ -1,0 +1,170 @@
+"""The real values of a row-wise expression for a few rows, and the gradients that come back to its leaves."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugfit.runtime.head.sources import Operand, Source, project
+from snugfit.runtime.head.terms import Index, Leaf, Rows
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """Sums over many tiles are kept in at least single precision."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _rows_of(matrix: Tensor, index: Index) -> Tensor:
+    if (np.diff(index) == 1).all():
+        return matrix[int(index[0]) : int(index[-1]) + 1]
+    return matrix.index_select(0, torch.tensor(index, device=matrix.device))
+
+
+@dataclass
+class Account:
+    """A trained source's factors as autograd saved them, and the sums of their gradients."""
+
+    factors: list[Tensor]
+    totals: list[Tensor | None] = field(default_factory=list)
+
+    def open(self, source: Source) -> "Account":
+        def zeros_for(factor: Tensor) -> Tensor:
+            if isinstance(source, Operand):
+                return factor.new_zeros(source.classes_last(factor).shape, dtype=wide(factor.dtype))
+            return torch.zeros_like(factor, dtype=wide(factor.dtype))
+
+        pairs = zip(self.factors, source.wanted, strict=True)
+        self.totals = self.totals or [zeros_for(factor) if is_wanted else None for factor, is_wanted in pairs]
+        return self
+
+
+Accounts = dict[Source, Account]
+
+
+class Product:
+    """Some rows of a projection."""
+
+    def __init__(self, leaf: Leaf, rows: Index, account: Account | None, out: Tensor | None = None) -> None:
+        self._factors = leaf.source.factors if account is None else account.factors
+        self._totals = [] if account is None else account.totals
+        if leaf.is_flipped:
+            self._factors = self._factors[::-1] if len(self._factors) > 1 else [self._factors[0].t()]
+            self._totals = self._totals[::-1]
+        self._rows, self._index = rows, torch.tensor(rows, device=self._factors[0].device)
+        self.values = project(self._factors, self._index, out)
+        self.is_trained = account is not None
+        self.slope: Tensor | None = None
+
+    def take(self, index: Index) -> Tensor:
+        return _rows_of(self.values, np.searchsorted(self._rows, index))
+
+    def add(self, index: Index, slope: Tensor) -> None:
+        if self.slope is None:
+            self.slope = torch.zeros_like(self.values, dtype=wide(slope.dtype))
+        places = torch.tensor(np.searchsorted(self._rows, index), device=slope.device)
+        self.slope.index_add_(0, places, slope.to(self.slope.dtype))
+
+    def settle(self) -> None:
+        """Add the share of these rows to the gradients of hidden state, weight and bias."""
+        slope, self.slope = self.slope, None
+        del self.values
+        if slope is None:
+            return
+        (hidden, weight), (of_hidden, of_weight, *of_bias) = self._factors[:2], self._totals
+        if of_hidden is not None:
+            of_hidden.index_add_(0, self._index, torch.mm(slope.to(weight.dtype), weight).to(of_hidden.dtype))
+        if of_weight is not None:
+            hidden = hidden.index_select(0, self._index)
+            if slope.is_cpu or weight.dtype == of_weight.dtype:
+                of_weight.addmm_(slope.t().to(of_weight.dtype), hidden.to(of_weight.dtype))
+            else:  # an accelerator multiplies much faster in half precision
+                of_weight.add_(torch.mm(slope.t().to(weight.dtype), hidden))
+        if of_bias and of_bias[0] is not None:
+            of_bias[0].add_(slope.sum(0))
+
+
+class _Given:
+    """All rows of an operand."""
+
+    def __init__(self, operand: Operand, is_flipped: bool, account: Account | None) -> None:
+        self._values = operand.classes_last(operand.factors[0])
+        self._total = None if account is None else account.totals[0]
+        if is_flipped:
+            self._values, self._total = self._values.t(), None if self._total is None else self._total.t()
+        self._shape = self._values.shape[:-1]
+        self.is_trained = account is not None
+
+    def take(self, index: Index) -> Tensor:
+        values = self._values
+        if math.prod(self._shape) == 1:
+            return values.reshape(1, -1) if values.dim() else values
+        places = np.unravel_index(index, self._shape)
+        return values[tuple(torch.tensor(part, device=values.device) for part in places)]
+
+    def add(self, index: Index, slope: Tensor) -> None:
+        total = self._total
+        assert total is not None
+        if math.prod(self._shape) == 1:
+            total.add_(slope.view(total.shape))
+        else:
+            places = torch.tensor(index, device=slope.device)
+            total.flatten(0, -2).index_add_(0, places, slope.to(total.dtype))
+
+    def settle(self) -> None:
+        pass
+
+
+class Tile:
+    """The leaves under some rows of some terms. Each row of a projection is computed once for them all."""
+
+    def __init__(self, wanted: Iterable[Rows], accounts: Accounts) -> None:
+        needs: dict[Leaf, list[Index]] = {}
+        for leaf, rows in (found for each in wanted for found in each.leaves()):
+            needs.setdefault(leaf, []).append(rows.index)
+        self.tables = {
+            leaf: _Given(leaf.source, leaf.is_flipped, accounts.get(leaf.source))
+            if isinstance(leaf.source, Operand)
+            else Product(leaf, np.unique(np.concatenate(indexes)), accounts.get(leaf.source))
+            for leaf, indexes in needs.items()
+        }
+
+    def settle(self) -> None:
+        while self.tables:
+            self.tables.popitem()[1].settle()
+
+
+class Strip:
+    """Runs the steps on a few of a tile's rows. They hold many copies, and products are fastest when tall."""
+
+    def __init__(self, tile: Tile) -> None:
+        self._tables = tile.tables
+        self._made: dict[tuple[Any, ...], Tensor] = {}
+        self._learned: list[tuple[Product | _Given, Index, Tensor]] = []
+
+    def value(self, rows: Rows) -> Tensor:
+        term, key = rows.term, (rows.term, rows.index.tobytes(), rows.is_constant)
+        if key in self._made:
+            return self._made[key]
+        if isinstance(term, Leaf):
+            table = self._tables[term]
+            value = table.take(rows.index)
+            if table.is_trained and not rows.is_constant:
+                value = value.detach().requires_grad_()
+                self._learned.append((table, rows.index, value))
+        else:
+            inputs = map(self.value, rows.inputs())
+            value = term.func(*(next(inputs) if isinstance(a, Rows) else a for a in term.args), **term.kwargs)
+        self._made[key] = value
+        return value
+
+    def differentiate(self, result: Tensor, upstream: Tensor) -> None:
+        self._made.clear()
+        leaves = [value for _, _, value in self._learned]
+        slopes = torch.autograd.grad(result, leaves, upstream.to(result.dtype), allow_unused=True)
+        for (table, index, _), slope in zip(self._learned, slopes, strict=True):
+            if slope is not None:
+                table.add(index, slope)

@@ -28,6 +28,7 @@ _ALL_FROM_THE_HEAP = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
 _AS_USUAL = {_M_MMAP_MAX: 65_536, _M_TRIM_THRESHOLD: 64 * _MiB}
 _MADV_HUGEPAGE = 14
 _PROCESS = Path("/proc/self")
+_SIZES = _PROCESS / "statm"
 
 
 @functools.cache
@@ -43,7 +44,8 @@ def glibc() -> ctypes.CDLL | None:
 
 
 def _resident() -> int:
-    return int((_PROCESS / "statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    with _SIZES.open("rb", buffering=0) as file:  # under a tight limit, this runs for most operators
+        return int(file.read(64).split()[1]) * mmap.PAGESIZE
 
 
 class Heap:

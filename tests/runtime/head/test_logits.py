@@ -264,6 +264,16 @@ def test_a_tiled_run_resumes_bit_for_bit(model):
     torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
 
 
+def test_the_wide_layers_of_a_deep_model_are_not_taken_for_heads():
+    torch.manual_seed(0)
+    layers = [(torch.nn.Linear(16, 512), torch.nn.GELU(), torch.nn.Linear(512, 16)) for _ in range(6)]
+    model = torch.nn.Sequential(*(layer for block in layers for layer in block))
+    step = backward_of(lambda m: m(torch.randn(512, 16)).square().mean())  # a wide result takes 1 MiB
+    ours = train(model, step, 5 * MiB, exact=False, steps=1, make_optimizer=None)
+    assert_identical(ours, train(model, step, steps=1, make_optimizer=None))
+    assert ours.budget.report().whole_logits_at == ()
+
+
 def test_a_layer_inside_the_model_that_looks_like_a_head(always_deferred):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(16, 1024), torch.nn.ReLU(True), torch.nn.Linear(1024, 16))

@@ -89,7 +89,7 @@ class Job:
         self.prepared = None  # backward forms the same bits again
 
     def _accounts(self, factors: list[list[Tensor]]) -> Accounts:
-        return {s: Account([f.detach() for f in own]) for s, own in zip(self.trained, factors, strict=True)}
+        return dict(zip(self.trained, map(Account, factors), strict=True))
 
     def _use(self, rows: Mask, upstream: Tensor) -> tiles.Use:
         return tiles.Use(self.reduction, self.results, np.flatnonzero(rows), upstream)

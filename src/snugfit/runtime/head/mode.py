@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Module
+from torch.nn import Linear, Module
 from torch.overrides import TorchFunctionMode
 
 from snugfit.runtime import internals
@@ -39,6 +39,8 @@ class HeadMode(TorchFunctionMode):
         parameters = {parameter for model in models for parameter in model.parameters()}
         parameters = {parameter for parameter in parameters if not torch.nn.parameter.is_lazy(parameter)}
         self._shape_counts = Counter(tuple(sorted(p.shape)) for p in parameters if p.dim() == 2)
+        layers = (layer for model in models for layer in model.modules() if isinstance(layer, Linear))
+        self._input_widths = {layer.in_features for layer in layers}
         self._above_state = self._pool.limit - weights_and_state
         self._shapes_seen: set[tuple[int, int]] = set()
         self._head.begin_block(self._above_state - gradients)
@@ -83,7 +85,8 @@ class HeadMode(TorchFunctionMode):
         is_training = requires_grad and torch.is_grad_enabled()
         most = _MOST_COPIES * logits + size_in_bytes(weight) if is_training else (_MOST_COPIES - 2) * logits
         is_head_shaped = self._shape_counts[tuple(sorted(weight.shape))] <= _MOST_HEADS
-        if rows < _FEWEST_ROWS or not (is_head_shaped or most > self._head.room):
+        may_be_one_of_many = most > self._head.room and max(weight.shape) not in self._input_widths
+        if rows < _FEWEST_ROWS or not (is_head_shaped or may_be_one_of_many):
             return False
         held, droppable = self._made_in_this_block()
         shape = rows, max(weight.shape)

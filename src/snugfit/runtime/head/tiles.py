@@ -1,5 +1,6 @@
 """The loop over tiles: project some rows, reduce each to a few numbers, add up their gradients."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -87,6 +88,11 @@ def _is_fast(uses: Sequence[Use]) -> bool:
     return len(uses) == 1 and uses[0].reduction.pick is not None
 
 
+def _evened(height: int, count: int) -> int:
+    """As many tiles, but none short: each one reads the whole weight."""
+    return min(height, 16 * math.ceil(count / math.ceil(count / height) / 16)) if count else height
+
+
 def _heights(uses: Sequence[Use]) -> tuple[int, int, int]:
     """The rows of a tile and of a strip, and roughly the numbers that they hold."""
     lead = uses[0].reduction.rows.lead[0]
@@ -95,7 +101,7 @@ def _heights(uses: Sequence[Use]) -> tuple[int, int, int]:
     classes = projection.row_count if lead.is_flipped else projection.class_count
     count = sum(len(use.rows) for use in uses)
     if _is_fast(uses):
-        height = head.tile_height(classes, 1)
+        height = _evened(head.tile_height(classes, 1), count)
         return height, height, 2 * min(height, count) * classes
     terms = [use.reduction.rows for use in uses]
     tables = len({source for rows in terms for source in rows.sources if isinstance(source, Projection)})
@@ -120,6 +126,7 @@ def _run_any(uses: Sequence[Use], accounts: Accounts) -> None:
     height, strip_height, _ = _heights(uses)
     leads = [use.reduction.rows.lead[1][use.rows] for use in uses]
     needed = np.unique(np.concatenate(leads))
+    height = _evened(height, len(needed))
     for start in range(0, len(needed), height):
         first, last = needed[start : start + height][[0, -1]]
         shares = [

@@ -34,6 +34,8 @@ _METHODS = {
     "plain": ("black", "s"),
     "checkpoint": (_MARKS, "^"),
     "checkpoint+chunked": ("#E69F00", "v"),
+    "chunked": ("#999999", "<"),
+    "gradcache": ("#E69F00", ">"),
     "compile": ("#009E73", "D"),
     "compiled-blocks": ("#56B4E9", "d"),
     "snugfit": (_LINE, "o"),

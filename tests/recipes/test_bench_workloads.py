@@ -1,4 +1,5 @@
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -7,8 +8,9 @@ from torch import nn
 from transformers import GPT2LMHeadModel
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
+from snugfit import Budget
 from snugfit.diagnostics.allocator import allocator_peak
-from snugfit.recipes.bench import workloads
+from snugfit.recipes.bench import post_training, workloads
 from snugfit.recipes.bench.catalogue import CATALOGUE, Job, Shape
 from snugfit.recipes.bench.methods import Method, forward_and_backward
 from snugfit.recipes.bench.models import densenet, resnet
@@ -47,6 +49,10 @@ SMALL = {
         ("densenet264", 33.3),
         ("vnet", 45.6),
         ("word-lm", 13.7),
+        ("lora", 82.1),
+        ("dpo", 163.8),
+        ("distill", 206.4),
+        ("contrastive", 22.6),
     ],
 )
 def test_each_model_has_its_size_and_blocks_to_checkpoint(name, millions):
@@ -87,6 +93,29 @@ def test_a_method_by_hand_gives_every_weight_the_plain_gradient_in_less_memory(n
     assert all(gradient is not None for gradient in expected)
     torch.testing.assert_close(found, expected)
     assert peaks[1] < peaks[0]
+
+
+@pytest.fixture
+def small_gpt2(monkeypatch):
+    config = tiny_gpt2(vocab_size=4096, use_cache=False)
+    monkeypatch.setattr(post_training, "_gpt2", lambda layers: GPT2LMHeadModel(config))
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "extent"), [("lora", 9, 64), ("dpo", 3, 64), ("distill", 4, 64), ("contrastive", 48, 8)]
+)
+def test_post_training_gives_the_plain_gradients_by_hand_and_in_that_peak(small_gpt2, name, batch, extent):
+    def run(method, room=None):
+        workload = build(job(name, batch, extent))
+        step = forward_and_backward(Method(method), workload)
+        with nullcontext() if room is None else Budget(workload.held_bytes + room, workload.model):
+            peak = allocator_peak(step)
+        return peak, ([p.grad for p in workload.model.parameters()], getattr(workload, "accuracy", None))
+
+    (plain_peak, expected), (peak, by_hand) = run("plain"), run(CATALOGUE[name].by_hand[-1])
+    our_peak, ours = run("snugfit", int(1.25 * peak))
+    torch.testing.assert_close([by_hand, ours], [expected, expected], rtol=1e-4, atol=1e-5)
+    assert peak < plain_peak and our_peak <= 1.25 * peak
 
 
 def test_the_word_model_learns_and_carries_its_state_detached():

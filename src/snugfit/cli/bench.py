@@ -32,7 +32,7 @@ def bench(
             metavar="ROOM",
             callback=checked_by(lambda texts: list(map(limits.parse, texts))),
             help="A limit for snugfit above the weights, optimizer state and batch: a size, a share of the "
-            "plain peak, checkpoint (that method's peak) or floor. Repeat it for several.  "
+            "plain peak, checkpoint (the peaks of the methods by hand) or floor. Repeat it for several.  "
             f"[default: {', '.join(limits.USUAL)}]",
         ),
     ] = None,

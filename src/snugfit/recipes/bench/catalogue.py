@@ -7,6 +7,13 @@ from typing import NamedTuple
 from snugfit.errors import InputError
 from snugfit.recipes.bench import limits
 
+CHECKPOINT, CHUNKED, CHECKPOINT_CHUNKED, GRADCACHE = (
+    "checkpoint",
+    "chunked",
+    "checkpoint+chunked",
+    "gradcache",
+)
+
 
 class Shape(NamedTuple):
     batch: int
@@ -19,6 +26,8 @@ class Listing:
     quick: Shape
     extent_name: str  # as a flag and as a key of JSON
     extents: range
+    by_hand: tuple[str, ...] = (CHECKPOINT,)  # the methods that it is raced against
+    is_paired: bool = False  # an example is two sequences
     grows_in_length: bool = False  # under --largest
     quick_limits: tuple[str, ...] = limits.QUICK
 
@@ -32,10 +41,14 @@ class Listing:
 
 
 _MOST_ELEMENTS = 2**28  # tokens or pixels in a batch, which is really allocated
-_WORDS = Listing(Shape(20, 400), Shape(20, 50), "seq_len", range(1, 1_000_001), grows_in_length=True)
+_OF_LANGUAGE, _OF_POST_TRAINING = (CHECKPOINT, CHECKPOINT_CHUNKED), (CHUNKED, CHECKPOINT_CHUNKED)
+_WORDS = Listing(
+    Shape(20, 400), Shape(20, 50), "seq_len", range(1, 1_000_001), _OF_LANGUAGE, grows_in_length=True
+)
+_POST_TRAINING = Listing(Shape(4, 192), Shape(2, 96), "seq_len", range(8, 1025), _OF_POST_TRAINING)
 CATALOGUE = {
-    "gpt2": Listing(Shape(1, 1024), Shape(1, 256), "seq_len", range(2, 1025)),
-    "llama": Listing(Shape(1, 2048), Shape(1, 512), "seq_len", range(2, 1_000_001)),
+    "gpt2": Listing(Shape(1, 1024), Shape(1, 256), "seq_len", range(2, 1025), _OF_LANGUAGE),
+    "llama": Listing(Shape(1, 2048), Shape(1, 512), "seq_len", range(2, 1_000_001), _OF_LANGUAGE),
     "vit": Listing(Shape(16, 224), Shape(4, 224), "resolution", range(16, 4097, 16)),
     "resnet": Listing(Shape(16, 224), Shape(4, 224), "resolution", range(64, 4097)),
     "words": _WORDS,
@@ -46,6 +59,12 @@ CATALOGUE = {
     "densenet264": Listing(Shape(8, 224), Shape(2, 160), "resolution", range(64, 4097)),
     "vnet": Listing(Shape(2, 64), Shape(4, 32), "resolution", range(32, 513, 32)),
     "word-lm": _WORDS,
+    "lora": _POST_TRAINING,
+    "dpo": replace(_POST_TRAINING, usual=Shape(2, 192), quick=Shape(1, 96), is_paired=True),
+    "distill": _POST_TRAINING,
+    "contrastive": Listing(
+        Shape(256, 32), Shape(64, 16), "seq_len", range(1, 513), (CHECKPOINT, GRADCACHE), is_paired=True
+    ),
 }
 
 
@@ -86,7 +105,7 @@ class Job:
     def _example(self) -> tuple[int, ...]:
         extent = self.shape.extent
         if self.listing.is_language:
-            return (extent,)
+            return (2, extent) if self.listing.is_paired else (extent,)
         return (extent, extent, extent // 2) if self.name == "vnet" else (extent, extent)
 
     @property

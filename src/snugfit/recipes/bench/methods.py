@@ -5,18 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from snugfit.recipes.bench.catalogue import Job
-from snugfit.recipes.bench.workloads import LanguageModel, Workload
+from snugfit.recipes.bench.base import Workload
+from snugfit.recipes.bench.catalogue import CHECKPOINT, CHECKPOINT_CHUNKED, CHUNKED, GRADCACHE, Job
 from snugfit.runtime import internals
 from snugfit.sizes import format_size
 
-PLAIN, CHECKPOINT, CHUNKED, COMPILE, SNUGFIT = (
-    "plain",
-    "checkpoint",
-    "checkpoint+chunked",
-    "compile",
-    "snugfit",
-)
+PLAIN, COMPILE, SNUGFIT = "plain", "compile", "snugfit"
 BLOCKS, SNUGFIT_BLOCKS = "compiled-blocks", "snugfit+compiled-blocks"
 
 
@@ -32,17 +26,16 @@ class Method(NamedTuple):
 
 
 def by_hand(job: Job) -> list[Method]:
-    return [Method(CHECKPOINT), *([Method(CHUNKED)] if job.listing.is_language else [])]
+    return [Method(name) for name in job.listing.by_hand]
 
 
 def forward_and_backward(method: Method, workload: Workload) -> Callable[[], None]:
     """Changes the model as the method requires. snugfit requires nothing."""
-    if method.name in (CHECKPOINT, CHUNKED):
+    if method.name in (CHECKPOINT, CHECKPOINT_CHUNKED):
         workload.checkpoint_blocks()
     if method.name in (BLOCKS, SNUGFIT_BLOCKS):
         workload.compile_blocks()
-    if method.name == CHUNKED:
-        assert isinstance(workload, LanguageModel)
+    if method.name in (CHUNKED, CHECKPOINT_CHUNKED, GRADCACHE):
         return workload.chunked_backward
     loss = workload.loss
     if method.activation_budget is not None:

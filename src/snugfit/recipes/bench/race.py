@@ -14,8 +14,6 @@ from snugfit.recipes.bench import limits
 from snugfit.recipes.bench.catalogue import Job
 from snugfit.recipes.bench.methods import (
     BLOCKS,
-    CHECKPOINT,
-    CHUNKED,
     COMPILE,
     PLAIN,
     SNUGFIT,
@@ -84,7 +82,7 @@ class Race:
                 self._display.announce("Estimating the floor")
                 found.add(floor_of(self._job) - rows[0].measured.held)
             elif limit == limits.CHECKPOINT:
-                found |= {row.measured.peak for row in rows if row.method.name in (CHECKPOINT, CHUNKED)}
+                found |= {row.measured.peak for row in rows if row.method.name in self._job.listing.by_hand}
             elif not isinstance(limit, str):
                 found.add(int(limit * rows[0].measured.peak) if isinstance(limit, float) else limit)
         return sorted(found, reverse=True)

@@ -1,7 +1,6 @@
-"""The reference steps: a model with random weights, one random batch, and what an expert would do by hand."""
+"""The workloads of ordinary training, and how each name in the catalogue is built."""
 
-import functools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -10,62 +9,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from snugfit.recipes.bench.base import Workload, integers
 from snugfit.recipes.bench.catalogue import Job
 from snugfit.recipes.bench.models import densenet, resnet, vnet
 from snugfit.recipes.bench.models.words import State, WordModel
-from snugfit.runtime.tensors import own_tensors
+from snugfit.recipes.bench.post_training import Contrastive, Distillation, Instructions, Preferences
 
 _CHUNK_ROWS = 256
 _TIME_CHUNKS = 4
 _LABELS = 2  # transformers' default
-
-
-class Workload(ABC):
-    def __init__(self, model: nn.Module, blocks: tuple[type, ...], *batch: Tensor) -> None:
-        self.model = model.train()
-        self.batch = batch
-        self.optimizer: torch.optim.SGD | None = None
-        self._blocks = blocks
-
-    @abstractmethod
-    def loss(self) -> Tensor: ...
-
-    def with_sgd(self, rate: float, momentum: float = 0.0, decay: float = 0.0) -> "Workload":
-        self.optimizer = torch.optim.SGD(self.model.parameters(), rate, momentum, weight_decay=decay)
-        return self
-
-    def place(self, device: torch.device, is_real: bool) -> None:
-        """Move to the device, with the optimizer's state, so that the first step is like any other."""
-        self.batch = tuple(tensor.to(device) for tensor in self.batch)
-        if is_real:
-            self.model.to(device)
-            for parameter in self._with_momentum():
-                self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)  # type: ignore[union-attr]
-        self.restart()
-
-    def _with_momentum(self) -> list[nn.Parameter]:
-        return list(self.model.parameters()) if self.optimizer and self.optimizer.defaults["momentum"] else []
-
-    def restart(self) -> None:  # noqa: B027
-        """Forget what earlier steps handed on, apart from the weights."""
-
-    @property
-    def held_bytes(self) -> int:
-        """What exists before a step."""
-        return sum(t.nbytes for t in (*own_tensors([self.model]), *self._with_momentum(), *self.batch))
-
-    def _each_block(self) -> list[nn.Module]:
-        return [module for module in self.model.modules() if isinstance(module, self._blocks)]
-
-    def checkpoint_blocks(self) -> None:
-        for block in self._each_block():
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-
-    def compile_blocks(self) -> None:
-        # Blocks of one class share their code, and each shape of block counts as a recompilation of it.
-        torch.compiler.config.recompile_limit = len(blocks := self._each_block()) + 1
-        for block in blocks:
-            block.compile(dynamic=False)
 
 
 class Classifier(Workload):
@@ -120,7 +72,7 @@ class Words(LanguageModel):
     def __init__(self, job: Job, carries_state: bool) -> None:
         model = WordModel()
         batch, length = job.shape
-        super().__init__(model, (), _integers(model.embedding.num_embeddings, length + 1, batch))
+        super().__init__(model, (), integers(model.embedding.num_embeddings, length + 1, batch))
         self._carries_state = carries_state
 
     def restart(self) -> None:
@@ -156,21 +108,17 @@ class Words(LanguageModel):
         self.model.lstm.forward = in_spans  # type: ignore[assignment, method-assign]
 
 
-def _integers(below: int, *sizes: int) -> Tensor:
-    return torch.randint(below, sizes, device="cpu")
-
-
 def _pictures(job: Job, channels: int) -> Tensor:
     return torch.randn(job.shape.batch, channels, *job.dimensions[1:], device="cpu")
 
 
 def _classifier(job: Job, model: nn.Module, classes: int, *blocks: type) -> Workload:
-    return Classifier(model, blocks, _pictures(job, 3), _integers(classes, job.shape.batch))
+    return Classifier(model, blocks, _pictures(job, 3), integers(classes, job.shape.batch))
 
 
 def _decoder(job: Job, model: Any, block: type) -> Workload:
     model.loss_type = "ForCausalLM"  # GPT-2's is unset, which draws a warning
-    return Decoder(model, (block,), _integers(model.config.vocab_size, *job.shape))
+    return Decoder(model, (block,), integers(model.config.vocab_size, *job.shape))
 
 
 def _gpt2(job: Job) -> Workload:
@@ -221,7 +169,7 @@ def _densenet264(job: Job) -> Workload:
 
 def _vnet(job: Job) -> Workload:
     stages = vnet.InputStage, vnet.DownStage, vnet.UpStage, vnet.OutputStage
-    batch = _pictures(job, 1), _integers(2, *job.dimensions), torch.full((2,), 0.5, device="cpu")
+    batch = _pictures(job, 1), integers(2, *job.dimensions), torch.full((2,), 0.5, device="cpu")
     return Segmenter(vnet.VNet(), stages, *batch).with_sgd(0.1, 0.99, 1e-8)
 
 
@@ -235,6 +183,10 @@ _BUILDERS: dict[str, Callable[[Job], Workload]] = {
     "densenet264": _densenet264,
     "vnet": _vnet,
     "word-lm": lambda job: Words(job, carries_state=True).with_sgd(1.0),
+    "lora": Instructions,
+    "dpo": Preferences,
+    "distill": Distillation,
+    "contrastive": Contrastive,
 }
 
 

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from snugfit.diagnostics.hollow import hollow_like
 from snugfit.diagnostics.kernels import LARGEST_INDICES, Kernels, NeedsValues
 from snugfit.runtime import internals
+from snugfit.runtime.devices import forked_random_state
 from snugfit.runtime.tensors import (
     PLAIN_TYPES,
     has_own_dispatch,
@@ -99,11 +100,8 @@ class Isolation:
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        is_cpu = self._device.type == "cpu"
         with ExitStack() as undo:
-            undo.enter_context(
-                torch.random.fork_rng([] if is_cpu else [self._device], device_type=self._device.type)
-            )
+            undo.enter_context(forked_random_state(self._device))
             undo.callback(random.setstate, random.getstate())
             undo.callback(np.random.set_state, np.random.get_state())
             undo.enter_context(register_optimizer_step_pre_hook(_refuse_update))

@@ -8,7 +8,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from snugfit.runtime.budget import Budget, is_in_block
-from snugfit.runtime.report import Report
+from snugfit.runtime.report import Report, Reports
 from snugfit.sizes import parse_limit
 
 
@@ -20,15 +20,11 @@ class Attachment:
         self._budget: Budget | None = None
         self._subjects: list[Module | Optimizer] = []
         self._is_open = False
-        self._last: Report | None = None
-        self._worst: Report | None = None
+        self._reports = Reports("the trainer has run a batch in this process")
 
     def report(self, worst: bool = False) -> Report:
         """The last batch, of training or evaluation, or with `worst`, the one with the highest peak."""
-        report = self._worst if worst else self._last
-        if report is None:
-            raise RuntimeError("there is nothing to report until the trainer has run a batch in this process")
-        return report
+        return self._reports.get(worst)
 
     def _refuse_with_update_in_backward(self, settings: dict[str, Any]) -> None:
         """A budget would notice these too, but only after it had changed weights."""
@@ -57,6 +53,4 @@ class Attachment:
             self._budget.__exit__(None, None, None)
         else:
             self._budget.__exit__(type(error), error, error.__traceback__)
-        self._last = self._budget.report()
-        if self._worst is None or self._last.peak > self._worst.peak:
-            self._worst = self._last
+        self._reports.add(self._budget.report())

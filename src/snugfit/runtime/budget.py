@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from snugfit.runtime.engine import Engine
 from snugfit.runtime.in_backward import require_suitable
 from snugfit.runtime.planning.plans import Plans
-from snugfit.runtime.report import Report
+from snugfit.runtime.report import Report, Reports
 from snugfit.runtime.tensors import own_tensors
 from snugfit.runtime.updates import innermost
 from snugfit.sizes import parse_limit
@@ -49,8 +49,7 @@ class Budget:
             require_suitable(self._models, self._optimizers)
         self._engine: Engine | None = None
         self._block: AbstractContextManager[None] | None = None
-        self._last: Report | None = None
-        self._worst: Report | None = None
+        self._reports = Reports("a `with budget:` block has ended")
         for each in self._optimizers:
             hook = each.register_step_pre_hook(_unguarded_update_hook(weakref.ref(self)))
             weakref.finalize(self, hook.remove)
@@ -77,16 +76,12 @@ class Budget:
         try:
             block.__exit__(kind, error, traceback)
         finally:
-            self._last = self._engine.last_report
-            if self._last is not None and (self._worst is None or self._last.peak > self._worst.peak):
-                self._worst = self._last
+            if self._engine.last_report is not None:
+                self._reports.add(self._engine.last_report)
 
     def report(self, worst: bool = False) -> Report:
         """The last finished block, or with `worst`, the one with the highest peak."""
-        report = self._worst if worst else self._last
-        if report is None:
-            raise RuntimeError("there is nothing to report until a `with budget:` block has ended")
-        return report
+        return self._reports.get(worst)
 
 
 def is_in_block() -> bool:

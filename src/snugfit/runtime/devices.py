@@ -1,6 +1,7 @@
 """What differs between devices: capacity, the allocator's habits, speed and random state."""
 
 import os
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import psutil
@@ -102,3 +103,8 @@ def default_generator(device: torch.device) -> torch.Generator | None:
         torch.accelerator.current_device_index() if device.index is None else device.index
     ]
     return generator
+
+
+def forked_random_state(device: torch.device) -> AbstractContextManager[None]:
+    """Puts back the random state of the CPU and of this device."""
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from snugfit.runtime import internals
+from snugfit.runtime.devices import forked_random_state
 from snugfit.runtime.rehearsal import bare_step
 
 Group = dict[str, Any]
@@ -48,7 +49,7 @@ def _trained(optimizer: Optimizer, group: Group, sparse: bool, one_by_one: bool)
         internals.no_torch_function(),
         internals.modes_set_aside(),
         torch.inference_mode(False),
-        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+        forked_random_state(device),
         warnings.catch_warnings(action="ignore"),
     ):
         numbers = torch.arange(2 * (1 + _STEPS) * 6.0, device=device).sin().view(1 + _STEPS, 2, 2, 3)

@@ -15,6 +15,7 @@ from snugfit.runtime.internals import DispatchMode, OpOverload, no_torch_functio
 from snugfit.runtime.ledger import Kind, Ledger
 from snugfit.runtime.operators import Args, describe
 from snugfit.runtime.sizing.footprint import Footprints, scan
+from snugfit.runtime.sizing.meta import meta_call, meta_result
 from snugfit.runtime.tensors import (
     META,
     local_part,
@@ -128,8 +129,5 @@ class _Rehearsal(DispatchMode):
         scan((args, list(kwargs.values())), signature, [], keep_numbers=True)
         key = tuple(signature)
         if key not in self._results:  # a meta run is slow, and layers repeat
-            args, kwargs = map_items((args, kwargs), Tensor, meta_twin)
-            if "device" in describe(func).positions:
-                kwargs["device"] = META
-            self._results[key] = func(*args, **kwargs)
+            self._results[key] = meta_result(meta_call(describe(func), args, kwargs))
         return map_items(self._results[key], Tensor, meta_twin)

@@ -69,3 +69,23 @@ class Report:
         width = max(len(name) for name, _ in rows)
         table = [f"{name:<{width}}  {amount:>12}" for name, amount in rows]
         return "\n".join([*table, *(f"The logits were needed whole at {at}" for at in self.whole_logits_at)])
+
+
+class Reports:
+    """The last report, and the one with the highest peak."""
+
+    def __init__(self, until: str) -> None:
+        self._until = until
+        self._last: Report | None = None
+        self._worst: Report | None = None
+
+    def add(self, report: Report) -> None:
+        self._last = report
+        if self._worst is None or report.peak > self._worst.peak:
+            self._worst = report
+
+    def get(self, worst: bool) -> Report:
+        report = self._worst if worst else self._last
+        if report is None:
+            raise RuntimeError(f"there is nothing to report until {self._until}")
+        return report

@@ -105,6 +105,16 @@ class Node:
                 yield value
 
 
+def _made_from(stack: list[Value]) -> Iterator[Value]:
+    """The results of the nodes that read these values, each once. The caller adds those to go on from."""
+    seen: set[Node] = set()
+    while stack:
+        for node in stack.pop().users:
+            if node not in seen:
+                seen.add(node)
+                yield from list(node.live_results())
+
+
 class Tape:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
@@ -167,20 +177,14 @@ class Tape:
 
     def dependants(self, leaf: Value) -> int | None:
         """Bytes that `sever` would make undroppable, or None if a dropped claim needs the leaf."""
-        pinned = 0
-        seen: set[Node] = set()
-        stack = [leaf]
-        while stack:
-            for node in stack.pop().users:
-                if node not in seen:
-                    seen.add(node)
-                    for value in node.live_results():
-                        if self.trusted_storage(value) is not None:
-                            pinned += value.size
-                        elif value.claim() is not None:
-                            return None
-                        else:
-                            stack.append(value)
+        pinned, stack = 0, [leaf]
+        for value in _made_from(stack):
+            if self.trusted_storage(value) is not None:
+                pinned += value.size
+            elif value.claim() is not None:
+                return None
+            else:
+                stack.append(value)
         return pinned
 
     def sever(self, leaf: Value) -> None:
@@ -198,18 +202,13 @@ class Tape:
 
     def keep_visible_dependants(self, leaf: Value) -> None:
         """Make leaves of what comes from this one and has a tensor on it: anything may read those."""
-        seen: set[Node] = set()
         stack = [leaf]
-        while stack:
-            for node in stack.pop().users:
-                if node not in seen:
-                    seen.add(node)
-                    for value in list(node.live_results()):
-                        storage = self.trusted_storage(value)
-                        if storage is not None and internals.tensors_on(storage):
-                            self.make_leaf(value)
-                        else:
-                            stack.append(value)
+        for value in _made_from(stack):
+            storage = self.trusted_storage(value)
+            if storage is not None and internals.tensors_on(storage):
+                self.make_leaf(value)
+            else:
+                stack.append(value)
 
     def make_leaf(self, value: Value) -> None:
         """Forget how a resident value was made."""

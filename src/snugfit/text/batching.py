@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from snugfit.text.pools import visit_at
 from snugfit.text.records import IdPair
 from snugfit.text.spool import Spool
 
@@ -48,18 +49,14 @@ class Batcher:
             self._heaviest = max([self._heaviest, *batches], key=self._weight)
         self._counts = np.array(counts)
         self.epoch_steps = sum(counts)
-        self._at_hand: dict[tuple[int, int], list[_Numbers]] = {}
+        self._steps_at_hand = range(0)
 
     def batch(self, step: int) -> list[IdPair]:
         """Steps count from 1."""
-        epoch, place = divmod(step - 1, self.epoch_steps)
-        for pool in np.random.default_rng([self._seed, epoch]).permutation(self._pools).tolist():
-            if place < self._counts[pool]:
-                break
-            place -= self._counts[pool]
-        if (epoch, pool) not in self._at_hand:
-            self._at_hand = {(epoch, pool): self._arrange(epoch, pool)}
-        return self._read(self._at_hand[epoch, pool][place])
+        if step not in self._steps_at_hand:
+            epoch, _, pool, self._steps_at_hand = visit_at(step, self._counts, self._seed)
+            self._at_hand = self._arrange(epoch, pool)
+        return self._read(self._at_hand[step - self._steps_at_hand.start])
 
     def heaviest(self) -> list[IdPair]:
         """The batch of the first epoch that is likely to need the most memory."""

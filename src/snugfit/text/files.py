@@ -52,6 +52,12 @@ def reading(name: object, encoding: str) -> Iterator[None]:
         raise InputError(f"{name} cannot be read: {error.strerror}") from error
 
 
+def require_rereadable(path: Path) -> None:
+    """A missing file is left for its reader to report."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a regular file, and it has to be read more than once")
+
+
 def read_text(path: Path, encoding: str) -> str:
     """The file's text, with `\\n` for every line ending and no byte-order mark."""
     with reading(path, encoding):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit.errors import InputError
-from snugfit.text.files import reading
+from snugfit.text.files import reading, require_rereadable
 
 TextPair = tuple[str, str]
 
@@ -43,8 +43,7 @@ class AlignedFiles:
     def require_aligned(self) -> None:
         """Blank lines at the end of one file shift nothing, so they are let pass."""
         for path in (self.source, self.target):
-            if path.exists() and not path.is_file():
-                raise InputError(f"{path} is not a regular file, and it has to be read more than once")
+            require_rereadable(path)
         sources, targets = (Extent.of(read_lines(path, self.encoding)) for path in (self.source, self.target))
         for path, extent in ((self.source, sources), (self.target, targets)):
             if not extent.written:

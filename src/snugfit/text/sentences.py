@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, BinaryIO
 
 from snugfit.errors import InputError
-from snugfit.text.files import reading
+from snugfit.text.files import reading, require_rereadable
 
 _PIECE_CHARACTERS = 2**16
 
@@ -37,9 +37,8 @@ class Corpus:
     def pieces(self, advance: Callable[[int, int], None]) -> Iterator[Piece]:
         """`advance` is told how many bytes have been read, of how many."""
         for path in self.files:
-            if not path.is_file():
-                raise InputError(f"{path} is not a regular file, and it has to be read more than once")
-        total, done = sum(path.stat().st_size for path in self.files), 0
+            require_rereadable(path)
+        total, done = sum(path.stat().st_size for path in self.files if path.exists()), 0
         for path in self.files:
             with reading(path, self.encoding), path.open("rb") as file, unzipped(path, file) as data:
                 unreported = 0

@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 
 from snugfit.runtime.budget import resident_bytes
 from snugfit.runtime.devices import resolve_share
-from snugfit.runtime.tensors import size_in_bytes, tensors_in
+from snugfit.runtime.tensors import own_tensors, size_in_bytes, tensors_in
 from snugfit.sizes import DeviceShare, format_size, parse_limit
 from snugfit.training.display import log
 from snugfit.training.settings import RunSettings
@@ -25,7 +25,7 @@ def choose_limit(
 ) -> int | None:
     if settings.budget is None:
         return None
-    held = [*model.parameters(), *model.buffers(), *tensors_in(list(optimizer.state.values()))]
+    held = [*own_tensors([model]), *tensors_in(list(optimizer.state.values()))]
     available = resolve_share(_AUTO, device, sum(map(size_in_bytes, held)))
     limit = parse_limit(settings.budget)
     if limit == _AUTO:

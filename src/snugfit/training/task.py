@@ -59,9 +59,10 @@ class Task(ABC):
         """The update to try a budget on, where they differ in size."""
         return None
 
-    @abstractmethod
     def loss(self, tensors: dict[str, Tensor]) -> Tensor:
         """The mean over the batch's targets."""
+        loss: Tensor = self.model(**tensors)
+        return loss
 
     def scores(self, team: Team, guard: Guard, tick: Callable[[], None]) -> dict[str, float]:
         """A validation's figures besides the loss, of which more is better. Every process is asked."""

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from snugfit.errors import InputError
@@ -117,10 +116,6 @@ class Embeddings(Task):
         false_centres = self._noise.searchsorted(random.uniform(0, self._noise[-1], (len(windows), 1)))
         ids = np.concatenate([windows[:, self._columns], false_centres], 1)
         return Batch({"ids": torch.from_numpy(np.ascontiguousarray(ids))}, len(windows))
-
-    def loss(self, tensors: dict[str, Tensor]) -> Tensor:
-        loss: Tensor = self.model(**tensors)
-        return loss
 
     def samples(self, random: np.random.Generator, tick: Callable[[], None]) -> list[str]:
         """Among the first words only, so that it costs the same with any vocabulary."""

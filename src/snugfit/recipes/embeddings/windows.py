@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from snugfit.recipes.embeddings.settings import Shape
 from snugfit.recipes.embeddings.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
+from snugfit.text.pools import visit_at
 from snugfit.text.sentences import Piece
 
 # Pool k has every block whose number leaves the remainder k, and so some of each part of the corpus.
@@ -83,11 +84,6 @@ class Epochs:
         return self._pool[self._order.take(np.arange(start, start + self._size), mode="wrap")]
 
     def _shuffle_pool_of(self, step: int) -> None:
-        epoch, place = divmod(step - 1, self.steps)
-        pools = np.random.default_rng([self._seed, epoch]).permutation(len(self._pool_steps))
-        ends = self._pool_steps[pools].cumsum()
-        turn = int(np.searchsorted(ends, place, side="right"))
-        stop = step - place + int(ends[turn])
-        self._steps_at_hand = range(stop - int(self._pool_steps[pools[turn]]), stop)
-        self._pool, self._order = self._windows.pool(int(pools[turn]))
+        epoch, turn, pool, self._steps_at_hand = visit_at(step, self._pool_steps, self._seed)
+        self._pool, self._order = self._windows.pool(pool)
         np.random.default_rng([self._seed, epoch, turn + 1]).shuffle(self._order)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 from snugfit.recipes.translation.outputs import find_outputs, line_of
 from snugfit.recipes.translation.settings import Decoding
@@ -62,10 +61,6 @@ class Translation(Task):
         batches = [self._translator.batch(part, is_training=True) for part in parts if part]
         # A process that is left without an example must still take part, with a loss that counts for nothing.
         return batches + [replace(batches[0], targets=0)] * (self._processes - len(batches))
-
-    def loss(self, tensors: dict[str, Tensor]) -> Tensor:
-        loss: Tensor = self.model(**tensors)
-        return loss
 
     def scores(self, team: Team, guard: Guard, tick: Callable[[], None]) -> dict[str, float]:
         figures: dict[str, float] = {}

@@ -13,7 +13,7 @@ from snugfit.runtime.head.deferred import Deferred
 from snugfit.runtime.head.reducing import pick_from, reduced
 from snugfit.runtime.head.reductions import is_index
 from snugfit.runtime.head.stand_in import as_array, evaluated
-from snugfit.runtime.head.tables import wide
+from snugfit.runtime.head.tables import widened
 
 _NO_CLASS = -(2**62)  # ignored rows never reach the loss
 _OF_EACH_ELEMENT = (
@@ -36,7 +36,7 @@ def _reduction(options: dict[str, Any]) -> str:
 
 
 def _dtype_of_loss(logits: Tensor) -> torch.dtype:
-    return wide(logits.dtype) if torch.is_autocast_enabled(logits.device.type) else logits.dtype
+    return widened(logits.dtype) if torch.is_autocast_enabled(logits.device.type) else logits.dtype
 
 
 def _of_classes(function: Any, logits: Any, target: Any, ignore_index: int = -100, **options: Any) -> Any:
@@ -57,11 +57,11 @@ def _of_classes(function: Any, logits: Any, target: Any, ignore_index: int = -10
         is_counted = labels != ignore_index
         counted, count = as_array(is_counted), is_counted.sum()
         if weight is not None:
-            weight = weight.to(wide(logits.dtype), copy=True)
+            weight = weight.to(widened(logits.dtype), copy=True)
             count = (weight[labels.clamp(0, len(weight) - 1)] * is_counted).sum()
 
     def of_rows(matrix: Tensor, labels: Tensor) -> Any:
-        matrix = matrix.to(wide(matrix.dtype))
+        matrix = matrix.to(widened(matrix.dtype))
         return function(matrix, labels, weight, reduction="none", ignore_index=_NO_CLASS, **options)
 
     rows = (

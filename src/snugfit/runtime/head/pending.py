@@ -17,7 +17,7 @@ from snugfit.runtime.head.stand_in import (
     as_array,
     as_indices,
     is_elementwise,
-    meta_result,
+    layout_of,
     out_of_place,
     positions,
     stays_on,
@@ -114,7 +114,7 @@ def _derived(operator: Operator, args: Args, kwargs: Kwargs, head: "Head") -> tu
         if (moved := _moved(operator, args, kwargs, waiting)) is None:
             return None
         like, links = moved
-    elif (found := meta_result(operator, args, kwargs)) is None or found.numel() > MOST_ELEMENTS:
+    elif (found := layout_of(operator, args, kwargs)) is None or found.numel() > MOST_ELEMENTS:
         return None
     else:
         like = found

@@ -14,7 +14,8 @@ from torch import Tensor, UntypedStorage
 from snugfit.runtime import internals
 from snugfit.runtime.internals import OpOverload
 from snugfit.runtime.operators import Args, Kwargs, Operator, describe
-from snugfit.runtime.tensors import Geometry, map_items, meta_twin, tensors_in, unobserved
+from snugfit.runtime.sizing.meta import meta_call, meta_result
+from snugfit.runtime.tensors import Geometry, map_items, tensors_in, unobserved
 
 # These read a tensor's shape, type and device, and no values.
 _FACTORIES = {
@@ -116,12 +117,11 @@ def out_of_place(operator: Operator) -> Operator | None:
     return None if func is None else describe(func)
 
 
-def meta_result(operator: Operator, args: Args, kwargs: Kwargs) -> Tensor | None:
+def layout_of(operator: Operator, args: Args, kwargs: Kwargs) -> Tensor | None:
     """The layout of a call's one result, or None for a call that PyTorch should answer itself."""
-    options = {name: kwargs[name] for name in kwargs.keys() - {"device", "pin_memory"}}
     try:
         with unobserved():
-            result = operator.func(*map_items(args, Tensor, meta_twin), **options)
+            result = meta_result(meta_call(operator, args, kwargs))
     except (RuntimeError, IndexError, ValueError):
         return None
     return result if isinstance(result, Tensor) and result.numel() and not result.is_complex() else None

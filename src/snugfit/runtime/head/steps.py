@@ -15,7 +15,7 @@ from snugfit.runtime.head.stand_in import (
     as_indices,
     evaluated,
     is_elementwise,
-    meta_result,
+    layout_of,
     out_of_place,
     stays_on,
 )
@@ -67,7 +67,7 @@ def _applied(
     selection = first.selection(args[1] if is_along else None)
     if selection is None or selection.axis is None or selection.rows.size >= _LARGEST_TERM:
         return None
-    if (like := meta_result(operator, args, kwargs)) is None:
+    if (like := layout_of(operator, args, kwargs)) is None:
         return None
     rows = selection.rows
     if is_along:

@@ -13,7 +13,7 @@ from snugfit.runtime.head.sources import Operand, Source, project
 from snugfit.runtime.head.terms import Index, Leaf, Rows
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def widened(dtype: torch.dtype) -> torch.dtype:
     """Sums over many tiles are kept in at least single precision."""
     return torch.promote_types(dtype, torch.float32)
 
@@ -34,8 +34,8 @@ class Account:
     def open(self, source: Source) -> "Account":
         def zeros_for(factor: Tensor) -> Tensor:
             if isinstance(source, Operand):
-                return factor.new_zeros(source.classes_last(factor).shape, dtype=wide(factor.dtype))
-            return torch.zeros_like(factor, dtype=wide(factor.dtype))
+                return factor.new_zeros(source.classes_last(factor).shape, dtype=widened(factor.dtype))
+            return torch.zeros_like(factor, dtype=widened(factor.dtype))
 
         pairs = zip(self.factors, source.wanted, strict=True)
         self.totals = self.totals or [zeros_for(factor) if is_wanted else None for factor, is_wanted in pairs]
@@ -64,7 +64,7 @@ class Product:
 
     def add(self, index: Index, slope: Tensor) -> None:
         if self.slope is None:
-            self.slope = torch.zeros_like(self.values, dtype=wide(slope.dtype))
+            self.slope = torch.zeros_like(self.values, dtype=widened(slope.dtype))
         places = torch.tensor(np.searchsorted(self._rows, index), device=slope.device)
         self.slope.index_add_(0, places, slope.to(self.slope.dtype))
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from snugfit.runtime.head.sources import Projection
-from snugfit.runtime.head.tables import Accounts, Product, Strip, Tile, wide
+from snugfit.runtime.head.tables import Accounts, Product, Strip, Tile, widened
 from snugfit.runtime.head.terms import Index, Leaf, Rows
 
 # Beside a term's own steps: what the reduction makes, and the gradients in flight.
@@ -168,7 +168,7 @@ def _run_picks(use: Use, accounts: Accounts) -> None:
         buffer = product.values if buffer is None else buffer
         places = torch.tensor(rows, device=buffer.device)
         labels = all_labels.index_select(0, places).view(-1, 1)
-        logits = product.values.to(wide(buffer.dtype))
+        logits = product.values.to(widened(buffer.dtype))
         torch.log_softmax(logits, 1, out=logits)
         use.results.store(rows, [logits.gather(1, labels) * pick.sign])
         if use.upstream is not None:

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -170,6 +171,17 @@ def test_an_index_out_of_range_fails_on_its_own_line(model):
         logits = model(IDS).log_softmax(-1)
         with pytest.raises(RuntimeError, match="out of bounds"):
             logits.gather(-1, LABELS[..., None])
+
+
+def test_an_unread_loss_lets_go_of_its_soft_labels_in_backward(model):
+    with snugfit.Budget(64 * MiB, model):
+        soft = torch.rand(4, 32, CLASSES)
+        labels = weakref.ref(soft.untyped_storage())
+        loss = (model(IDS).log_softmax(-1) * soft).sum(-1)[KEPT].mean()
+        del soft
+        assert labels() is not None
+        loss.backward()
+        assert labels() is None
 
 
 def test_results_kept_from_a_long_loop_do_not_keep_its_hidden_states():

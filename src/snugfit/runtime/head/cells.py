@@ -92,11 +92,27 @@ class Derived(Cell):
             self._links, self._compute = [], None
 
 
-def fill(head: "Head", requests: Iterable[tuple[Cell, Index | slice]]) -> None:
+Requests = Iterable[tuple[Cell, Index | slice]]
+
+
+def needs_tiles(cell: Cell) -> bool:
+    return bool(_work_for([(cell, slice(None))])[0])
+
+
+def fill(head: "Head", requests: Requests) -> None:
     """Compute these elements. All the rows that they need are found first, so that they share tiles."""
+    uses, derived = _work_for(requests)
+    if uses or derived:
+        with head.working():
+            tiles.run(uses, {})
+            for cell, mask in derived:
+                cell.fill(mask)
+
+
+def _work_for(requests: Requests) -> tuple[list[tiles.Use], list[tuple[Derived, Mask]]]:
     wanted: dict[Cell, Mask] = {}
 
-    def want(more: Iterable[tuple[Cell, Index | slice]]) -> None:
+    def want(more: Requests) -> None:
         for cell, places in more:
             wanted.setdefault(cell, np.zeros(cell.buffer.numel(), dtype=bool))[places] = True
 
@@ -114,8 +130,4 @@ def fill(head: "Head", requests: Iterable[tuple[Cell, Index | slice]]) -> None:
             key = cell.reduction, cell.results
             needed = rows.setdefault(key, np.zeros_like(cell.results.done))
             needed[np.flatnonzero(mask) // cell.buffer.shape[1]] = True
-    if rows or derived:
-        with head.working():
-            tiles.run([tiles.Use(*key, np.flatnonzero(mask)) for key, mask in rows.items()], {})
-            for cell, mask in reversed(derived):
-                cell.fill(mask)
+    return [tiles.Use(*key, np.flatnonzero(mask)) for key, mask in rows.items()], derived[::-1]

@@ -8,7 +8,7 @@ import torch
 
 from snugfit.runtime import internals
 from snugfit.runtime.handles import Handles
-from snugfit.runtime.head.cells import fill
+from snugfit.runtime.head.cells import fill, needs_tiles
 from snugfit.runtime.head.deferred import note_saved
 from snugfit.runtime.head.gradients import Debt
 from snugfit.runtime.head.pending import Contents
@@ -78,6 +78,12 @@ class Head:
         with internals.no_torch_function():
             fill(self, [(contents.cell, slice(None)) for contents in due])
             for contents in due:
+                contents.make_real()
+
+    def finish_free_results(self) -> None:
+        """A loss that backward has computed on the way must not keep what it came from until it is read."""
+        for contents in list(self.unfinished):
+            if not needs_tiles(contents.cell):
                 contents.make_real()
 
     def tile_height(self, classes: int, copies: int) -> int:

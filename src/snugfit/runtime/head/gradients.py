@@ -54,6 +54,7 @@ class Project(torch.autograd.Function):
         if (debt := ctx.head.debts.pop((internals.backward_id(), ctx.number), None)) is not None:
             with ctx.head.working():
                 tiles.run(debt.uses, {debt.projection: debt.account.open(debt.projection)})
+                ctx.head.finish_free_results()
             totals = debt.account.totals
         if slope is not None:  # from the uses that were not tiled
             hidden, weight = ctx.saved_tensors

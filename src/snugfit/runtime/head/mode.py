@@ -77,12 +77,15 @@ class HeadMode(TorchFunctionMode):
         may_defer = internals.outside_custom_forward() or torch.is_inference_mode_enabled()
         if not (is_valid and may_defer and self._head.owns_saved_tensors()):
             return False
-        return self._is_too_large(hidden.numel() // width, weight, any(t.requires_grad for t in given))
+        rows = hidden.numel() // width
+        is_training = torch.is_grad_enabled() and any(t.requires_grad for t in given)
+        if not is_training:
+            self._head.shared_shapes.add((rows, classes))
+        return self._is_too_large(rows, weight, is_training)
 
-    def _is_too_large(self, rows: int, weight: Tensor, requires_grad: bool) -> bool:
+    def _is_too_large(self, rows: int, weight: Tensor, is_training: bool) -> bool:
         """Whether the untiled loss would force replays or a refusal. Only shapes and the limit count."""
         logits = rows * max(weight.shape) * max(4, weight.element_size())
-        is_training = requires_grad and torch.is_grad_enabled()
         most = _MOST_COPIES * logits + size_in_bytes(weight) if is_training else (_MOST_COPIES - 2) * logits
         is_head_shaped = self._shape_counts[tuple(sorted(weight.shape))] <= _MOST_HEADS
         may_be_one_of_many = most > self._head.room and max(weight.shape) not in self._input_widths
@@ -129,8 +132,6 @@ class HeadMode(TorchFunctionMode):
         for factor in factors:
             self._pool.ledger.enter(factor.untyped_storage(), Kind.INPUTS)
         rows = numbered(Leaf(projection), like.shape[:-1])
-        if not any(projection.wanted):
-            self._head.shared_shapes.add(self._head.shape_of(rows))
         selection = Selection(rows, like.dim() - 1, projection.class_count)
         blank = Logits.on(Expression(selection, like, hidden.device, {Watch()}), like, is_faithful=True)
         logits: Tensor = Project.apply(projection, [blank], *factors)

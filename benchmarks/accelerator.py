@@ -19,7 +19,7 @@ if device is None:
 
 commands = [
     f"-m pytest tests/runtime -q -k {device}",
-    *(f"-m snugfit bench {name} --rounds 3 --device {device}" for name in ("llama", "vit", "words")),
+    *(f"-m snugfit bench {name} --rounds 3 --device {device}" for name in ("llama", "vit", "words", "dpo")),
     *(
         f"-m snugfit bench {name} --rounds 3 --device {device} --compile-blocks"
         for name in ("gpt2", "resnet")

@@ -63,6 +63,13 @@ USES = NAMED_USES | {
     "min, classes first": lambda m, x: x.mT.min(1),
     "the greatest of all": lambda m, x: (x.max(), x.clamp(max=0.1).amax((1, 2))),
     "moments": lambda m, x: (x.mean(), x.square().sum((1, 2)), x.var(-1), x.std(dim=-1), x.norm(dim=-1)),
+    "order": lambda m, x: (x.median(-1).values, x.kthvalue(3).values, x.argmin(-1), x.amin(-1)),
+    "counts": lambda m, x: ((x > 1).any(-1), (x > -1).all(-1), (x > 0).count_nonzero(-1)),
+    "cumsum": lambda m, x: x.softmax(-1).cumsum(-1).gather(-1, TARGETS[..., None]),
+    "losses of each element": lambda m, x: tuple(
+        loss(x, m.teacher(IDS).sigmoid())
+        for loss in (F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy_with_logits)
+    ),
     "ranks": lambda m, x: (x > x.gather(2, TARGETS[..., None])).sum(-1),
     "gather minus logsumexp": lambda m, x: x.gather(2, TARGETS[..., None]) - x.logsumexp(2, keepdim=True),
     "take_along_dim": lambda m, x: x.log_softmax(-1).take_along_dim(TARGETS[..., None].expand(-1, -1, 2), 2),

@@ -101,6 +101,23 @@ def test_any_read_gives_the_values_of_the_forward_pass(model, when):
         torch.testing.assert_close(read(each) if seen is None else seen, expected)
 
 
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda chosen, labels: (chosen == labels).sum(),
+        lambda chosen, labels: (chosen == labels)[KEPT].sum(),
+        lambda chosen, labels: ((chosen == labels) & KEPT).sum(),
+        lambda chosen, labels: (chosen != labels).sum(),
+    ],
+)
+def test_a_logged_accuracy_counts_what_plain_pytorch_counts(model, count):
+    chosen = model(IDS).argmax(-1)
+    labels = torch.where(IDS % 2 == 0, chosen, LABELS).masked_fill(~KEPT, -100)
+    with snugfit.Budget(64 * MiB, model):
+        found = count(model(IDS).argmax(-1), labels).item()
+    assert 0 < found == count(chosen, labels) < labels.numel()
+
+
 def test_labels_and_scales_are_those_of_the_call(model):
     def loss(model):
         labels, scale = LABELS.clamp(min=0), torch.rand(4, 32, CLASSES)

@@ -98,7 +98,7 @@ def test_a_method_by_hand_gives_every_weight_the_plain_gradient_in_less_memory(n
 @pytest.fixture
 def small_gpt2(monkeypatch):
     config = tiny_gpt2(vocab_size=4096, use_cache=False)
-    monkeypatch.setattr(post_training, "_gpt2", lambda layers: GPT2LMHeadModel(config))
+    monkeypatch.setattr(post_training, "gpt2", lambda layers: GPT2LMHeadModel(config))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,3 +65,12 @@ class Workload(ABC):
 
 def integers(below: int, *sizes: int) -> Tensor:
     return torch.randint(below, sizes, device="cpu")
+
+
+def gpt2(layers: int) -> Any:
+    """Twelve layers make GPT-2's shape, and six DistilGPT2's."""
+    from transformers.models.gpt2.modeling_gpt2 import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(n_layer=layers, use_cache=False))
+    model.loss_type = "ForCausalLM"  # unset, which draws a warning
+    return model

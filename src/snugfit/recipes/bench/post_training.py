@@ -7,21 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from snugfit.recipes.bench.base import Workload, integers
+from snugfit.recipes.bench.base import Workload, gpt2, integers
 from snugfit.recipes.bench.catalogue import Job
 
 _IGNORED = -100
 _CHUNK_ROWS = 64
 _CHUNK_SEQUENCES = 32
-
-
-def _gpt2(layers: int) -> Any:
-    """Six layers make distilgpt2's shape."""
-    from transformers.models.gpt2.modeling_gpt2 import GPT2Config, GPT2LMHeadModel
-
-    model = GPT2LMHeadModel(GPT2Config(n_layer=layers, use_cache=False))
-    model.loss_type = "ForCausalLM"  # unset, which draws a warning
-    return model
 
 
 def _answers(count: int, length: int, share: float) -> Tensor:
@@ -65,7 +56,7 @@ class Instructions(Workload):
     def __init__(self, job: Job) -> None:
         import peft
 
-        base = _gpt2(6)
+        base = gpt2(6)
         # Adapters that start at zero would leave half of their gradients zero, and so unchecked.
         config = peft.LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False)
         ids = integers(base.config.vocab_size, *job.shape)
@@ -112,9 +103,9 @@ class Preferences(_WithTeacher):
     """DPO. Each chosen sequence is followed by its rejected one, and the teacher is the reference."""
 
     def __init__(self, job: Job) -> None:
-        policy, count, length = _gpt2(6), 2 * job.shape.batch, job.shape.extent
+        policy, count, length = gpt2(6), 2 * job.shape.batch, job.shape.extent
         ids = integers(policy.config.vocab_size, count, length)
-        super().__init__(policy, _gpt2(6), ids, _answers(count, length, 0.5))
+        super().__init__(policy, gpt2(6), ids, _answers(count, length, 0.5))
         policy.eval()  # dropout would drown the small differences from the reference
 
     @staticmethod
@@ -156,8 +147,8 @@ class Distillation(_WithTeacher):
     """Cross-entropy, and the divergence from a teacher of twice the depth at a temperature of 2."""
 
     def __init__(self, job: Job) -> None:
-        student = _gpt2(6)
-        super().__init__(student, _gpt2(12), integers(student.config.vocab_size, *job.shape))
+        student = gpt2(6)
+        super().__init__(student, gpt2(12), integers(student.config.vocab_size, *job.shape))
 
     @staticmethod
     def _divergence(logits: Tensor, taught: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from snugfit.recipes.bench.base import Workload, integers
+from snugfit.recipes.bench.base import Workload, gpt2, integers
 from snugfit.recipes.bench.catalogue import Job
 from snugfit.recipes.bench.models import densenet, resnet, vnet
 from snugfit.recipes.bench.models.words import State, WordModel
@@ -117,14 +117,13 @@ def _classifier(job: Job, model: nn.Module, classes: int, *blocks: type) -> Work
 
 
 def _decoder(job: Job, model: Any, block: type) -> Workload:
-    model.loss_type = "ForCausalLM"  # GPT-2's is unset, which draws a warning
     return Decoder(model, (block,), integers(model.config.vocab_size, *job.shape))
 
 
 def _gpt2(job: Job) -> Workload:
-    from transformers.models.gpt2.modeling_gpt2 import GPT2Block, GPT2Config, GPT2LMHeadModel
+    from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
-    return _decoder(job, GPT2LMHeadModel(GPT2Config(use_cache=False)), GPT2Block)
+    return _decoder(job, gpt2(12), GPT2Block)
 
 
 def _narrow_transformer(middle: int) -> dict[str, Any]:

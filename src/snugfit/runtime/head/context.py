@@ -34,9 +34,7 @@ class Head:
         self.interceptor = interceptor
         self.room = 0  # what weights, gradients and state leave of the limit
         self.forced_at: dict[str, None] = {}  # the lines of this block that needed logits whole
-        self.tiled_below = (
-            math.inf
-        )  # the limit that would tile the logits which this block only just left whole
+        self.tiled_below = math.inf  # the limit that would tile what this block only just left whole
         self.reading: list[Source] = []
         self.projection_count = 0
         self.debts: dict[tuple[int, int], Debt] = {}  # by call of backward and projection

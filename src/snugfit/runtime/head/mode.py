@@ -1,6 +1,7 @@
 """The function mode that decides which matrix products are loss heads worth deferring."""
 
 from collections import Counter
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -35,15 +36,18 @@ class HeadMode(TorchFunctionMode):
 
     def __init__(self, head: Head, models: list[Module], weights_and_state: int, gradients: int) -> None:
         super().__init__()
-        self._head, self._pool = head, head.pool
+        self._head, self._pool, self._models = head, head.pool, models
         parameters = {parameter for model in models for parameter in model.parameters()}
         parameters = {parameter for parameter in parameters if not torch.nn.parameter.is_lazy(parameter)}
         self._shape_counts = Counter(tuple(sorted(p.shape)) for p in parameters if p.dim() == 2)
-        layers = (layer for model in models for layer in model.modules() if isinstance(layer, Linear))
-        self._input_widths = {layer.in_features for layer in layers}
         self._above_state = self._pool.limit - weights_and_state
         self._shapes_seen: set[tuple[int, int]] = set()
         self._head.begin_block(self._above_state - gradients)
+
+    @cached_property
+    def _input_widths(self) -> set[int]:
+        modules = (module for model in self._models for module in model.modules())
+        return {module.in_features for module in modules if isinstance(module, Linear)}
 
     @internals.hidden_from_compiler
     def __torch_function__(

@@ -87,8 +87,8 @@ class Pending(StandIn):
         if any(tensor.contents.head is not head for tensor in waiting):
             return None
         if operator.writes:
-            return _in_place(operator, args, kwargs, head) if head.may_wait() else None
-        if (found := _derived(operator, args, kwargs, head)) is None:
+            return _in_place(operator, args, kwargs, waiting) if head.may_wait() else None
+        if (found := _derived(operator, args, kwargs, waiting)) is None:
             return None
         result = cls.on(Contents(head, found[0]), found[1])
         return result if head.may_wait() else result._read()
@@ -104,12 +104,13 @@ class _Input(NamedTuple):
     view: Geometry
 
 
-def _derived(operator: Operator, args: Args, kwargs: Kwargs, head: "Head") -> tuple[Cell, Tensor] | None:
+def _derived(
+    operator: Operator, args: Args, kwargs: Kwargs, waiting: list[Pending]
+) -> tuple[Cell, Tensor] | None:
     name = operator.name
     is_pointwise = is_elementwise(operator) or name in ("clone", "_to_copy")
     if not (is_pointwise or name in ("sum", "mean", *_MOVES)):
         return None
-    waiting = [t for t in tensors_in(args) if isinstance(t, Pending) and not t._is_known()]
     if name in _MOVES:
         if (moved := _moved(operator, args, kwargs, waiting)) is None:
             return None
@@ -130,7 +131,7 @@ def _derived(operator: Operator, args: Args, kwargs: Kwargs, head: "Head") -> tu
             return _Input(tensor.contents.cell, Geometry.of(tensor))  # type: ignore[attr-defined]
         return tensor.detach().clone()
 
-    with head.working():
+    with waiting[0].contents.head.working():
         inputs = map_items(args, Tensor, frozen)
         buffer = torch.zeros(like.numel(), dtype=like.dtype, device=waiting[0].device)
 
@@ -205,7 +206,7 @@ def _moved(
     ]
 
 
-def _in_place(operator: Operator, args: Args, kwargs: Kwargs, head: "Head") -> Pending | None:
+def _in_place(operator: Operator, args: Args, kwargs: Kwargs, waiting: list[Pending]) -> Pending | None:
     target, functional = args[0], out_of_place(operator)
     if not isinstance(target, Pending) or target.contents.is_real:
         return None
@@ -219,7 +220,7 @@ def _in_place(operator: Operator, args: Args, kwargs: Kwargs, head: "Head") -> P
         functional, args = describe(torch.ops.aten.masked_fill.Tensor), (target, indices[0], value)
     if functional is None or not is_elementwise(functional):
         return None
-    found = _derived(functional, args, kwargs, head)
+    found = _derived(functional, args, kwargs, waiting)
     if found is None or Geometry.of(found[1]) != Geometry.of(target):
         return None
     target.contents.cell = found[0]

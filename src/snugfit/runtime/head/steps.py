@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snugfit.runtime import internals
 from snugfit.runtime.head.deferred import Deferred, is_tracked
-from snugfit.runtime.head.expression import Expression, Selection
+from snugfit.runtime.head.expression import Expression, Selection, Watch
 from snugfit.runtime.head.sources import Operand
 from snugfit.runtime.head.stand_in import (
     StandIn,
@@ -44,12 +44,15 @@ def deferred_result(operator: Operator, args: Args, kwargs: Kwargs) -> Deferred 
     if found is None:
         return None
     selection, like = found
-    watches = set().union(*(source.expression.watches for source in sources))
-    expression = Expression(selection, like, sources[0].device, watches)
+    expression = Expression(selection, like, sources[0].device, _watches(sources))
     if operator.name == "masked_select":
         with unobserved():
             like = like.view(-1)
     return sources[0].on(expression, like, _is_faithful(sources))
+
+
+def _watches(sources: list[Deferred]) -> set[Watch]:
+    return {watch for source in sources for watch in source.expression.watches}
 
 
 def _is_faithful(sources: list[Deferred]) -> bool:
@@ -166,5 +169,5 @@ def _in_place(operator: Operator, args: Args, kwargs: Kwargs, sources: list[Defe
     if found is None or (found[1].shape, found[1].dtype) != (target.shape, target.dtype):
         return None
     expression.become(found[0], target)
-    expression.watches |= set().union(*(source.expression.watches for source in sources))
+    expression.watches |= _watches(sources)
     return sources[0]

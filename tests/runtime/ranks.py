@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import snugfit
+from snugfit.diagnostics.allocator import cpu_allocations
 from snugfit.runtime import internals
 from snugfit.runtime.distributed import buckets_of
 from snugfit.runtime.tensors import local_part
@@ -50,18 +51,12 @@ class Model(nn.Module):
 
 def allocator_peak(work):
     """The profiler misses what gloo's threads free, so a block counts only if its end was seen."""
-    with torch.profiler.profile(profile_memory=True) as profiler, internals.profiling_only_memory():
-        work()
-        gc.collect()
-    events, changes, starts = profiler.profiler.kineto_results.experimental_event_tree(), [], {}
-    for event in events:
-        events += event.children
-    for event in sorted((e for e in events if e.name == "[memory]"), key=lambda event: event.start_time_ns):
-        address, size = event.extra_fields.ptr, event.extra_fields.alloc_size
+    changes, starts = [], {}
+    for moment, (address, size) in enumerate(cpu_allocations(lambda: (work(), gc.collect()))):
         if size > 0:
-            starts[address] = event.start_time_ns
+            starts[address] = moment
         elif address in starts:
-            changes += [(starts.pop(address), -size), (event.start_time_ns, size)]
+            changes += [(starts.pop(address), -size), (moment, size)]
     return max(itertools.accumulate(size for _, size in sorted(changes)))
 
 

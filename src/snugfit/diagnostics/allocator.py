@@ -19,14 +19,28 @@ def allocator_peak(work: Callable[[], object], device: str = "cpu") -> int:
         torch.accelerator.reset_peak_memory_stats()
         work()
         return torch.accelerator.max_memory_allocated() - before
+    # The profiler also reports the freeing of what an earlier profile saw allocated, which the garbage
+    # collector may do at any moment. Taking that off would lower the peak, so blocks are followed by address.
+    sizes: dict[int, int] = {}
+    live = peak = 0
+    for address, change in cpu_allocations(work):
+        live -= sizes.pop(address, 0)
+        if change > 0:
+            sizes[address] = change
+            live += change
+            peak = max(peak, live)
+    return peak
+
+
+def cpu_allocations(work: Callable[[], object]) -> list[tuple[int, int]]:
+    """The address and size of each block that `work` allocates, in order. Freeing gives a negative size."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler, profiling_only_memory():
         work()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    live = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        live += event.nbytes()
-        peak = max(peak, live)
-    return peak
+    events = profiler.profiler.kineto_results.experimental_event_tree()  # the flat list has no addresses
+    for event in events:
+        events += event.children
+    events = sorted((e for e in events if e.name == "[memory]"), key=lambda event: event.start_time_ns)
+    return [(event.extra_fields.ptr, event.extra_fields.alloc_size) for event in events]
 
 
 def process_peak() -> int:

@@ -22,6 +22,12 @@ def pytest_collection_finish():
     gc.freeze()  # every full collection would otherwise walk through all that the libraries define
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """No test's weights or data depend on which tests its process ran before."""
+    torch.manual_seed(0)
+
+
 _accelerator = torch.accelerator.current_accelerator(check_available=True)
 
 

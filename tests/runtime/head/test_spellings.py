@@ -63,6 +63,7 @@ def compare(model, loss, tolerance=1e-5, limit=LIMIT):
     ours = train(model, backward_of(loss), limit, steps=1, make_optimizer=None, exact=False)
     assert_close_to_plain(ours, plain, tolerance)
     assert ours.peak <= limit < plain.peak
+    return ours
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -88,7 +89,10 @@ def test_a_frozen_head():
 
 
 def test_autocast():
-    compare(Classifier(CLASSES, 16), in_bf16()(SPELLINGS["shifted"]), 1e-2)
+    model, loss = Classifier(CLASSES, 16), SPELLINGS["shifted"]
+    # Plain bf16 is itself up to 1.5% from the fp32 gradient, so fp32 is the closer reference.
+    ours = compare(model, in_bf16()(loss), 2e-2)
+    assert_close_to_plain(ours, train(model, backward_of(loss), steps=1, make_optimizer=None), 1e-2)
 
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}

@@ -8,6 +8,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from snugfit.runtime.budget import Budget, is_in_block
+from snugfit.runtime.refusal import BudgetError
 from snugfit.runtime.report import Report, Reports
 from snugfit.sizes import parse_limit
 
@@ -20,6 +21,7 @@ class Attachment:
         self._budget: Budget | None = None
         self._subjects: list[Module | Optimizer] = []
         self._is_open = False
+        self._refusal: str | None = None  # of the last batch
         self._reports = Reports("the trainer has run a batch in this process")
 
     def report(self, worst: bool = False) -> Report:
@@ -42,9 +44,15 @@ class Attachment:
             self._budget = Budget(self._limit, models, optimizers, **options)
             self._subjects = [*models, *optimizers]
         self._budget.__enter__()
-        self._is_open = True
+        self._is_open, self._refusal = True, None
 
     def _close(self, error: BaseException | None = None) -> None:
+        if isinstance(error, BudgetError):
+            self._refusal = str(error)
+        elif error is not None and self._refusal is not None:
+            # A search for a batch size swallows each refusal, and ends with an error of its own at size 0.
+            error.add_note(f"The budget refused the last batch. {self._refusal}")
+            self._refusal = None
         if not self._is_open:
             return
         assert self._budget is not None

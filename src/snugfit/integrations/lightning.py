@@ -1,5 +1,6 @@
 """A budget for Lightning's `Trainer`, from the `lightning` package or from `pytorch_lightning`."""
 
+import functools
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -47,10 +48,39 @@ class _Batches(Callback):
     def _close(self, *args: Any, **kwargs: Any) -> None:
         self._attachment._close()
 
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        for loop in _loops(trainer):
+            loop.run = functools.partial(self._run, trainer, loop)
+
+    def _run(self, trainer: Any, loop: Any) -> Any:
+        """Runs a loop with this callback. The tuner's trials remove all callbacks, and catch the errors."""
+        if self not in trainer.callbacks:
+            trainer.callbacks = [*trainer.callbacks, self]  # the tuner expects its own callback first
+        try:
+            return type(loop).run(loop)
+        except BaseException as error:
+            self._attachment._close(error)
+            raise
+        finally:
+            self._attachment._close()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        _restore_loops(trainer)
+
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        _restore_loops(trainer)
         self._attachment._close(exception)
 
     on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _open
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _close
-    # A module may skip the rest of an epoch from a batch's start, and the tuner leaves by an exception.
-    on_train_epoch_end = teardown = _close
+    # A module may skip the rest of an epoch from a batch's start.
+    on_train_epoch_end = _close
+
+
+def _loops(trainer: Any) -> list[Any]:
+    return [trainer.fit_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
+
+
+def _restore_loops(trainer: Any) -> None:
+    for loop in _loops(trainer):
+        vars(loop).pop("run", None)

@@ -58,7 +58,12 @@ class _Steps(TrainerCallback):
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._is_training = False
-        wrappers = {"train": self._train, "training_step": self._step, "prediction_step": self._predict}
+        wrappers: dict[str, Callable[..., Any]] = {
+            "train": self._train,
+            "_inner_training_loop": self._closing_on_error,  # auto_find_batch_size catches its errors
+            "training_step": self._step,
+            "prediction_step": self._predict,
+        }
         for name, wrapper in wrappers.items():
             method = getattr(trainer, name)
             setattr(trainer, name, functools.update_wrapper(functools.partial(wrapper, method), method))
@@ -73,7 +78,7 @@ class _Steps(TrainerCallback):
                 models.append(other)
         self.attachment._open(models, [] if trainer.optimizer is None else [trainer.optimizer])
 
-    def _closing_on_error(self, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _closing_on_error(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
             return work(*args, **kwargs)
         except BaseException as error:

@@ -16,12 +16,19 @@ _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), site.getusersitep
 class BudgetError(torch.OutOfMemoryError):
     """The limit cannot be met. `needed` is a lower bound, in bytes, on a limit that can."""
 
+    # Accelerate and Lightning lower the batch size only if they find these words in `args[0]`. A reader is
+    # not shown them, since the device may be another, and has not run out.
+    _FOR_BATCH_SIZE_FINDERS = "\nHandle this like CUDA out of memory."
+
     def __init__(self, message: str, needed: int) -> None:
-        super().__init__(message)
+        super().__init__(message + self._FOR_BATCH_SIZE_FINDERS)
         self.needed = needed
 
+    def __str__(self) -> str:
+        return super().__str__().replace(self._FOR_BATCH_SIZE_FINDERS, "")
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.needed)
+        return type(self), (str(self), self.needed), vars(self)
 
 
 BudgetError.__module__ = "snugfit"

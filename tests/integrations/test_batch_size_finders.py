@@ -101,6 +101,13 @@ def test_the_hugging_face_trainer_lowers_its_batch_and_finishes():
     assert_same_weights(trainer.model, plain.model)
 
 
+def test_a_batch_that_may_have_updated_some_weights_is_not_swallowed_in_silence():
+    trainer = hugging_face(8, finds=True)
+    for_transformers.attach(trainer, LIMIT, update_in_backward=True)
+    with pytest.warns(UserWarning, match="may have updated some weights"):
+        assert trainer.train().global_step == 3
+
+
 def test_a_limit_that_no_batch_meets_is_still_explained():
     trainer = hugging_face(2, finds=True)
     for_transformers.attach(trainer, 1024)

@@ -1,6 +1,7 @@
 """A budget for Hugging Face's `Trainer` and its subclasses."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers import Trainer, TrainerCallback
 
 from snugfit.integrations.attachment import Attachment
 from snugfit.runtime.head.stand_in import evaluated
+from snugfit.runtime.refusal import BudgetError
 from snugfit.runtime.tensors import map_items
 
 __all__ = ["attach"]
@@ -60,7 +62,7 @@ class _Steps(TrainerCallback):
         self._is_training = False
         wrappers: dict[str, Callable[..., Any]] = {
             "train": self._train,
-            "_inner_training_loop": self._closing_on_error,  # auto_find_batch_size catches its errors
+            "_inner_training_loop": self._attempt,
             "training_step": self._step,
             "prediction_step": self._predict,
         }
@@ -92,6 +94,20 @@ class _Steps(TrainerCallback):
         finally:
             self._is_training = False
             self.attachment._close()
+
+    def _attempt(self, loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """One run of the training loop. `auto_find_batch_size` catches its refusal, and runs it again."""
+        try:
+            return self._closing_on_error(loop, *args, **kwargs)
+        except BudgetError:
+            if self._trainer.args.auto_find_batch_size and self.attachment._options.get("update_in_backward"):
+                warnings.warn(
+                    "The budget refused a batch, which with update_in_backward=True may have updated "
+                    "some weights. Training starts again from them. For a clean start, give the batch size "
+                    "that auto_find_batch_size finds.",
+                    stacklevel=1,
+                )
+            raise
 
     def _step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._open()

@@ -2,33 +2,90 @@
 
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from snugfit.errors import writing
+
 _SCRATCH_PREFIX = ".partial-"
+# A folder cannot be renamed over another, so the old one has this prefix between two renames.
+_PREVIOUS_PREFIX = ".previous-"
 
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """Yield a path to write a file or folder at. Close everything there: Windows cannot move open files."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=target.parent) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        yield new
-        for path in (new, *new.rglob("*")):
-            if path.is_file():
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
-        if new.is_dir() and target.is_dir():
-            target.rename(old)  # no system swaps folders in one step
+    with writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=target.parent) as scratch:
+            new = Path(scratch, "new")
+            yield new
+            _finish_files(new, _mode_of_new_files(Path(scratch)))
+            if new.is_dir():
+                _replace_folder(target, new)
+            else:
+                new.replace(target)
+            _sync_folder(target.parent)
+
+
+def _mode_of_new_files(folder: Path) -> int:
+    """What the umask allows. `os.umask` can read it only by changing it, for every thread."""
+    (probe := folder / "probe").touch()
+    return stat.S_IMODE(probe.stat().st_mode)
+
+
+def _finish_files(new: Path, mode: int) -> None:
+    for path in (new, *new.rglob("*")):
+        if path.is_dir():
+            _sync_folder(path)
+        else:
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+            with suppress(OSError):  # some file systems have no modes
+                path.chmod(mode)  # safetensors makes files that only their owner may read
+
+
+def _sync_folder(folder: Path) -> None:
+    """Puts the folder's list of names on the disk, where the system offers that."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
         try:
-            new.replace(target)
-        except BaseException:
-            if old.exists():
-                old.rename(target)
-            raise
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _replace_folder(target: Path, new: Path) -> None:
+    _settle(target)
+    try:
+        if target.is_dir():
+            target.rename(_previous(target))
+        new.replace(target)
+    finally:
+        _settle(target)
+
+
+def _previous(target: Path) -> Path:
+    return target.parent / (_PREVIOUS_PREFIX + target.name)
+
+
+def _settle(target: Path) -> None:
+    """Put the previous folder back if nothing has taken its place, and otherwise delete it."""
+    if not (previous := _previous(target)).exists():
+        return
+    if target.exists():
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=target.parent) as scratch:
+            previous.rename(Path(scratch, "replaced"))  # so that no half-deleted folder has its name
+    else:
+        previous.rename(target)
+
+
+def last_written(folder: Path) -> Path:
+    """Where to read a folder that `replacing` writes, even if a process died while it was replacing it."""
+    return _previous(folder) if not folder.exists() and _previous(folder).is_dir() else folder
 
 
 def replace_text(target: Path, text: str) -> None:
@@ -37,6 +94,8 @@ def replace_text(target: Path, text: str) -> None:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Delete what a killed process was in the middle of writing."""
+    """Delete what a killed process was in the middle of writing, and put back what it was replacing."""
+    for previous in list(folder.glob(_PREVIOUS_PREFIX + "*")):
+        _settle(folder / previous.name.removeprefix(_PREVIOUS_PREFIX))
     for scratch in folder.glob(_SCRATCH_PREFIX + "*"):
         shutil.rmtree(scratch)

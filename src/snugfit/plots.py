@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.atomic import replacing
+from snugfit.errors import WriteError
 from snugfit.sizes import format_size, unit_for
 
 try:
@@ -60,8 +61,11 @@ def _figure(title: str) -> tuple[Figure, Axes]:
 
 def _save(figure: Figure, path: Path) -> None:
     kind = picture_format(path)
-    with replacing(path) as partial:
-        figure.savefig(partial, format=kind, dpi=120)
+    try:
+        with replacing(path) as partial:
+            figure.savefig(partial, format=kind, dpi=120)
+    except WriteError as error:  # the library's callers catch OSError
+        raise OSError(error.errno, error.reason, str(path)) from error
 
 
 def plot_block(

@@ -13,7 +13,6 @@ from snugfit.cli.flags import checked_by, finite, one_of, refuse_both
 from snugfit.cli.running import running
 from snugfit.errors import InputError
 from snugfit.recipes.embeddings.settings import OPTIMIZERS, SHAPE, TrainSettings
-from snugfit.terminal import printable
 from snugfit.training.display import counted, log
 from snugfit.training.settings import EACH_EPOCH, LATEST, RunSettings
 
@@ -221,7 +220,7 @@ def neighbors(
     log_level: flags.LogLevel = "info",
 ) -> None:
     """Print a word's nearest words, each with its cosine or distance."""
-    with running(sys.stderr, log_level, f"reading {path}"):
+    with running(sys.stderr, log_level, f"reading {path}") as display:
         from snugfit.recipes.embeddings.vector_files import open_vectors
 
         vectors = open_vectors(path.expanduser(), encoding)
@@ -230,8 +229,8 @@ def neighbors(
             log.warning(
                 "%r is not among the words, so these are the neighbours of %r", word, vectors.words[row]
             )
-    for other, figure in nearest:
-        print(f"{printable(other)}\t{figure:.4f}")
+        for other, figure in nearest:
+            display.write(f"{other}\t{figure:.4f}", sys.stdout)
 
 
 @app.command()
@@ -246,7 +245,7 @@ def evaluate(
 ) -> None:
     """Print Spearman's correlation with a similarity file, or the accuracy on analogies, and the coverage."""
     with running(sys.stderr, log_level, f"reading {path}") as display:
-        from snugfit.recipes.embeddings.evaluation import read_test
+        from snugfit.recipes.embeddings.evaluation_files import read_test
         from snugfit.recipes.embeddings.vector_files import open_vectors
 
         test = read_test(file.expanduser(), encoding)
@@ -254,4 +253,4 @@ def evaluate(
         lines = test.report(
             vectors, display.stage(f"Scoring {counted(len(vectors.words), 'word')} on {file}")
         )
-    print(printable("\n".join(lines)))
+        display.write("\n".join(lines), sys.stdout)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from snugfit.errors import InputError, LimitNotMet
+from snugfit.errors import InputError, LimitNotMet, writing
 from snugfit.planner import graph_file
 from snugfit.planner.schedule_file import schedule_text
 
@@ -29,7 +29,8 @@ def solve(
 
     found = plan(graph, sum(graph.sizes) if limit is None else limit, seed=seed, effort=effort)
     # In place: twremat's caller holds the file open, and Windows cannot replace an open file.
-    target.write_text(schedule_text(problem, found.schedule), encoding="ascii", newline="\n")
+    with writing(target):
+        target.write_text(schedule_text(problem, found.schedule), encoding="ascii", newline="\n")
     once = sum(op.cost for op in graph.ops)
     extra = (found.cost - once) / (once or 1)
     tell(

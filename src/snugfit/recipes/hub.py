@@ -10,16 +10,18 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
+from snugfit.atomic import last_written
 from snugfit.errors import CommandError, InputError, first_line
+from snugfit.training.checksums import require_listed_checksums
 from snugfit.training.run_folder import RunFolder
 
 
 def absolute_if_local(model: str) -> str:
     """So that a run finds its model from any working directory."""
-    path = Path(model).expanduser()
+    path = last_written(Path(model).expanduser())
     if model and path.is_dir():
         if (run := RunFolder(path)).command() is not None:
-            path = run.model
+            path = last_written(run.model)
         if not (path / "config.json").is_file():
             raise InputError(f"{path} is not a transformers folder: it has no config.json")
         return str(path.resolve())
@@ -65,6 +67,7 @@ class Published:
         return tokenizer
 
     def load_weights(self, auto_class: Any) -> PreTrainedModel:
+        require_listed_checksums(Path(self.source))
         with self.loading("weights"):
             loaded: tuple[PreTrainedModel, dict[str, Any]] = auto_class.from_pretrained(
                 self.source,

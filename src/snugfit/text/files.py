@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from snugfit.errors import InputError
+from snugfit.text.decoding import decoded, require_no_nul
 
 
 def find_files(source: str, *, excluding: Path | None = None) -> list[Path]:
@@ -37,17 +38,10 @@ def _glob(pattern: str) -> list[Path]:
 
 
 @contextmanager
-def reading(name: object, encoding: str) -> Iterator[None]:
-    """Words what can go wrong while a text file is read."""
+def reading(name: object) -> Iterator[None]:
+    """Names the file when the system cannot read it."""
     try:
         yield
-    except UnicodeError as error:
-        raise InputError(
-            f"{name} is not {encoding} text ({error}). "
-            "Name its encoding with --encoding (cp1252 or utf-16, say), or leave the file out."
-        ) from error
-    except LookupError as error:
-        raise InputError(f"--encoding {encoding} is not a known text encoding") from error
     except OSError as error:
         raise InputError(f"{name} cannot be read: {error.strerror}") from error
 
@@ -58,10 +52,7 @@ def require_rereadable(path: Path) -> None:
         raise InputError(f"{path} is not a regular file, and it has to be read more than once")
 
 
-def read_text(path: Path, encoding: str) -> str:
-    """The file's text, with `\\n` for every line ending and no byte-order mark."""
-    with reading(path, encoding):
-        text = path.read_text(encoding=encoding)
-        if "\0" in text:
-            raise UnicodeError("it has NUL characters")
-    return text.removeprefix("\ufeff")
+def read_text(path: Path, encoding: str | None, newline: str | None = None) -> str:
+    """The file's text, with no byte-order mark, and by default with `\\n` for every line ending."""
+    with reading(path), path.open("rb") as data, decoded(data, path, encoding, newline) as text:
+        return require_no_nul(text.read()).removeprefix("\ufeff")

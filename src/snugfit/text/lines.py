@@ -7,21 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit.errors import InputError
+from snugfit.text.decoding import decoded, require_no_nul
 from snugfit.text.files import reading, require_rereadable
 
 TextPair = tuple[str, str]
 
 
-def read_lines(path: Path | None, encoding: str) -> Iterator[str]:
+def read_lines(path: Path | None, encoding: str | None) -> Iterator[str]:
     """The stripped lines of a file, or of standard input.
 
     Only a line feed ends a line. Corpora have carriage returns and Unicode's separators inside sentences.
     """
     name = path or "standard input"
-    with reading(name, encoding), path.open("rb") if path else _standard_input() as data:
-        for number, line in enumerate(io.TextIOWrapper(data, encoding, newline="\n"), 1):
-            if "\0" in line:
-                raise UnicodeError(f"line {number} has NUL characters")
+    with (
+        reading(name),
+        path.open("rb") if path else _standard_input() as data,
+        decoded(data, name, encoding, newline="\n") as text,
+    ):
+        for number, line in enumerate(text, 1):
+            require_no_nul(line)
             if number == 1 and not line.endswith("\n") and "\r" in line.strip():
                 raise InputError(f"{name} ends its lines with CR alone: save it with LF or CRLF")
             yield line.removeprefix("\ufeff").strip()

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO
 
 from snugfit.errors import InputError
+from snugfit.text.decoding import Bytes, decoded, require_no_nul
 from snugfit.text.files import reading, require_rereadable
 
 _PIECE_CHARACTERS = 2**16
@@ -20,10 +21,10 @@ Piece = tuple[list[str], bool]
 
 
 @contextmanager
-def unzipped(path: Path, file: BinaryIO) -> Iterator[IO[bytes]]:
+def unzipped(path: Path, file: io.BufferedReader) -> Iterator[Bytes]:
     """The contents of an open file, which is gzipped if its name says so."""
     try:
-        yield gzip.open(file) if path.suffix.lower() == ".gz" else file  # type: ignore[misc]  # noqa: SIM115
+        yield gzip.open(file) if path.suffix.lower() == ".gz" else file  # noqa: SIM115
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is truncated or damaged, or is not gzipped ({error})") from error
 
@@ -40,22 +41,24 @@ class Corpus:
             require_rereadable(path)
         total, done = sum(path.stat().st_size for path in self.files if path.exists()), 0
         for path in self.files:
-            with reading(path, self.encoding), path.open("rb") as file, unzipped(path, file) as data:
+            with (
+                reading(path),
+                path.open("rb") as file,
+                unzipped(path, file) as data,
+                decoded(data, path, self.encoding) as text,
+            ):
                 unreported = 0
-                for piece in _pieces(text := io.TextIOWrapper(data, self.encoding), path):
+                for piece in _pieces(text, path):
                     yield piece
                     if (unreported := unreported + len(piece[0]) + 1) > _PIECE_CHARACTERS:
                         advance(done + file.tell(), total)
                         unreported = 0
                 done += file.tell()
-                text.close()
 
 
 def _pieces(text: IO[str], path: Path) -> Iterator[Piece]:
     unfinished = ""
-    while read := text.readline(_PIECE_CHARACTERS):
-        if "\0" in read:
-            raise UnicodeError("it has NUL characters")
+    while read := require_no_nul(text.readline(_PIECE_CHARACTERS)):
         words = (unfinished + read).replace("\ufeff", "").split()  # joined files have marks in the middle too
         unfinished = words.pop() if words and not read[-1].isspace() else ""
         if len(unfinished) >= _PIECE_CHARACTERS:

@@ -1,12 +1,11 @@
 """Keeps pairs of id sequences on disk, so that memory does not grow with the data."""
 
 import struct
-import tempfile
-import weakref
 from array import array
 from collections.abc import Iterable
 
 from snugfit.text.records import IdPair
+from snugfit.text.temporary import temporary_file, writing_temporary_file
 
 _ENTRY = struct.Struct("=qii")  # where a pair starts, and its two lengths
 _ID_TYPE = "i"
@@ -14,15 +13,16 @@ _ID_TYPE = "i"
 
 class Spool:
     def __init__(self, pairs: Iterable[IdPair]) -> None:
-        # Files with no name are gone when the process is, however it ends.
-        self._ids, self._entries = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
-        for file in (self._ids, self._entries):
-            weakref.finalize(self, file.close)
+        self._ids, self._entries = temporary_file(self), temporary_file(self)
         self._count = offset = 0
         for source, target in pairs:
-            self._entries.write(_ENTRY.pack(offset, len(source), len(target)))
-            offset += self._ids.write(array(_ID_TYPE, [*source, *target]))
+            with writing_temporary_file():
+                self._entries.write(_ENTRY.pack(offset, len(source), len(target)))
+                offset += self._ids.write(array(_ID_TYPE, [*source, *target]))
             self._count += 1
+        with writing_temporary_file():
+            self._entries.flush()
+            self._ids.flush()
 
     def __len__(self) -> int:
         return self._count

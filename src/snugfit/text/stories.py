@@ -39,7 +39,7 @@ def split_by_lists(files: Sequence[Path], folder: Path) -> dict[str, list[Path]]
     """The published split lists addresses, and each story is named by the SHA-1 of its own."""
     splits = {}
     for split, name in SPLIT_LISTS.items():
-        addresses = read_text(folder / name, "utf-8").split()
+        addresses = read_text(folder / name, None).split()
         names = {hashlib.sha1(address.encode(), usedforsecurity=False).hexdigest() for address in addresses}
         splits[split] = [file for file in files if file.stem in names]
     return splits

@@ -56,7 +56,7 @@ class Subwords:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return cls.parse(read_lines(path, "utf-8"), path)
+        return cls.parse(read_lines(path, None), path)
 
     @classmethod
     def parse(cls, lines: Iterable[str], name: object) -> Self:

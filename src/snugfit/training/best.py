@@ -4,11 +4,13 @@ import json
 from pathlib import Path
 
 from snugfit.atomic import replacing
+from snugfit.errors import InputError, first_line
+from snugfit.training.checksums import list_checksums
 from snugfit.training.display import log
 from snugfit.training.preflight import checksums
+from snugfit.training.run_folder import BEST_RECORD
 from snugfit.training.task import Task
 
-_RECORD = "validation.json"
 _LOSS = "val_loss"
 
 
@@ -17,8 +19,8 @@ class BestModel:
         self._task, self._figure, self._folder = task, figure, folder
         self._test = {"best_by": figure, "data_checksum": sum(checksums(task.validation_batches))}
         self._record: dict[str, float] | None = None
-        if (folder / _RECORD).exists():
-            record = json.loads((folder / _RECORD).read_text(encoding="utf-8-sig"))
+        if (folder / BEST_RECORD).exists():
+            record = _read_record(folder / BEST_RECORD)
             if self._test.items() <= record.items():
                 self._record = record
             else:
@@ -29,8 +31,9 @@ class BestModel:
             self._record = {"step": step, **figures}
             with replacing(self._folder) as unfinished:
                 self._task.export(unfinished)
+                list_checksums(unfinished)
                 record = json.dumps(self._record | self._test, indent=2)
-                (unfinished / _RECORD).write_text(record + "\n", encoding="utf-8")
+                (unfinished / BEST_RECORD).write_text(record + "\n", encoding="utf-8")
         best = self._record
         log.info(
             "best %s %.3f, of step %d, in %s", self._figure, best[self._figure], best["step"], self._folder
@@ -39,3 +42,12 @@ class BestModel:
     def _merit(self, figures: dict[str, float]) -> tuple[float, float]:
         """The loss settles ties, as between the scores of 0 that a young model gets."""
         return 0 if self._figure == _LOSS else figures[self._figure], -figures[_LOSS]
+
+
+def _read_record(path: Path) -> dict[str, float]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is damaged ({first_line(error)}). Move {path.parent} away, and the run goes on."
+        ) from error

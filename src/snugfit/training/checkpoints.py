@@ -16,8 +16,9 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from snugfit.atomic import replacing
-from snugfit.errors import CommandError, InputError, first_line
+from snugfit.errors import InputError, first_line
 from snugfit.runtime.updates import innermost, parameters_of
+from snugfit.training.checksums import BLANK_CHECKSUM, fails_checksum, fill_in_checksum
 from snugfit.training.display import log
 
 FORMAT_VERSION = 1
@@ -70,12 +71,10 @@ def save_checkpoint(
         "config": config,
         "loss_scaler": loss_scaler,
     }
-    try:
-        with replacing(path) as partial:
-            stored = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
-            save_file(stored, partial, {"snugfit": json.dumps(header)})
-    except (SafetensorError, OSError) as error:
-        raise CommandError(f"{path} could not be written: {first_line(error)}") from error
+    with replacing(path) as partial:
+        stored = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+        save_file(stored, partial, {"snugfit": json.dumps(header), **BLANK_CHECKSUM})
+        fill_in_checksum(partial)
 
 
 @dataclass(frozen=True)
@@ -92,6 +91,8 @@ class Checkpoint:
         with _reading(path) as file:
             header = json.loads((file.metadata() or {})["snugfit"])
             require_known_version(header["format_version"], FORMAT_VERSION, path)
+            if fails_checksum(path):
+                raise ValueError("it does not match its checksum")
             progress, scaler = Progress(**header["progress"]), dict(header.get("loss_scaler", {}))
             files = {
                 key.removeprefix(_FILES): file.get_tensor(key).numpy().tobytes().decode()

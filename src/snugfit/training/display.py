@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
+from snugfit.errors import writing
 from snugfit.terminal import printable
 
 log = logging.getLogger("snugfit")
@@ -94,7 +95,8 @@ class Display(logging.Handler):
         if self._has_bar and stream.isatty():
             self._bar.console.print(printable(text), soft_wrap=True)
         else:
-            print(printable(text), file=stream, flush=True)
+            with writing("standard output" if stream is sys.stdout else "standard error"):
+                print(printable(text), file=stream, flush=True)
 
     def announce(self, activity: str) -> None:
         """Name what happens now, in a line of its own."""

@@ -14,6 +14,7 @@ from snugfit.errors import CommandError
 from snugfit.sizes import format_size
 from snugfit.training.best import BestModel
 from snugfit.training.checkpoints import Checkpoint, Progress, save_checkpoint
+from snugfit.training.checksums import list_checksums
 from snugfit.training.display import Display, log, numbered_sample
 from snugfit.training.idle import IdleParameters
 from snugfit.training.interrupts import Interrupts, StopRequested
@@ -300,5 +301,6 @@ class _Run:
         self._reporter.show("writing the model")
         with replacing(self._folder.model) as unfinished:
             self._task.export(unfinished)
+            list_checksums(unfinished)
         self._exported_step = step
         log.info("The model of step %d is in %s", step, self._folder.model)

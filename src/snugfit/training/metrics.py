@@ -2,11 +2,13 @@
 
 import json
 import os
+import threading
 import time
 
 from torch.utils.tensorboard import SummaryWriter
 
 from snugfit.atomic import replace_text
+from snugfit.errors import writing
 from snugfit.training.run_folder import RunFolder
 
 
@@ -20,26 +22,44 @@ class Metrics:
             replace_text(folder.metrics, "".join(f"{line}\n" for line in kept))
             if kept and (last := json.loads(kept[-1]))["step"] == resumed_step:
                 self.of_resumed_step = last
-        self._lines = folder.metrics.open("a", encoding="utf-8", newline="\n", buffering=1)
+        self._folder = folder
+        with writing(folder.metrics):
+            self._lines = folder.metrics.open("a", encoding="utf-8", newline="\n", buffering=1)
         # TensorBoard orders files by their names, which begin with the second that they were made in. If
         # the new one came first, the old one would purge its steps.
         if any(folder.events.glob(f"*.tfevents.{int(time.time())}.*")):
             time.sleep(1)
-        self._events = SummaryWriter(str(folder.events), purge_step=resumed_step + 1, flush_secs=10)
+        with writing(folder.events):
+            self._events = SummaryWriter(str(folder.events), purge_step=resumed_step + 1, flush_secs=10)
+        self._excepthook, threading.excepthook = threading.excepthook, self._print_unless_repeated
+
+    def _print_unless_repeated(self, failure: threading.ExceptHookArgs) -> None:
+        """TensorBoard's thread would print a traceback for a failed write, which the next call raises."""
+        is_tensorboards = type(failure.thread).__module__.startswith("tensorboard.")
+        if not (is_tensorboards and isinstance(failure.exc_value, OSError)):
+            self._excepthook(failure)
 
     def record(self, step: int, figures: dict[str, float]) -> None:
-        self._lines.write(json.dumps({"step": step, **figures}) + "\n")
-        for name, value in figures.items():
-            self._events.add_scalar(name, value, step)
+        with writing(self._folder.metrics):
+            self._lines.write(json.dumps({"step": step, **figures}) + "\n")
+        with writing(self._folder.events):
+            for name, value in figures.items():
+                self._events.add_scalar(name, value, step)
 
     def sync(self) -> None:
         """Call before a checkpoint, so that it is never ahead of the record."""
-        os.fsync(self._lines.fileno())
-        self._events.flush()
+        with writing(self._folder.metrics):
+            self._lines.flush()
+            os.fsync(self._lines.fileno())
+        with writing(self._folder.events):
+            self._events.flush()
 
     def close(self) -> None:
-        self._lines.close()
-        self._events.close()
+        try:
+            with writing(self._folder.metrics), self._lines, writing(self._folder.events):
+                self._events.close()
+        finally:
+            threading.excepthook = self._excepthook
 
 
 def _is_from_before(line: str, step: int) -> bool:

@@ -18,6 +18,7 @@ from snugfit.training.display import log
 from snugfit.training.settings import FRESH, LATEST
 
 FORMAT_VERSION = 1
+BEST_RECORD = "validation.json"
 _CHECKPOINT_NAME = re.compile(r"step-([0-9]+)\.safetensors")
 
 
@@ -83,9 +84,17 @@ class RunFolder:
                 raise InputError(f"another process is training in {self.path}") from error
             except OSError as error:
                 raise InputError(f"--out {self.path} cannot be written: {error.strerror}") from error
-            remove_leftovers(self.path)
-            remove_leftovers(self.checkpoints)
+            self._put_back_unnamed_folders()
+            for folder in (self.path, self.checkpoints, self.samples):
+                remove_leftovers(folder)
             yield
+
+    def _put_back_unnamed_folders(self) -> None:
+        """snugfit 0.1.0, if it was killed while replacing `best/` or `model/`, left that folder here."""
+        for old in list(self.path.glob(".partial-*/old")):
+            target = self.best if (old / BEST_RECORD).exists() else self.model
+            if old.with_name("new").exists() and not target.exists():
+                old.rename(target)
 
     def checkpoint_path(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}.safetensors"

@@ -14,6 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from snugfit.diagnostics.allocator import allocator_peak, process_peak
+from snugfit.errors import writing
 from snugfit.recipes.bench.catalogue import Job
 from snugfit.recipes.bench.methods import PLAIN, Method, forward_and_backward
 from snugfit.recipes.bench.workloads import build
@@ -82,7 +83,8 @@ class Runner:
         gradients = {name: p.grad.contiguous() for name, p in model.named_parameters() if p.grad is not None}
         model.zero_grad()
         if self._method.name == PLAIN:
-            save_file(gradients, plain_gradients)
+            with writing(plain_gradients):
+                save_file(gradients, plain_gradients)
         return Measurement(self._workload.held_bytes, peak, grown, relative_error(gradients, plain_gradients))
 
     def measure_first_step(self) -> tuple[Measurement, float]:

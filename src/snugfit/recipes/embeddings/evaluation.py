@@ -1,7 +1,5 @@
 """Scores vectors on a file of similarities or of analogies. Letter case is ignored, as such files expect."""
 
-import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.errors import InputError
-from snugfit.recipes.embeddings.vectors import Vectors
-from snugfit.text.files import read_text
-from snugfit.training.display import log
+from snugfit.recipes.embeddings.vectors import Vectors, caseless
 
 _COSINES_AT_ONCE = 2**24
 
@@ -61,49 +57,6 @@ class Analogies:
         return [f"Accuracy {line(np.ones_like(is_known))}", *parts]
 
 
-def read_test(path: Path, encoding: str) -> Similarities | Analogies:
-    lines = enumerate(map(str.strip, read_text(path, encoding).split("\n")), 1)
-    rows, section = [], ""
-    for number, line in lines:
-        if line.startswith(":"):
-            section = line[1:].strip()
-        elif line and not line.startswith("#"):
-            rows.append((number, section, _fields(line)))
-    if not rows:
-        raise InputError(f"{path} has no word pairs and no analogies")
-    # The first row may be a header, so the last one tells the kind.
-    if section or (len(rows[-1][2]) == 4 and _score(rows[-1][2]) is None):
-        for number, _, words in rows:
-            if len(words) != 4:
-                raise InputError(f"{path}, line {number}: an analogy has four words, not {len(words)}")
-        return Analogies(path, [(section, words) for _, section, words in rows])
-    pairs = []
-    for number, _, fields in rows:
-        if (score := _score(fields)) is not None:
-            pairs.append((fields[0], fields[1], score))
-        elif number != rows[0][0] or len(rows) == 1:
-            raise InputError(f"{path}, line {number}: this is neither two words and a score, nor four words")
-        else:
-            log.info("%s, line %d has no score, so it is taken for a header", path, number)
-    return Similarities(path, pairs)
-
-
-def _fields(line: str) -> list[str]:
-    separator = "\t" if "\t" in line else r"\s+" if line.count(",") < 2 else ","
-    return [field.strip(' "').casefold() for field in re.split(separator, line)]
-
-
-def _score(fields: list[str]) -> float | None:
-    """The first number after the two words. SimLex-999 has a part of speech before it."""
-    for field in fields[2:]:
-        try:
-            if math.isfinite(score := float(field)):
-                return score
-        except ValueError:
-            continue
-    return None
-
-
 def _share(part: int, whole: int) -> str:
     return f"{part / whole:.1%}: {part:,} of {whole:,}"
 
@@ -118,7 +71,7 @@ def _answers(
     vectors: Vectors, asked: NDArray[np.intp], advance: Callable[[int, int], None]
 ) -> NDArray[np.intp]:
     """For each question, the word nearest to b - a + c that is none of those three, in any case."""
-    spellings = np.array([vectors.caseless_rows[word.casefold()] for word in vectors.words])
+    spellings = np.array([vectors.caseless_rows[caseless(word)] for word in vectors.words])
     answers, at_once = [], max(1, _COSINES_AT_ONCE // len(spellings))
     for start in range(0, len(asked), at_once):
         advance(start, len(asked))

@@ -9,6 +9,7 @@ import numpy as np
 
 from snugfit.errors import InputError, first_line
 from snugfit.recipes.embeddings.vectors import Matrix, Vectors
+from snugfit.text.decoding import Bytes
 
 _ALLOWED = {
     *(("numpy", name) for name in ("ndarray", "dtype")),
@@ -42,7 +43,7 @@ class _Reader(pickle.Unpickler):
         return type(name, (_Call,), {})  # a new class each time, since a pickle can set attributes on it
 
 
-def read_pickle(data: IO[bytes], path: Path) -> Vectors:
+def read_pickle(data: Bytes | IO[bytes], path: Path) -> Vectors:
     try:
         words, array = _Reader(data, encoding="bytes").load()
         if len(words) == 2 and isinstance(words[0], list | tuple):
@@ -55,7 +56,7 @@ def read_pickle(data: IO[bytes], path: Path) -> Vectors:
     return Vectors(words, matrix)
 
 
-def read_archive(data: IO[bytes], path: Path) -> Vectors:
+def read_archive(data: Bytes, path: Path) -> Vectors:
     """Polyglot's downloader delivers the pickle in one. Nothing is extracted to disk."""
     try:
         with tarfile.open(fileobj=data, mode="r:bz2") as archive:

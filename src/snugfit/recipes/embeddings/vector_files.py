@@ -1,6 +1,5 @@
 """Reads and writes word2vec's and GloVe's files, and finds the vectors of a run (docs/formats.md)."""
 
-import io
 import re
 from array import array
 from collections.abc import Iterable, Sequence
@@ -10,9 +9,11 @@ from typing import IO
 
 import numpy as np
 
+from snugfit.atomic import last_written
 from snugfit.errors import InputError
 from snugfit.recipes.embeddings.pickles import read_archive, read_pickle
 from snugfit.recipes.embeddings.vectors import Vectors
+from snugfit.text.decoding import Bytes, decoded, require_known_encoding, require_no_nul
 from snugfit.text.files import reading
 from snugfit.text.sentences import unzipped
 
@@ -29,14 +30,15 @@ def write_text(path: Path, words: Sequence[str], width: int, rows: Iterable[list
         file.writelines(line % (word, *row) for word, row in zip(words, rows, strict=True))
 
 
-def open_vectors(path: Path, encoding: str) -> Vectors:
-    if path.is_dir():
-        found = [file for file in (path / FILE_NAME, path / "model" / FILE_NAME) if file.is_file()]
+def open_vectors(path: Path, encoding: str | None) -> Vectors:
+    if (path := last_written(path)).is_dir():
+        places = (path / FILE_NAME, last_written(path / "model") / FILE_NAME)
+        found = [file for file in places if file.is_file()]
         if not found:
             raise InputError(f"{path} has neither {FILE_NAME} nor model/{FILE_NAME}")
-        path, encoding = found[0], "utf-8"
+        path, encoding = found[0], None
     name = path.name.lower().removesuffix(".gz")
-    with reading(path, encoding), path.open("rb") as file, unzipped(path, file) as data:
+    with reading(path), path.open("rb") as file, unzipped(path, file) as data:
         if name.endswith(".safetensors"):
             from snugfit.recipes.embeddings.stored import vectors_of_checkpoint  # it loads torch
 
@@ -46,9 +48,10 @@ def open_vectors(path: Path, encoding: str) -> Vectors:
         elif name.endswith(".tar.bz2"):
             vectors = read_archive(data, path)
         elif name.endswith(".bin"):
-            vectors = _read_binary(data, path, encoding)
+            vectors = _read_binary(data, path, encoding or "utf-8")
         else:
-            vectors = _read_text(io.TextIOWrapper(data, encoding), path)
+            with decoded(data, path, encoding, hint=_OTHER_KINDS) as text:
+                vectors = _read_text(text, path)
     if not vectors.matrix.size:
         raise InputError(f"{path} holds no vectors")
     if len(damaged := np.flatnonzero(~np.isfinite(vectors.lengths))):
@@ -58,23 +61,21 @@ def open_vectors(path: Path, encoding: str) -> Vectors:
 
 def _read_text(text: IO[str], path: Path) -> Vectors:
     """word2vec's has a header, and GloVe's has none."""
-    lines = (line.lstrip("\ufeff").rstrip() for line in iter(lambda: text.readline(_LONGEST_LINE), ""))
+    as_read = iter(lambda: text.readline(_LONGEST_LINE), "")
+    lines = (require_no_nul(line).lstrip("\ufeff").rstrip() for line in as_read)
     numbered = ((number, line.replace("\t", " ")) for number, line in enumerate(lines, 1) if line)
     words: list[str] = []
     numbers = array("f")
-    try:
-        first = next(numbered, (1, "0 0"))
-        header = _HEADER.fullmatch(first[1])
-        width = int(header[2]) if header else max(1, first[1].count(" "))
-        for number, line in numbered if header else chain([first], numbered):
-            word, *values = line.rsplit(" ", width)  # some of GloVe's words have spaces
-            is_too_wide = " " in word and (header or _extend(array("f"), word.split(" ")[-1:]))
-            if len(values) < width or is_too_wide or not _extend(numbers, values):
-                hint = "" if words else f" {_OTHER_KINDS}"
-                raise InputError(f"{path}, line {number}: this is not a word and {width} numbers.{hint}")
-            words.append(word)
-    except UnicodeError as error:
-        raise InputError(f"{path} is not text ({error}): give its --encoding. {_OTHER_KINDS}") from error
+    first = next(numbered, (1, "0 0"))
+    header = _HEADER.fullmatch(first[1])
+    width = int(header[2]) if header else max(1, first[1].count(" "))
+    for number, line in numbered if header else chain([first], numbered):
+        word, *values = line.rsplit(" ", width)  # some of GloVe's words have spaces
+        is_too_wide = " " in word and (header or _extend(array("f"), word.split(" ")[-1:]))
+        if len(values) < width or is_too_wide or not _extend(numbers, values):
+            hint = "" if words else f" {_OTHER_KINDS}"
+            raise InputError(f"{path}, line {number}: this is not a word and {width} numbers.{hint}")
+        words.append(word)
     if header:
         _require_count(path, len(words), int(header[1]))
     return Vectors(words, np.frombuffer(numbers, np.float32).reshape(len(words), width))
@@ -88,11 +89,12 @@ def _extend(numbers: "array[float]", values: list[str]) -> bool:
     return True
 
 
-def _read_binary(data: IO[bytes], path: Path, encoding: str) -> Vectors:
+def _read_binary(data: Bytes, path: Path, encoding: str) -> Vectors:
     header = _HEADER.fullmatch(data.readline(100).decode("latin-1"))
     if header is None:
         raise InputError(f"{path} is not a binary word2vec file: it does not begin with two counts")
     count, width = int(header[1]), int(header[2])
+    require_known_encoding(encoding)
     words: list[str] = []
     numbers, word = bytearray(), bytearray()
     while len(word) < _LONGEST_LINE and (byte := data.read(1)):

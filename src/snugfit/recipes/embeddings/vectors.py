@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -16,6 +17,11 @@ _WORDS_SUGGESTED_FROM = 50_000
 _ROWS_AT_ONCE = 2**14
 
 
+def caseless(word: str) -> str:
+    """The same for every letter case, and whether or not an accent is stored apart from its letter."""
+    return unicodedata.normalize("NFC", word.casefold())
+
+
 class Vectors:
     def __init__(self, words: Sequence[str], matrix: Matrix) -> None:
         self.words, self.matrix = words, matrix
@@ -27,7 +33,7 @@ class Vectors:
 
     @cached_property
     def caseless_rows(self) -> dict[str, int]:
-        return {word.casefold(): row for row, word in reversed(list(enumerate(self.words)))}
+        return {caseless(word): row for row, word in reversed(list(enumerate(self.words)))}
 
     @cached_property
     def lengths(self) -> Matrix:
@@ -43,8 +49,8 @@ class Vectors:
         for spelling in (word, re.sub(r"\d", "#", word)):
             if spelling in self._rows:
                 return self._rows[spelling]
-            if spelling.casefold() in self.caseless_rows:
-                return self.caseless_rows[spelling.casefold()]
+            if caseless(spelling) in self.caseless_rows:
+                return self.caseless_rows[caseless(spelling)]
         similar = difflib.get_close_matches(word, self.words[:_WORDS_SUGGESTED_FROM])
         advice = f". These are: {', '.join(similar)}" if similar else ""
         raise InputError(f"{word!r} is not among the {len(self.words):,} words{advice}")

@@ -1,8 +1,6 @@
 """A corpus's windows, kept on disk and shuffled a pool at a time. A step's batch follows from its number."""
 
 import math
-import tempfile
-import weakref
 from array import array
 from collections.abc import Callable, Iterator
 
@@ -14,6 +12,7 @@ from snugfit.recipes.embeddings.settings import Shape
 from snugfit.recipes.embeddings.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
 from snugfit.text.pools import visit_at
 from snugfit.text.sentences import Piece
+from snugfit.text.temporary import temporary_file, writing_temporary_file
 
 # Pool k has every block whose number leaves the remainder k, and so some of each part of the corpus.
 _BLOCK_IDS = 512
@@ -27,20 +26,21 @@ class Windows:
 
     def __init__(self, pieces: Iterator[Piece], vocabulary: Vocabulary, shape: Shape, padding: bool) -> None:
         self._left, self._right, self._padding = shape.left_context, shape.right_context, padding
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._file = temporary_file(self)
         self.tokens = self.unknown = 0
         self.shape, self.words = shape, len(vocabulary.words)
         gap, is_in_sentence = [PAD] * max(self._left, self._right), False
-        self._file.write(array("i", gap))
-        for words, ends in pieces:
-            ids = vocabulary.encode(words)
-            self.tokens, self.unknown = self.tokens + len(ids), self.unknown + ids.count(UNKNOWN)
-            if ids and not is_in_sentence:
-                ids, is_in_sentence = [START, *ids], True
-            if ends and is_in_sentence:
-                ids, is_in_sentence = [*ids, END, *gap], False
-            self._file.write(array("i", ids))
+        with writing_temporary_file():
+            self._file.write(array("i", gap))
+            for words, ends in pieces:
+                ids = vocabulary.encode(words)
+                self.tokens, self.unknown = self.tokens + len(ids), self.unknown + ids.count(UNKNOWN)
+                if ids and not is_in_sentence:
+                    ids, is_in_sentence = [START, *ids], True
+                if ends and is_in_sentence:
+                    ids, is_in_sentence = [*ids, END, *gap], False
+                self._file.write(array("i", ids))
+            self._file.flush()
         self._blocks = math.ceil(self._file.tell() / array("i").itemsize / _BLOCK_IDS)
         self.pools = math.ceil(self._blocks / _POOL_BLOCKS)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from snugfit.errors import InputError
+from snugfit.errors import InputError, writing
 from snugfit.recipes.transformer.problem import Problem
 from snugfit.recipes.transformer.settings import VOCAB_SIZE, DatagenSettings, TextFiles
 from snugfit.recipes.translation.texts import BLANK, aligned, counted_aloud, written
@@ -95,7 +95,8 @@ def _move_out(whole: Path, folder: Path) -> None:
 
 def _generate_whole(problem: Problem, splits: _Splits, settings: DatagenSettings, display: Display) -> None:
     unfinished = _scratch_of(problem) / "unfinished"
-    unfinished.mkdir(parents=True)
+    with writing(problem.folder):
+        unfinished.mkdir(parents=True)
     try:
         subwords = _vocabulary(problem, splits["train"][0], settings.vocab_size, unfinished, display)
         random = np.random.default_rng(settings.seed)
@@ -106,7 +107,8 @@ def _generate_whole(problem: Problem, splits: _Splits, settings: DatagenSettings
             parts = np.array_split(random.permutation(len(spool)), min(most_shards, len(spool)))
             for number, part in enumerate(parts):
                 name = problem.shard_name(split, number, len(parts))
-                write_records(unfinished / name, map(spool.__getitem__, part.tolist()))
+                with writing(problem.folder / name):
+                    write_records(unfinished / name, map(spool.__getitem__, part.tolist()))
         unfinished.rename(unfinished.with_name("whole"))
     finally:
         _clear_scratch(problem)
@@ -119,7 +121,8 @@ def _vocabulary(
     if not (present := problem.own_vocabularies()):
         subwords = learn_vocabulary(texts, size, display)
         path = scratch / problem.vocabulary_name(size or VOCAB_SIZE)
-        path.write_text(subwords.as_text(), encoding="utf-8", newline="\n")
+        with writing(problem.folder / path.name):
+            path.write_text(subwords.as_text(), encoding="utf-8", newline="\n")
         return subwords
     if size is not None and present[0].name != problem.vocabulary_name(size):
         raise InputError(f"--vocab_size {size} needs a new vocabulary: remove {present[0]}")

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from snugfit.atomic import replacing
-from snugfit.errors import InputError
+from snugfit.errors import InputError, WriteError, writing
 from snugfit.recipes.translation.outputs import find_outputs, line_of
 from snugfit.recipes.translation.settings import DecodeSettings
 from snugfit.recipes.translation.translator import Translator
@@ -113,17 +113,19 @@ def _encode(translator: Translator, lines: Sequence[str]) -> tuple[list[int], li
 
 def _write_to_pipe(line: str) -> None:
     """The same bytes as in a file, whatever the console's encoding."""
-    sys.stdout.buffer.write(f"{line}\n".encode())
-    sys.stdout.buffer.flush()
+    with writing("standard output"):
+        sys.stdout.buffer.write(f"{line}\n".encode())
+        sys.stdout.buffer.flush()
 
 
 @contextmanager
 def _replacing_file(path: Path) -> Iterator[Path]:
     try:
         if path.exists() and not path.is_file():  # a device or a pipe must stay what it is
-            yield path
+            with writing(path):
+                yield path
         else:
             with replacing(path.resolve()) as partial:
                 yield partial
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}") from error
+    except WriteError as error:
+        raise InputError(f"{path} cannot be written: {error.reason}") from error

@@ -11,10 +11,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch.nn import Module
 
+from snugfit.atomic import last_written
 from snugfit.errors import InputError, first_line
 from snugfit.recipes.translation.translator import DESCRIPTION, FORMAT_VERSION, WEIGHTS
-from snugfit.text.files import reading
+from snugfit.text.files import read_text
 from snugfit.training.checkpoints import Checkpoint, require_known_version
+from snugfit.training.checksums import require_listed_checksums
 from snugfit.training.run_folder import RunFolder
 
 
@@ -31,14 +33,15 @@ class Stored:
     @classmethod
     def find(cls, path: Path, recipe: str) -> Self:
         """Of a run: its best model, or with no validation its latest checkpoint, or else its last model."""
-        run = RunFolder(path)
+        run = RunFolder(path := last_written(path))
+        best, model = last_written(run.best), last_written(run.model)
         if not path.exists():
             raise InputError(f"{path}: no such run, model folder or checkpoint")
         if path.is_file():
             return cls.of(Checkpoint.open(path), recipe)
-        if not run.best.is_dir() and (checkpoint := run.latest_checkpoint()):
+        if not best.is_dir() and (checkpoint := run.latest_checkpoint()):
             return cls.of(checkpoint, recipe)
-        for folder in (path, run.best, run.model):
+        for folder in (path, best, model):
             if (folder / DESCRIPTION).is_file():
                 return cls(folder, None)._of_recipe(recipe)
         raise InputError(f"{path} holds no model that `snugfit {recipe} train` has saved")
@@ -66,13 +69,13 @@ class Stored:
     def _text(self, name: str) -> str:
         if self.checkpoint is not None:
             return self.checkpoint.files[name]
-        with reading(self.path / name, "utf-8"):
-            return (self.path / name).read_bytes().decode("utf-8-sig")  # a subword may be a carriage return
+        return read_text(self.path / name, None, newline="")  # a subword may be a carriage return
 
     def restore_weights(self, model: Module) -> None:
         if self.checkpoint is not None:
             self.checkpoint.restore_weights(model)
         else:
+            require_listed_checksums(self.path)
             model.load_state_dict(load_file(self.path / WEIGHTS))
 
     @contextmanager

@@ -1,0 +1,71 @@
+"""Checksums of stored weights, in which nothing else would show damage (docs/formats.md)."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import BinaryIO
+
+import google_crc32c
+
+from snugfit.errors import InputError
+
+_BLANK = b"00000000"
+# The metadata that keeps a place for the checksum in a safetensors file's header.
+BLANK_CHECKSUM = {"crc32c": _BLANK.decode()}
+_ENTRY = re.compile(rb'"crc32c":"([^"]{8})"')
+_LENGTH_BYTES = 8
+_PIECE_BYTES = 2**20
+_FOLDER_LIST = "weights.sha256"
+
+
+def fill_in_checksum(path: Path) -> None:
+    with path.open("r+b") as file:
+        entry = _read_entry(file)
+        assert entry is not None, "the file was saved without BLANK_CHECKSUM"
+        checksum = _checksum(entry, file)
+        file.seek(entry.start(1))
+        file.write(checksum)
+
+
+def fails_checksum(path: Path) -> bool:
+    """Of a file that safetensors can open. One that has no checksum passes."""
+    with path.open("rb") as file:
+        entry = _read_entry(file)
+        return entry is not None and entry[1] != _checksum(entry, file)
+
+
+def _read_entry(file: BinaryIO) -> re.Match[bytes] | None:
+    length = file.read(_LENGTH_BYTES)
+    return _ENTRY.search(length + file.read(int.from_bytes(length, "little")))
+
+
+def _checksum(entry: re.Match[bytes], rest: BinaryIO) -> bytes:
+    """The file is read and not mapped, since mapped pages count as the process's memory."""
+    crc = google_crc32c.value(entry.string[: entry.start(1)] + _BLANK + entry.string[entry.end(1) :])
+    while piece := rest.read(_PIECE_BYTES):
+        crc = google_crc32c.extend(crc, piece)
+    return b"%08x" % crc
+
+
+def list_checksums(folder: Path) -> None:
+    """A model's folder gets a list beside its weights, since transformers writes their headers itself."""
+    if lines := [f"{_digest(path)}  {path.name}\n" for path in sorted(folder.glob("*.safetensors"))]:
+        (folder / _FOLDER_LIST).write_text("".join(lines), encoding="utf-8", newline="\n")
+
+
+def require_listed_checksums(folder: Path) -> None:
+    if not (listing := folder / _FOLDER_LIST).is_file():
+        return
+    words = listing.read_text(encoding="utf-8-sig", errors="replace").split()
+    listed = dict(zip(words[1::2], words[::2], strict=False))
+    for path in folder.glob("*.safetensors"):
+        if path.name in listed and listed[path.name] != _digest(path):
+            raise InputError(
+                f"{path} is damaged: it does not match its checksum. If you changed it on purpose, "
+                f"delete {listing}."
+            )
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,7 +1,9 @@
 """What the runtime relies on from each private PyTorch name."""
 
 import ast
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -151,17 +153,59 @@ def test_a_read_only_storage_reads_and_refuses_writes():
         tensor.zero_()
 
 
-def test_a_custom_backward_is_told_from_a_built_in_one():
+def test_a_custom_function_is_known_by_its_node_and_in_its_backward():
     seen = []
 
-    class Probe(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x.clone())
-        backward = staticmethod(lambda ctx, slope: seen.append(internals.inside_custom_backward()) or slope)
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + 1
 
-    y = Probe.apply(torch.ones((), requires_grad=True)).sin()
-    y.grad_fn.register_prehook(lambda _: seen.append(internals.inside_custom_backward()))
+        @staticmethod
+        def backward(ctx, gradient):
+            seen.append(internals.function_in_backward())
+            return gradient
+
+    x = torch.ones((), requires_grad=True).sin()
+    x.grad_fn.register_prehook(lambda _: seen.append(internals.function_in_backward()))
+    y = Custom.apply(x)
+    assert (internals.function_of(y.grad_fn), internals.function_of(x.grad_fn)) == (Custom, None)
+    assert (
+        internals.node_number(x.grad_fn) + 2
+        == internals.node_number(y.grad_fn) + 1
+        == internals.next_node_number()
+    )
     y.backward()
-    assert seen == [False, True] and not internals.inside_custom_backward()
+    assert seen == [Custom, None]
+
+
+def test_the_accessors_behind_the_patches():
+    x, other = torch.ones(4), torch.zeros(2)
+    assert internals.address_of(x.untyped_storage()) == x.data_ptr()
+    internals.data_of(x).add_(1)
+    assert (x.tolist(), internals.version(x)) == ([2] * 4, 0)
+    assert internals.base_of(x[1:][1:]) is internals.base_of(x) is x
+    internals.set_data(x, other)
+    assert x.untyped_storage() is other.untyped_storage()
+    assert internals.has_storage(x) and not internals.has_storage(x.to_sparse())
+
+
+def test_a_lock_knows_its_holder():
+    lock = threading.RLock()
+    with lock, ThreadPoolExecutor(1) as other:
+        assert internals.is_held(lock) and not other.submit(internals.is_held, lock).result()
+    assert not internals.is_held(lock)
+
+
+def test_a_mode_sees_inside_a_kernel_that_is_called_directly():
+    @torch.library.custom_op("snugfit_tests::sine", mutates_args=())
+    def sine(x: torch.Tensor) -> torch.Tensor:
+        return x.sin()
+
+    x = torch.ones(2)
+    with Spy() as spy:
+        internals.call_device_kernel(torch.ops.snugfit_tests.sine.default, x.device, (x,), {})
+    assert spy.seen == [aten.sin.default]
 
 
 def test_a_custom_forward_is_told_from_no_grad():

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 import snugfit
 from snugfit.runtime.planning.script import Translation
+from tests.runtime import writers
 from tests.support import assert_identical, gradient_bytes, in_bf16, train, weight_bytes
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -45,6 +46,35 @@ def update_buffer(model, rng, a, b):
     with torch.no_grad():
         model.average.lerp_(b.mean(0), 0.5)
     return result
+
+
+def on_a_leaf(write):
+    """The tensor is read, then written, and then read again."""
+
+    def operation(model, rng, a, b):
+        with torch.set_grad_enabled(rng.random() < 0.5):
+            shift = b.detach().contiguous().sin()
+        result = (a + shift).tanh()
+        if shift.is_cpu:
+            write(shift)
+        return result + shift
+
+    return operation
+
+
+def filled_by_a_kernel(model, rng, a, b):
+    out = rng.choice([torch.empty, torch.zeros])(ROWS, WIDTH)
+    if not out.is_cpu:
+        return a
+    writers.through_pointer(out)[:] = rng.random()
+    return (a + out).sin()
+
+
+def given_other_data(model, rng, a, b):
+    x = rng.choice([torch.tanh, torch.sin])(a)
+    y = x.sin()
+    x.data = x.data.sign()
+    return x + y
 
 
 def without_gradient(model, rng, a, b):
@@ -83,6 +113,9 @@ OPERATIONS = [
     write_part,
     write_behind_autograds_back,
     update_buffer,
+    *map(on_a_leaf, (writers.pointer, writers.function, writers.dlpack, writers.on_a_thread(writers.data))),
+    filled_by_a_kernel,
+    given_other_data,
     without_gradient,
     in_half_precision,
 ]

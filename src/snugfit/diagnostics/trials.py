@@ -50,8 +50,8 @@ class _HollowEngine(Engine):
                 yield
 
         self._replayer.unobserved, self._replayer.patience_share = replaying, patience
-        self._interceptor.is_recording = pool.limit < UNLIMITED  # a tape keeps its leaves alive
         with kernels, self.block():
+            self._interceptor.is_recording = pool.limit < UNLIMITED  # a tape keeps its leaves alive
             work()
             peak, seconds = self._ledger.peak + pool.reserved, pool.work
             final_peak = max([pool.limit - pool.room, *map(self.updates.rehearse, self._optimizers)])

@@ -1,5 +1,6 @@
 """`Budget`, the public face of the runtime."""
 
+import os
 import threading
 import weakref
 from collections.abc import Iterable
@@ -31,6 +32,8 @@ class Budget:
     model, optimizer: one or several. Their tensors count toward the limit.
     exact: give up the tiled loss head, so that results equal plain PyTorch's bit for bit.
     update_in_backward: update each parameter, and drop its gradient, as soon as backward is done with it.
+    verify: checksum every tensor, to find writes that snugfit cannot see. It is slow. SNUGFIT_VERIFY=1 in the
+        environment turns it on for every budget.
     """
 
     def __init__(
@@ -41,10 +44,12 @@ class Budget:
         *,
         exact: bool = False,
         update_in_backward: bool = False,
+        verify: bool = False,
     ) -> None:
         self._limit = parse_limit(limit)
         self._models, self._optimizers = models_and_optimizers(model, optimizer)
         self._options = exact, update_in_backward
+        self._verify = verify or os.environ.get("SNUGFIT_VERIFY", "") not in ("", "0")
         if update_in_backward:
             require_suitable(self._models, self._optimizers)
         self._engine: Engine | None = None
@@ -62,7 +67,9 @@ class Budget:
             raise RuntimeError("a Budget block is already open: blocks cannot be nested")
         device = device_of(self._models)  # not in __init__: trainers move the model later
         if self._engine is None or self._engine.device != device:
-            self._engine = Engine(self._limit, device, self._models, self._optimizers, *self._options)
+            self._engine = Engine(
+                self._limit, device, self._models, self._optimizers, *self._options, verify=self._verify
+            )
         block = self._engine.block()
         block.__enter__()
         self._block, _open_block.is_open = block, True

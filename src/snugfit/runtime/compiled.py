@@ -15,14 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from snugfit.runtime import devices, internals, randomness
+from snugfit.runtime import internals
 from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.ledger import Kind
-from snugfit.runtime.operators import Args, Kwargs, Operator, compiled_region
+from snugfit.runtime.operators import Operator, compiled_region
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.recorder import LARGEST_SNAPSHOT, Recorder
 from snugfit.runtime.sizing.footprint import Footprint
+from snugfit.runtime.tally import Tally
 from snugfit.runtime.tape import Node
 from snugfit.runtime.tensors import Geometry, is_dense, storages_of, tensors_in, unobserved
 
@@ -49,30 +50,6 @@ def _replay(run: Run, written: list[int], *args: Any) -> Any:
         inputs[place] = Geometry.of(inputs[place]).on(inputs[place].untyped_storage().clone())
     with torch.no_grad():
         return run(inputs)
-
-
-class _Tally:
-    """Adds up the calls that a forward region makes."""
-
-    def __init__(self, pool: Pool) -> None:
-        self._ledger = pool.ledger
-        self._ledger.collect()
-        self._before = self._ledger.by_kind[Kind.WORKSPACE]
-        self.generator = devices.default_generator(self._ledger.device)
-        self.peak = 0
-        self.cost = 0.0
-        self.is_random = False
-        self.is_replayable = True
-
-    def __call__(self, operator: Operator, args: Args, kwargs: Kwargs, footprint: Footprint) -> None:
-        self._ledger.collect()
-        self.peak = max(self.peak, self._ledger.by_kind[Kind.WORKSPACE] - self._before + footprint.total)
-        self.cost += footprint.cost
-        self.is_replayable &= operator.is_replayable and footprint.repeats_itself
-        if operator.is_random:
-            generator = randomness.generator_for(operator, args, kwargs, footprint.device)
-            self.is_random = True
-            self.is_replayable &= generator is not None and generator is self.generator
 
 
 class Regions:
@@ -122,7 +99,7 @@ class Regions:
             result = run(inputs) if node is None else self._record(node, sources, run, inputs, kind)
         counted = ledger.total
         ledger.enter_all(tensors_in(result), kind)
-        self._recorder.note_writes(targets, None, kind)
+        self._recorder.note_writes(targets, kind)
         if ledger.total > counted:
             ledger.note_peak()
             self._pool.make_room(0, "a compiled region")
@@ -190,31 +167,30 @@ class Regions:
             signature=hash((id(region), *(tensor.shape for tensor in tensors))),
         )
         entries = [self._ledger.enter(tensor.untyped_storage(), Kind.INPUTS) for tensor in tensors]
-        if (sources := self._recorder.sources(region.operator, tensors, entries, footprint)) is None:
+        if (sources := self._recorder.sources(region.operator, tensors, entries, footprint, [])) is None:
             return None, []
         return self._recorder.draft(region.operator, tuple(args), {}, tensors, sources, footprint), sources
 
     def _record(
         self, node: Node, sources: list[UntypedStorage], run: Run, inputs: list[Any], kind: Kind
     ) -> Any:
-        ledger, tally = self._ledger, _Tally(self._pool)
+        ledger, tally = self._ledger, Tally(self._ledger)
         random_state = None if tally.generator is None else tally.generator.clone_state()
         started = perf_counter()
         with self._interceptor.tallying(tally):
             result = run(inputs)
         seconds = perf_counter() - started
         outputs = tensors_in(result)
-        entries = (ledger.find(storage) for tensor in outputs for storage in storages_of(tensor))
-        made = {entry.key: entry for entry in entries if entry is not None and entry.kind is Kind.WORKSPACE}
+        made = tally.results_in(result)
         footprint = node.footprint
-        footprint.outputs, footprint.cost = sum(entry.size for entry in made.values()), tally.cost
+        footprint.outputs, footprint.cost = sum(entry.size for entry in made), tally.cost
         footprint.workspace += max(0, tally.peak - footprint.outputs)
         node.random_state = random_state if tally.is_random else None
         self.largest = max(self.largest, footprint.outputs)
         self._pool.make_room(0, "a compiled region")  # a survey takes this for the region's moment
-        for entry in made.values():
+        for entry in made:
             ledger.forget(entry)
-        if tally.is_replayable and all(map(is_dense, outputs)):
+        if tally.is_replayable and not tally.calls_custom_operator and all(map(is_dense, outputs)):
             self._recorder.commit(node, outputs, kind)
             self._pool.guide.note_node(node, sources, seconds)
         else:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import torch
 from torch.compiler import disable as uncompiled
@@ -10,24 +11,26 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from snugfit.runtime import autograd_quirks, devices, distributed, internals
+from snugfit.runtime import autograd_quirks, devices, distributed, holders, internals
 from snugfit.runtime.compiled import Regions
 from snugfit.runtime.handles import Handles
 from snugfit.runtime.head.context import Head
-from snugfit.runtime.head.mode import HeadMode
+from snugfit.runtime.head.mode import HeadMode, is_head_shaped
 from snugfit.runtime.heap import Heap, glibc
 from snugfit.runtime.in_backward import InBackward, Update
 from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.leaves import Leaves
-from snugfit.runtime.ledger import Kind, Ledger
+from snugfit.runtime.ledger import SLICED, Kind, Ledger
+from snugfit.runtime.loops import Loop
 from snugfit.runtime.patches import patched
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.refusal import BudgetError
 from snugfit.runtime.replay import Replayer
 from snugfit.runtime.report import Report
+from snugfit.runtime.sharing import Sharing
 from snugfit.runtime.sizing.footprint import Footprints
 from snugfit.runtime.tape import Tape
-from snugfit.runtime.tensors import dense_gradient_bytes, local_part, size_in_bytes
+from snugfit.runtime.tensors import dense_gradient_bytes, local_part, size_in_bytes, storages_of
 from snugfit.runtime.updates import Updates
 from snugfit.runtime.weak import WeakList
 from snugfit.sizes import DeviceShare, format_size
@@ -43,20 +46,24 @@ class Engine:
         exact: bool,
         update_in_backward: bool = False,
         footprints: Footprints | None = None,
+        verify: bool = False,
     ) -> None:
         self.device = device
         self._models = models
         self._optimizers = optimizers
         self._ledger = Ledger(device)
         self._pool = Pool(self._ledger, Tape(self._ledger), limit=0)
+        self._pool.tape.verifies = verify
         self._leaves = Leaves(self._pool)
         self._replayer = Replayer(self._pool, self._leaves)
         self._interceptor = Interceptor(self._pool, self._leaves, footprints or Footprints(device))
-        self._handles = Handles(self._pool, self._replayer, self._interceptor)
+        self._handles = Handles(self._pool, self._leaves, self._replayer, self._interceptor)
         self.updates = Updates(self._pool, self._interceptor, self._replayer, optimizers)
         self._head = None if exact else Head(self._pool, self._leaves, self._handles, self._interceptor)
         if self._head is not None:
             self.updates.before_update = self._head.finish_results
+        self._sharing = Sharing(self._pool, self._leaves, self._interceptor)
+        self._loop = Loop(self._pool, self._leaves, self._replayer)
         self._regions = Regions(self._pool, self._leaves, self._interceptor)
         self._resizes = distributed.Resizes(self._pool, self._leaves, self._interceptor)
         self._wrappers = WeakList(distributed.wrappers_of(models))
@@ -117,6 +124,11 @@ class Engine:
         sizes = sorted(size_in_bytes(local_part(parameter)) for parameter in trained)
         return sum(sizes[-2:] if self.in_backward else sizes) + self._bucket_bytes
 
+    def _held_gradient_bytes(self) -> int:
+        gradients = (p.grad for model in self._models for p in model.parameters() if p.is_leaf)
+        storages = {storage for each in gradients if each is not None for storage in storages_of(each)}
+        return sum(map(self._ledger.size_of, storages)) + self._bucket_bytes
+
     @property
     def resident_bytes(self) -> int:
         """Weights, buffers, and the optimizers' state once it is complete."""
@@ -132,8 +144,8 @@ class Engine:
         pool.dropped_by_module.clear()
         pool.set_aside = 0
         self._regions.largest = 0
-        pool.in_block, pool.advice = True, self._advice
-        replay_seconds = None
+        pool.in_block, pool.advice, pool.weight_gradient_bytes = True, self._advice, self._held_gradient_bytes
+        has_failed = True
         try:
             self._count_given_tensors()
             pool.set_margin()
@@ -141,10 +153,11 @@ class Engine:
             self._ledger.note_peak()
             self._leaves.after_block_begins()
             pool.make_room(0, "what is held before the block starts")
-            pool.guide.begin_block(self._setting())
+            self._loop.begin_block()
+            self._interceptor.begin_block(self._loop.before_next_forward)
             with self._installed():
                 yield
-            replay_seconds = self._replayer.seconds
+            has_failed = False
         except BudgetError as error:
             if self.updates.is_under_way:
                 error.add_note("This was during an optimizer's step, so the update is partial.")
@@ -159,14 +172,9 @@ class Engine:
             raise
         finally:
             try:
-                pool.guide.end_block(replay_seconds, pool.limit - pool.margin)
+                self._loop.end_step(has_failed)
             finally:
                 self._close(started)
-
-    def _setting(self) -> tuple[int, int]:
-        """What a block starts with, as far as it changes the best plan."""
-        held = self._ledger.by_kind
-        return held[Kind.GRADIENTS], held[Kind.WEIGHTS] + held[Kind.OPTIMIZER_STATE] + self._pool.reserved
 
     @contextmanager
     def _installed(self) -> Iterator[None]:
@@ -177,6 +185,7 @@ class Engine:
             stack.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(self._handles.pack, self._handles.unpack)
             )
+            stack.enter_context(self._sharing.installed(self._handles.before_rebinding))
             stack.enter_context(patched(torch.UntypedStorage, "resize_", self._resizes))
             stack.enter_context(patched(internals.compiled_graph_class(), "__call__", self._regions))
             if self.in_backward is not None:
@@ -192,12 +201,14 @@ class Engine:
 
     def _close(self, started: float) -> None:
         pool = self._pool
-        pool.in_block, pool.advice = False, list
+        pool.in_block, pool.advice, pool.weight_gradient_bytes = False, list, int
+        self._interceptor.end_block()
         if pool.heap is not None:
             pool.heap.end_block()
         self.updates.end()
         if self._head is not None:
             self._head.debts.clear()  # left by a backward that failed, or stopped short of the head
+        self._handles.before_block_ends()
         self._leaves.before_block_ends()
         self._leaves.forget_inputs()
         self._ledger.note_peak()
@@ -214,18 +225,29 @@ class Engine:
             bool(self._optimizers) and not self.in_backward and not distributed.is_data_parallel(self._models)
         )
 
+    def _weight_matrices(self) -> list[torch.Tensor]:
+        weights = (p for model in self._models for p in model.parameters())
+        return [p for p in weights if not torch.nn.parameter.is_lazy(p) and p.dim() == 2]
+
+    def _holds_key_value_cache(self) -> bool:
+        """Goes by what is in memory, since a call's own `use_cache` overrules the model's configuration."""
+        has_option = any(hasattr(getattr(model, "config", None), "use_cache") for model in self._models)
+        found = holders.holders(self._ledger)
+        return has_option and any("cache" in Path(holder.line).name for holder in found if holder.line)
+
     def _advice(self) -> list[str]:
         held, limit = self._ledger.by_kind, self._pool.limit
+        gradients = self._held_gradient_bytes()
         fixed = held[Kind.WEIGHTS] + held[Kind.OPTIMIZER_STATE] + self._pool.reserved
         remedies = []
         if self.updates.temporaries > limit // 100:
             size = format_size(self.updates.temporaries)
             remedies.append(f"a fused optimizer (fused=True): this one's step takes {size} of temporaries")
-        if fixed + held[Kind.GRADIENTS] > limit * 3 // 4:
+        if fixed + gradients > limit * 3 // 4:
             remedies.append("fewer trainable weights, or an optimizer with less state")
         if self._bucket_bytes > limit // 10:
             remedies.append("gradient_as_bucket_view=True for DistributedDataParallel")
-        elif held[Kind.GRADIENTS] > limit // 10 and fixed < limit and self._may_update_in_backward():
+        elif gradients > limit // 10 and fixed < limit and self._may_update_in_backward():
             remedies.append("update_in_backward=True, which keeps few gradients at a time")
         if fixed >= limit or self.updates.temporaries:
             return remedies
@@ -233,13 +255,16 @@ class Engine:
             remedies.append(
                 "compiling smaller parts: a compiled region is recomputed whole, with no tiled loss"
             )
-        if self._head is None:
-            remedies.append("dropping exact=True, which lets a loss over many classes be computed in tiles")
-        else:
+        if self._head is not None:
             remedies += self._head.remedies()
-        if any(getattr(getattr(model, "config", None), "use_cache", False) for model in self._models):
+        elif any(is_head_shaped(max(p.shape), min(p.shape)) for p in self._weight_matrices()):
+            remedies.append("dropping exact=True, which lets a loss over many classes be computed in tiles")
+        if self._holds_key_value_cache():
             remedies.append("use_cache=False while training: a key-value cache cannot be dropped")
-        if held[Kind.INPUTS] > limit // 10:
+        if (
+            sum(holder.size for holder in holders.holders(self._ledger) if holder.reason == SLICED)
+            > limit // 10
+        ):
             remedies.append(
                 "cloning batches outside the block: a slice counts as the whole tensor that it is cut from"
             )

@@ -1,17 +1,19 @@
 """The saved-tensor hooks: autograd keeps a handle, and the pool may drop what is behind it."""
 
-import functools
+import weakref
 from collections.abc import Callable
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from snugfit.runtime import internals
+from snugfit.runtime.custom_functions import may_write_unseen
 from snugfit.runtime.interceptor import Interceptor
+from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.replay import Replayer
 from snugfit.runtime.tape import Claim
-from snugfit.runtime.tensors import PLAIN_TYPES, Geometry, is_dense
+from snugfit.runtime.tensors import Geometry, has_own_dispatch, is_dense, storages_of, version_counter_of
+from snugfit.runtime.weak import WeakList, nothing
 
 
 class Handle:
@@ -20,6 +22,7 @@ class Handle:
         "claim",
         "cost_so_far",
         "geometry",
+        "input",
         "position",
         "tensor",
         "version",
@@ -29,6 +32,7 @@ class Handle:
     def __init__(self, tensor: Tensor, position: int, cost_so_far: float) -> None:
         self.tensor: Tensor | None = tensor  # None once a claim stands in for it
         self.claim: Claim | None = None
+        self.input: Callable[[], Tensor | None] = nothing  # the saved object, if autograd would have kept it
         self.geometry: Geometry | None = None
         self.position = position
         self.cost_so_far = cost_so_far
@@ -38,10 +42,12 @@ class Handle:
 
 
 class Handles:
-    def __init__(self, pool: Pool, replayer: Replayer, interceptor: Interceptor) -> None:
+    def __init__(self, pool: Pool, leaves: Leaves, replayer: Replayer, interceptor: Interceptor) -> None:
         self._pool = pool
         self._tape = pool.tape
+        self._leaves = leaves
         self._replayer = replayer
+        self._of_inputs: WeakList[Handle] = WeakList()
         self._interceptor = interceptor
         self.module_names: dict[int, str] = {}
         self.on_subclass: Callable[[Tensor, Handle], None] = lambda tensor, handle: None
@@ -53,11 +59,11 @@ class Handles:
         with pool.lock, internals.no_torch_function():
             place = self._tape.length, self._tape.cost
             pool.policy.move_to(*place)
-            # An output kept with its grad_fn would form a cycle. Anything else is kept as the same object,
-            # as autograd does, so that assigning to its `.data` has the same effect.
+            # An output kept with its grad_fn would form a cycle.
             grad_fn = tensor.grad_fn
-            if type(tensor) not in PLAIN_TYPES or not is_dense(tensor):
+            if has_own_dispatch(type(tensor)) or not is_dense(tensor):
                 handle = Handle(tensor if grad_fn is None else tensor.detach(), *place)
+                self._note_kept(tensor)
                 self.on_subclass(tensor, handle)
                 return handle
             self._interceptor.notice_saved(tensor)
@@ -66,7 +72,44 @@ class Handles:
                 self.hand_to_pool(handle, tensor)
                 if handle.claim is None and grad_fn is not None:
                     handle.tensor = handle.watcher = tensor.detach()
+            if handle.tensor is not tensor and not self._is_output(tensor, grad_fn):
+                handle.input = weakref.ref(tensor)
+                self._of_inputs.append(handle)
             return handle
+
+    def _is_output(self, tensor: Tensor, grad_fn: object) -> bool:
+        """Whether a tensor with this history is a result of the very call that is saving it."""
+        if grad_fn is None:
+            return False
+        call, next_node = self._interceptor.last_function_call, internals.next_node_number()
+        if call is not None and call.next_node == next_node:  # a custom Function is saving it
+            return grad_fn is call.node()
+        # A view also gets a new node when it is read after a write to its base.
+        may_be_result = not internals.is_view(tensor) or id(tensor) == self._interceptor.last_written
+        return may_be_result and internals.node_number(grad_fn) == next_node - 1
+
+    def _note_kept(self, tensor: Tensor) -> None:
+        for storage in storages_of(tensor):
+            if (entry := self._pool.ledger.find(storage)) is not None:
+                form = type(tensor).__name__ if is_dense(tensor) else "sparse, nested or quantized tensor"
+                entry.pin = f"saved for backward inside a {form}"
+
+    def before_rebinding(self, tensor: Tensor) -> None:
+        """Autograd keeps a saved input as the same object, so backward reads any `.data` given to it."""
+        if weakref.getweakrefcount(tensor):
+            self._keep_inputs(lambda saved: saved is tensor)
+
+    def before_block_ends(self) -> None:
+        """No assignment to `.data` is heard between blocks, so keep each saved input that is in reach."""
+        self._keep_inputs(lambda saved: True)
+
+    def _keep_inputs(self, is_wanted: Callable[[Tensor], bool]) -> None:
+        with internals.no_torch_function():
+            for handle in self._of_inputs:
+                saved = handle.input()
+                # After an in-place change its history leads to this handle, and backward raises anyway.
+                if saved is not None and is_wanted(saved) and internals.version(saved) == handle.version:
+                    handle.tensor, handle.claim, handle.input = saved, None, nothing
 
     def hand_to_pool(self, handle: Handle, tensor: Tensor) -> None:
         """Swap the handle's tensor for a claim, if it can be replayed."""
@@ -84,10 +127,8 @@ class Handles:
             self._pool.policy.note_resident(claim)
         claim.positions.append(handle.position)
         handle.claim, handle.geometry, handle.tensor = claim, Geometry.of(tensor), None
-        if type(handle.watcher) in PLAIN_TYPES:
-            # This shares the version counter and holds no memory.
-            handle.watcher = tensor.detach()
-            handle.watcher.data = _empty_on(tensor.device)
+        if not has_own_dispatch(type(handle.watcher)):
+            handle.watcher = version_counter_of(tensor)
 
     @internals.hidden_from_compiler
     def unpack(self, handle: Handle) -> Tensor:
@@ -100,19 +141,22 @@ class Handles:
                     "torch.autograd.set_detect_anomaly(True) finds the operation that saved it."
                 )
             pool.policy.move_to(handle.position, handle.cost_so_far)
-            if handle.tensor is not None:
-                return handle.tensor
-            claim, geometry, restore = handle.claim, handle.geometry, self._replayer.restore
-            assert claim is not None and geometry is not None
-            if pool.in_block:
-                storage = pool.guide.read(claim, handle.position, restore, pool.reserved + pool.set_aside)
-            else:
-                storage = claim.storage if claim.storage is not None else restore([claim.value])[0]
-                self._tape.distrust(claim.value)  # nothing sees what the caller does to it
-            with internals.no_dispatch_modes():
-                return geometry.on(storage)
+            tensor = self._restored(handle) if handle.tensor is None else handle.tensor
+            if may_write_unseen(internals.function_in_backward()):
+                for storage in storages_of(tensor):
+                    if (entry := pool.ledger.find(storage)) is not None:
+                        self._leaves.share(entry, storage)
+            return tensor
 
-
-@functools.cache
-def _empty_on(device: torch.device) -> Tensor:
-    return torch.empty(0, device=device)
+    def _restored(self, handle: Handle) -> Tensor:
+        pool, claim, geometry, restore = self._pool, handle.claim, handle.geometry, self._replayer.restore
+        assert claim is not None and geometry is not None
+        if pool.in_block:
+            storage = pool.guide.read(claim, handle.position, restore, pool.reserved + pool.set_aside)
+            # A derivative of higher order reads the result, whose own version counter stands at one.
+            claim.value.witness.version = max(1, claim.value.witness.version or 0)
+        else:
+            storage = claim.storage if claim.storage is not None else restore([claim.value])[0]
+            self._tape.distrust(claim.value)  # nothing sees what the caller does to it
+        with internals.no_dispatch_modes():
+            return geometry.on(storage)

@@ -1,5 +1,6 @@
 """The dispatch mode: makes room before each operator runs, then counts and records what it made."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
@@ -8,14 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from snugfit.runtime import autograd_quirks, devices, internals, randomness, shortage
+from snugfit.runtime import (
+    autograd_quirks,
+    custom_operators,
+    devices,
+    holders,
+    internals,
+    randomness,
+    shortage,
+)
+from snugfit.runtime.custom_functions import FunctionCall, may_write_unseen
 from snugfit.runtime.internals import DispatchMode, OpOverload
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.ledger import Kind
 from snugfit.runtime.operators import Args, Kwargs, Operator, describe
 from snugfit.runtime.pool import Pool
-from snugfit.runtime.recorder import Recorder
+from snugfit.runtime.recorder import Recorder, dense_parts
 from snugfit.runtime.sizing.footprint import Footprint, Footprints
+from snugfit.runtime.tally import Tally
 from snugfit.runtime.tape import Node
 from snugfit.runtime.tensors import (
     has_own_dispatch,
@@ -24,11 +35,10 @@ from snugfit.runtime.tensors import (
     storages_of,
     tensors_in,
 )
+from snugfit.runtime.weak import nothing
 
 _INPUTS, _GRADIENTS, _ACTIVATIONS = Kind.INPUTS, Kind.GRADIENTS, Kind.ACTIVATIONS  # quicker to look up
 _FSDP_GATHER = "fsdp::split_with_sizes_copy"
-
-Tally = Callable[[Operator, Args, Kwargs, Footprint], None]
 
 
 class Interceptor(DispatchMode):
@@ -44,11 +54,24 @@ class Interceptor(DispatchMode):
         self.making: Kind | None = None  # what new tensors count as, where the phase does not tell
         self.is_recording = True
         self.on_reads: Callable[[list[Tensor]], None] | None = None
-        self._tally: Tally | None = None
+        self._before_next_forward: Callable[[], None] = nothing
+        self._follows_backward = False
+        self.function_call: FunctionCall | None = None  # the innermost that is running
+        self.last_function_call: FunctionCall | None = None  # the latest to have returned
+        self.last_written = 0  # the identity of the tensor that the latest in-place call wrote
+        self._tallies: tuple[Tally, ...] = ()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # otherwise compiled modules would run eagerly, and for good
+
+    def begin_block(self, before_next_forward: Callable[[], None]) -> None:
+        """Forgets any phase that Ctrl-C left. The function is called when a forward follows a backward."""
+        self.making, self.is_recording, self.function_call, self._tallies = None, True, None, ()
+        self._before_next_forward, self._follows_backward = before_next_forward, False
+
+    def end_block(self) -> None:
+        self._before_next_forward = nothing
 
     def is_active(self) -> bool:
         """Whether this thread is in the block, and not inside an operator."""
@@ -61,11 +84,12 @@ class Interceptor(DispatchMode):
     @contextmanager
     def tallying(self, tally: Tally) -> Iterator[None]:
         """Report each call, and count what it makes as workspace."""
-        making, self.making, self._tally = self.making, Kind.WORKSPACE, tally
+        before = self.making, self.is_recording, self._tallies
+        self.making, self.is_recording, self._tallies = Kind.WORKSPACE, False, (*self._tallies, tally)
         try:
             yield
         finally:
-            self.making, self._tally = making, None
+            self.making, self.is_recording, self._tallies = before
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         if internals.fake_mode() is not None:
@@ -90,65 +114,84 @@ class Interceptor(DispatchMode):
             with self:
                 return internals.call_composite(func, args, kwargs)
         with self._pool.lock, internals.no_torch_function():
-            if not (is_outside_custom := internals.outside_custom_forward()):
-                self._guide.note_custom_forward()
             if operator.is_view:
-                self._notice_view(operator, args[0], is_outside_custom)
+                self._notice_view(operator, args[0])
                 return operator.kernel(*args, **kwargs)
             kind = self.making or (_GRADIENTS if is_backward else _ACTIVATIONS)
-            # With gradients off nothing is recorded, which leaves out backward and updates.
-            records = is_outside_custom and torch.is_grad_enabled() and self.is_recording
-            return self._run(operator, args, kwargs, kind, records and operator.is_replayable)
+            if is_backward:
+                self._follows_backward = True
+            if internals.outside_custom_forward():
+                records = torch.is_grad_enabled()  # which leaves out backward and updates
+                if records and self._follows_backward and not is_backward and self.is_recording:
+                    self._follows_backward = False
+                    self._before_next_forward()
+            else:
+                records = self.function_call is not None and self.function_call.takes_operator()
+            return self._run(operator, args, kwargs, kind, records and self.is_recording)
 
     def _run(self, operator: Operator, args: Args, kwargs: Kwargs, kind: Kind, records: bool) -> Any:
         pool, ledger, recorder = self._pool, self._ledger, self._recorder
         footprint, inputs = self.footprints.of(operator, args, kwargs)
         if self.on_reads is not None:
             self.on_reads(inputs)
-        if self._tally is not None:
-            self._tally(operator, args, kwargs, footprint)
-        sources = None
-        if footprint.is_dense:
-            entries = [ledger.enter(tensor.untyped_storage(), _INPUTS) for tensor in inputs]
-            sources = recorder.sources(operator, inputs, entries, footprint) if records else None
-        else:
-            ledger.enter_all(inputs, _INPUTS)
+        is_first_custom_call = operator.is_custom and custom_operators.can_measure(footprint, inputs)
+        for tally in () if is_first_custom_call else self._tallies:
+            tally.add(operator, args, kwargs, footprint)
+        read, sources = self._read(
+            operator, args, kwargs, inputs, footprint, records and operator.is_replayable
+        )
         size = footprint.outputs + footprint.workspace
-        pool.make_room(size, operator.name)
+        if is_first_custom_call:  # its size is a guess, and room is made for each operator inside it
+            pool.try_to_make_room(size)
+        else:
+            pool.make_room(size, operator.name)
         written: list[Tensor] = []
         targets: list[UntypedStorage] = []
         if operator.changes_arguments and (written := operator.written(args, kwargs)):
             targets = [storage for tensor in written for storage in storages_of(tensor)]
             self._leaves.before_writes(targets, size)
+            self.last_written = id(written[0])
             if operator.name == _FSDP_GATHER:
                 ledger.count(written, Kind.WEIGHTS)
-        ledger.note_peak(kind, footprint.outputs, footprint.workspace)
-        node = None if sources is None else recorder.draft(operator, args, kwargs, inputs, sources, footprint)
+        node = None if sources is None else recorder.draft(operator, args, kwargs, read, sources, footprint)
 
         counters = None if footprint.is_measured else devices.allocator_counters(ledger.device)
         counted = ledger.total
         pool.work += footprint.cost
         started = perf_counter()
-        while True:
-            try:
-                if operator.is_random:
-                    result = randomness.draw(operator, args, kwargs, footprint.device, node)
-                elif footprint.has_lazy_signs:
-                    with internals.honouring_lazy_signs():
+        if is_first_custom_call:
+            run = functools.partial(self._run_in_sight, operator, args, kwargs, footprint.device)
+            result = custom_operators.measure(run, footprint, ledger)
+            node, counted = node if footprint.repeats_itself else None, ledger.total
+            pool.make_room(footprint.outputs, operator.name)  # a survey takes this for the call's moment
+        else:
+            ledger.note_peak(kind, footprint.outputs, footprint.workspace)
+            while True:
+                try:
+                    if operator.is_random:
+                        result = randomness.draw(operator, args, kwargs, footprint.device, node)
+                    elif footprint.has_lazy_signs:
+                        with internals.honouring_lazy_signs():
+                            result = operator.kernel(*args, **kwargs)
+                    else:
                         result = operator.kernel(*args, **kwargs)
-                else:
-                    result = operator.kernel(*args, **kwargs)
-                break
-            except RuntimeError as error:
-                # A call that writes may be half done, and other ranks may have joined a collective.
-                if not (operator.may_be_retried and shortage.relieve(pool, error, size)):
-                    raise
-                counters, counted = None, ledger.total
+                    break
+                except RuntimeError as error:
+                    # A call that writes may be half done, and other ranks may have joined a collective.
+                    if not (operator.may_be_retried and shortage.relieve(pool, error, size)):
+                        raise
+                    counters, counted = None, ledger.total
         seconds = perf_counter() - started
 
-        if (node := self._enter_results(result, written, targets, node, kind)) is not None:
-            read = [] if self._guide.survey is None else [tensor.untyped_storage() for tensor in inputs]
-            self._guide.note_node(node, read, seconds)
+        outputs = [result] if type(result) is Tensor else tensors_in(result)
+        if (node := self._enter_results(outputs, written, targets, node, kind)) is not None:
+            storages = [] if self._guide.survey is None else [tensor.untyped_storage() for tensor in read]
+            self._guide.note_node(node, storages, seconds)
+        is_notable = holders.is_large(footprint.outputs, pool.limit) or (written and kind is _ACTIVATIONS)
+        if is_notable and kind in (_ACTIVATIONS, _GRADIENTS):
+            pin = None if node is not None else self._why_kept(operator, kind, records)
+            if pin is not None or kind is _ACTIVATIONS:
+                holders.note_origin(ledger, pool.limit, outputs, pin)
         if not footprint.is_measured:
             self._learn(footprint, ledger.total - counted, counters)
         if ledger.total - counted > size:
@@ -158,26 +201,77 @@ class Interceptor(DispatchMode):
             self._sensitive_input_size = size_in_bytes(inputs[0])
         return result
 
+    def _read(
+        self,
+        operator: Operator,
+        args: Args,
+        kwargs: Kwargs,
+        inputs: list[Tensor],
+        footprint: Footprint,
+        records: bool,
+    ) -> tuple[list[Tensor], list[UntypedStorage] | None]:
+        """Count a call's inputs. Gives them as dense tensors, and their `sources` if it is to be recorded."""
+        if not footprint.is_dense:
+            # An accelerator's sparse kernels add with atomics, so they do not repeat their bits.
+            records &= footprint.device.type == "cpu" and not (
+                operator.changes_arguments or operator.is_custom
+            )
+            if not records or (parts := dense_parts(inputs)) is None:
+                self._ledger.enter_all(inputs, _INPUTS)
+                return inputs, None
+            inputs = parts
+        entries = list(map(self._ledger.enter_read, inputs))
+        if not records or (operator.is_custom and (footprint.has_lazy_signs or not inputs)):
+            return inputs, None
+        filled = operator.filled(args, kwargs) if operator.writes else []
+        return inputs, self._recorder.sources(operator, inputs, entries, footprint, filled)
+
+    def _run_in_sight(
+        self, operator: Operator, args: Args, kwargs: Kwargs, device: torch.device, tally: Tally
+    ) -> Any:
+        with self.tallying(tally), self:
+            return internals.call_device_kernel(operator.func, device, args, kwargs)
+
     def _enter_results(
-        self, result: Any, written: list[Tensor], targets: list[UntypedStorage], node: Node | None, kind: Kind
+        self,
+        outputs: list[Tensor],
+        written: list[Tensor],
+        targets: list[UntypedStorage],
+        node: Node | None,
+        kind: Kind,
     ) -> Node | None:
         """Count what a call made. Gives its node if that went on the tape."""
-        ledger = self._ledger
-        outputs = [result] if type(result) is Tensor else tensors_in(result)
+        ledger, recorder = self._ledger, self._recorder
+        is_shared = self._pool.tape.verifies
         for storage in targets:
             entry = ledger.enter(storage, kind)
             size = entry.size
             ledger.measure(entry, storage)
+            is_shared |= entry.is_shared
             if entry.size != size:
                 node = None
-        if node is not None and all(map(is_dense, outputs)):
-            self._recorder.commit(node, outputs, kind)
-        else:
-            node = None
+        if node is None or not all(map(is_dense, outputs)):
             ledger.enter_all(outputs + written, kind)
-        if targets:
-            self._recorder.note_writes(targets, node, kind)
+            if targets:
+                recorder.note_writes(targets, kind)
+            return None
+        recorder.commit(node, outputs, kind)
+        if written:
+            recorder.note_recorded_writes(written, node, kind)
+        call = None if internals.outside_custom_forward() else self.function_call
+        if is_shared or call is not None:
+            recorder.take_checksums(node, call)
         return node
+
+    def _why_kept(self, operator: Operator, kind: Kind, records: bool) -> str | None:
+        if kind is _GRADIENTS:
+            function = internals.function_in_backward()
+            return f"made by the backward of {function.__qualname__}" if may_write_unseen(function) else None
+        if records:
+            return f"results of {operator.name}, which cannot be recomputed here"
+        if self.function_call is not None:
+            return f"results of the custom Function {self.function_call.name}"
+        return "computed with gradients off"
 
     def _learn(self, footprint: Footprint, made: int, counters: tuple[int, int] | None) -> None:
         """Correct a prediction from its first real run."""
@@ -189,31 +283,20 @@ class Interceptor(DispatchMode):
                 footprint.workspace = max(0, ever - now)
             self._ledger.add(Kind.WORKSPACE, max(0, now - made))  # such as cuBLAS keeps for good
 
-    def _notice_view(self, operator: Operator, tensor: Tensor, is_outside_custom: bool) -> None:
+    def _notice_view(self, operator: Operator, tensor: Tensor) -> None:
         if tensor.layout is not torch.strided:
             return
-        storage = tensor.untyped_storage()
         if operator.name == "lift_fresh":  # torch.tensor() allocates before any mode hears of it
-            self._ledger.enter(storage, self.making or Kind.ACTIVATIONS)
+            self._ledger.enter(tensor.untyped_storage(), self.making or Kind.ACTIVATIONS)
             self._pool.make_room(0, "a tensor made from Python data")
             self._ledger.note_peak()
-            return
-        entry = self._ledger.find(storage)
-        if entry is None or (value := entry.value) is None:
-            return
-        if value.node is None:
-            # `numpy()` starts with a detach.
-            if operator.name == "detach" and tensor.is_cpu and (anchor := value.anchor()) is not None:
-                self._leaves.expose(anchor)
-        elif is_outside_custom:
-            self._recorder.check_origin(tensor, value)
-        else:
-            value.passed_custom_function = True
+        elif operator.name == "detach" and is_dense(tensor):  # unlike a view, it lets its source die
+            entry = self._ledger.find(tensor.untyped_storage())
+            if entry is not None and entry.value is not None and not entry.is_parameter:
+                entry.value.witness.follow_alias(tensor)
 
     def notice_saved(self, tensor: Tensor) -> None:
         """Called for each dense tensor that autograd saves. Outputs have their grad_fn by then."""
-        if (entry := self._ledger.find(tensor.untyped_storage())) is not None:
-            self._recorder.check_origin(tensor, entry.value)
         size, self._sensitive_input_size = self._sensitive_input_size, None
         if size is not None and tensor.grad_fn is not None:
             autograd_quirks.run_without_mode(tensor.grad_fn, size, self, self._pool)

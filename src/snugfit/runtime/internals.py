@@ -36,8 +36,9 @@ outside_custom_forward: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 # Set while PyTorch works out shapes on tensors with no memory, as it does for distributed tensors.
 fake_mode: Callable[[], Any] = partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE)
 
-# Process-wide switches that choose a kernel or its precision, as (read, write).
+# Switches that choose a kernel or its precision, as (read, write).
 KERNEL_SWITCHES: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
+    (torch.is_grad_enabled, torch._C._set_grad_enabled),
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_num_threads, torch.set_num_threads),
     (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
@@ -53,6 +54,13 @@ KERNEL_SWITCHES: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
 
 # `clip_grad_norm_` looks this up at each call, however it was imported, and gives it a list of parameters.
 NORM_CLIPPING = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
+
+# These three are what a block's patches stand in front of, so they tell no one of the call.
+address_of: Callable[[UntypedStorage], int] = torch._C.StorageBase.data_ptr  # type: ignore[attr-defined]
+data_of: Callable[[Tensor], Tensor] = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
+set_data: Callable[[Tensor, Tensor], None] = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+
+has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 
 _SWITCH_READERS = [read for read, _ in KERNEL_SWITCHES]
 _Key = torch._C.DispatchKey
@@ -100,6 +108,12 @@ def is_composite(operator: OpOverload) -> bool:
 def call_composite(operator: OpOverload, args: Any, kwargs: Any) -> Any:
     """Run the C++ composition; `decompose()` prefers Python ones, whose bits may differ."""
     return operator._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def call_device_kernel(operator: OpOverload, device: torch.device, args: Any, kwargs: Any) -> Any:
+    """Run the kernel itself, so that an active mode sees the operators inside it and not this one."""
+    key = getattr(_Key, torch._C._dispatch_key_for_device(device.type))
+    return operator.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
 
 
 def honouring_lazy_signs() -> AbstractContextManager[Any]:
@@ -150,6 +164,26 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that a view keeps alive and shares a version counter with, or the tensor itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def next_node_number() -> int:
+    """Each thread numbers the autograd nodes that it makes."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def is_held(lock: Any) -> bool:
+    """Whether this thread holds a `threading.RLock`."""
+    return bool(lock._is_owned())
+
+
 def sparse_coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Indices and values without coalescing, which the public accessors insist on."""
     return tensor._indices(), tensor._values()
@@ -172,8 +206,14 @@ def running_node_name() -> str:
     return "" if node is None else str(node.name())
 
 
-def inside_custom_backward() -> bool:
-    return isinstance(torch._C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
+def function_of(node: Any) -> type | None:
+    """The custom `autograd.Function` that made a node."""
+    return getattr(node, "_forward_cls", None)
+
+
+def function_in_backward() -> type | None:
+    """The custom `autograd.Function` whose backward is running."""
+    return function_of(torch._C._current_autograd_node())
 
 
 def top_pack_hook() -> Any:
@@ -254,10 +294,6 @@ def _generated_names(function: Any) -> dict[str, Any] | None:
     inner = (cell.cell_contents for cell in getattr(function, "__closure__", None) or ())
     wrapped = (getattr(item, "compiled_callable", item) for item in inner if callable(item))
     return next(filter(None, map(_generated_names, wrapped)), None)
-
-
-def is_compiled_node(node: Any) -> bool:
-    return type(node).__name__ == "CompiledFunctionBackward"
 
 
 def zeros_like_buckets(wrapper: torch.nn.parallel.DistributedDataParallel) -> None:

@@ -30,18 +30,34 @@ class Kind(enum.IntEnum):
 
 
 _WORKSPACE = int(Kind.WORKSPACE)
+SLICED = "an input of which only a slice is read"
 
 
 class Entry(weakref.ref[UntypedStorage]):
     """One live storage. Calling it gives the storage, or None once that is freed."""
 
-    __slots__ = ("block", "is_parameter", "key", "kind", "size", "value")
+    __slots__ = (
+        "block",
+        "has_aliases",
+        "is_parameter",
+        "is_shared",
+        "key",
+        "kind",
+        "line",
+        "pin",
+        "size",
+        "value",
+    )
 
     key: int
     size: int  # zero on another device
     kind: Kind
     block: int  # the block that first saw it
     is_parameter: bool
+    is_shared: bool  # its bytes were handed to code that may write them unseen
+    has_aliases: bool  # when the block began, more than one tensor was on it
+    line: str | None  # the line that made it, if it is large
+    pin: str | None  # why it cannot be dropped, where that is known
     value: "Value | None"  # what the tape knows of its present contents
 
 
@@ -52,6 +68,7 @@ class Ledger:
         self.entries: dict[int, Entry] = {}
         self.by_kind = [0] * len(Kind)
         self.total = 0
+        self._without_entries = [0] * len(Kind)
         self.block = 0
         self.peak = 0
         self.by_kind_at_peak = list(self.by_kind)
@@ -61,12 +78,18 @@ class Ledger:
         self._on_freed = self._freed.append  # a C method, so no Ctrl-C can be lost in it
 
     def begin_block(self) -> None:
+        """Adds everything up afresh: FSDP resizes storages between blocks, and Ctrl-C can cut a sum short."""
         self.block += 1
         self.history = History(len(Kind))
         self.peak = 0
-        for entry in list(self.entries.values()):
-            if (storage := entry()) is not None:
-                self.measure(entry, storage)  # FSDP resizes storages between blocks too
+        self.by_kind[:] = self._without_entries
+        for key, entry in list(self.entries.items()):
+            if (storage := entry()) is None:
+                del self.entries[key]
+                continue
+            entry.size, entry.is_shared = self.size_of(storage), False
+            self.by_kind[entry.kind] += entry.size
+        self.total = sum(self.by_kind)
 
     def find(self, storage: UntypedStorage) -> Entry | None:
         entry = self.entries.get(id(storage))
@@ -80,12 +103,24 @@ class Ledger:
             if entry() is storage:
                 return entry
             self.forget(entry)
-        entry = self.entries[key] = Entry(storage, self._on_freed)
+        entry = Entry(storage, self._on_freed)
         entry.key, entry.kind, entry.block = key, kind, self.block
-        entry.is_parameter, entry.value = False, None
+        entry.is_parameter = entry.is_shared = entry.has_aliases = False
+        entry.value = entry.line = entry.pin = None
         size = entry.size = self.size_of(storage)
+        self.entries[key] = entry  # only once it is whole, since Ctrl-C can come between any two lines
         self.by_kind[kind] += size
         self.total += size
+        return entry
+
+    def enter_read(self, tensor: Tensor) -> Entry:
+        """The entry of a dense tensor that is about to be read. One that has none came from outside."""
+        storage = tensor.untyped_storage()
+        entry = self.entries.get(id(storage))
+        if entry is None or entry() is not storage:
+            entry = self.enter(storage, Kind.INPUTS)
+            if 2 * tensor.numel() * tensor.element_size() <= entry.size:
+                entry.pin = SLICED
         return entry
 
     def enter_all(self, tensors: list[Tensor], kind: Kind) -> None:
@@ -98,7 +133,7 @@ class Ledger:
 
     def measure(self, entry: Entry, storage: UntypedStorage) -> None:
         size = self.size_of(storage)
-        self.add(entry.kind, size - entry.size)
+        self._add(entry.kind, size - entry.size)
         entry.size = size
 
     def size_of(self, storage: UntypedStorage) -> int:
@@ -116,7 +151,7 @@ class Ledger:
                 entry = self.enter(storage, kind)
                 entry.is_parameter = is_parameter
                 if entry.kind is not kind or entry.size != self.size_of(storage):
-                    self.add(entry.kind, -entry.size)
+                    self._add(entry.kind, -entry.size)
                     entry.kind, entry.size = kind, 0
                     self.measure(entry, storage)
 
@@ -125,6 +160,11 @@ class Ledger:
         self.count((p.grad for p in parameters if p.is_leaf and p.grad is not None), Kind.GRADIENTS)
 
     def add(self, kind: Kind, size: int) -> None:
+        """Count bytes that have no storage to show for them."""
+        self._without_entries[kind] += size
+        self._add(kind, size)
+
+    def _add(self, kind: Kind, size: int) -> None:
         self.by_kind[kind] += size
         self.total += size
 

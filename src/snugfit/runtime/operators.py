@@ -42,6 +42,25 @@ _UNSTABLE_OFF_CPU = {
     "max_unpool2d", "max_unpool3d", "median", "mode", "nanmedian", "put", "scatter", "scatter_add",
     "scatter_reduce", "sort", "topk",
 }  # fmt: skip
+# Their results are memory that nothing has written yet.
+_UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+# They write their first argument without reading it.
+_FILLING = {
+    "bernoulli_", "cauchy_", "copy_", "exponential_", "fill_", "geometric_", "log_normal_", "normal_",
+    "random_", "uniform_", "zero_",
+}  # fmt: skip
+# Operators of these namespaces communicate or keep state, whatever their schemas say.
+_STATEFUL_NAMESPACES = (
+    "c10d",
+    "_c10d",
+    "_dtensor",
+    "fsdp",
+    "symm_mem",
+    "profiler",
+    "prim",
+    "debugprims",
+    "streams",
+)
 _INDEXED_WRITES = {"index_put", "_index_put_impl", "_unsafe_index_put", "put"}
 
 
@@ -61,6 +80,8 @@ class Operator:
     is_replayable: bool
     updates_statistics: bool
     changes_arguments: bool
+    is_custom: bool  # registered outside `aten`, with a schema that promises new tensors and no writes
+    is_uninitialized: bool
     is_region: bool = False  # many calls that `torch.compile` made into one
 
     @property
@@ -83,6 +104,11 @@ class Operator:
             names += _STATISTICS
         return [tensor for name in names for tensor in tensors_in(self.argument(name, args, kwargs))]
 
+    def filled(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
+        """The arguments that it writes without reading them, such as `out`."""
+        names = (name for name in self.writes if self.name in _FILLING or self.positions[name] > 0)
+        return [tensor for name in names for tensor in tensors_in(self.argument(name, args, kwargs))]
+
     def for_replay(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """The call without side effects: in training, batch norm's result ignores its running statistics."""
         if self.updates_statistics and self.argument("training", args, kwargs):
@@ -94,6 +120,10 @@ class Operator:
         if self.family in _INDEXED_WRITES:
             # Threads race over repeated indices, which a mask cannot have.
             return all(index.dtype is torch.bool for index in tensors_in(args[1]))
+        if (
+            self.is_custom and device.type != "cpu"
+        ):  # a kernel that takes indices probably scatters with atomics
+            return not any(tensor.dtype in (torch.int32, torch.int64) for tensor in tensors_in(args))
         return device.type == "cpu" or self.family not in _UNSTABLE_OFF_CPU
 
 
@@ -122,6 +152,12 @@ def _describe(func: OpOverload) -> Operator:
     if namespace == "c10d" and name.endswith("_"):  # a collective fills its first argument, undeclared
         writes = (schema.arguments[0].name,)
     updates_statistics = is_aten and name in _UNDECLARED_WRITERS
+    is_custom = (
+        not (is_aten or writes or namespace.startswith(_STATEFUL_NAMESPACES))
+        and type(func) is OpOverload  # a subclass takes TorchBind objects, which have state
+        and any("Tensor" in str(result.type) for result in schema.returns)
+        and not any(result.alias_info for result in schema.returns)
+    )
     return Operator(
         func=func,
         kernel=internals.unwrapped(func),
@@ -135,9 +171,11 @@ def _describe(func: OpOverload) -> Operator:
         is_sized_by_numbers=torch.Tag.pointwise not in func.tags
         and not name.startswith(("_foreach_", "_fused_")),
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
-        is_replayable=is_aten
+        is_replayable=(is_aten or is_custom)
         and name not in _NEVER_REPLAYED
         and torch.Tag.nondeterministic_bitwise not in func.tags,
         updates_statistics=updates_statistics,
         changes_arguments=bool(writes) or updates_statistics,
+        is_custom=is_custom,
+        is_uninitialized=is_aten and name in _UNINITIALIZED,
     )

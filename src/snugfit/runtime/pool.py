@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-from snugfit.runtime import internals
+from snugfit.runtime import checksums, holders, internals
 from snugfit.runtime.heap import Heap
 from snugfit.runtime.ledger import Kind, Ledger
 from snugfit.runtime.planning.guide import Guide
@@ -20,6 +20,7 @@ from snugfit.sizes import format_size
 _MARGIN = 0.01
 # What kept the device from giving its memory may pass, so each block tries for a little of it again.
 _UNUSABLE_KEPT = 63 / 64
+_MADE_FROM_FREED_LEAF = "computed from a tensor that could not be recomputed itself"
 
 
 class Worth(enum.Enum):
@@ -50,17 +51,26 @@ class Pool:
         self.spares: dict[Worth, WeakList[Spare]] = {worth: WeakList() for worth in Worth}
         self.reserved = 0  # for optimizer state that does not exist yet
         self.set_aside = 0  # for work that is running unseen
+        self.checksum_workspace = 0  # always kept free, since checksums are compared while room is being made
         self.in_block = False
         self.work = 0.0  # the costs of all that has run, replays included
         self.dropped_by_module: Counter[str] = Counter()
         self.advice: Callable[[], list[str]] = list
+        self.weight_gradient_bytes: Callable[[], int] = int  # the rest of what backward has made is temporary
 
     @property
     def room(self) -> int:
         self.ledger.collect()
-        return self.limit - self.reserved - self.set_aside - self.ledger.total
+        return self.limit - self.reserved - self.set_aside - self.checksum_workspace - self.ledger.total
+
+    def setting(self) -> tuple[int, int]:
+        """What a step starts with, as far as it changes the best plan."""
+        self.ledger.collect()
+        held = self.ledger.by_kind
+        return held[Kind.GRADIENTS], held[Kind.WEIGHTS] + held[Kind.OPTIMIZER_STATE] + self.reserved
 
     def set_margin(self) -> None:
+        self.checksum_workspace = checksums.workspace(self.limit, self.ledger.device)
         self.unusable = int(self.unusable * _UNUSABLE_KEPT)
         self.margin = max(self.unusable, int((self.limit - self.ledger.by_kind[Kind.WEIGHTS]) * _MARGIN))
 
@@ -113,6 +123,8 @@ class Pool:
     def _drop_claims(self, size: int, needed_soon: Collection[Value]) -> None:
         stuck: list[Value] = []
         while self.room < size and (claim := self.guide.choose(needed_soon)) is not None:
+            if self.tape.verifies and claim.value.checksum is None and claim.storage is not None:
+                claim.value.checksum = checksums.of_all(claim.storage)
             claim.storage = None
             claim.storage = claim.value.storage()
             if claim.storage is None:
@@ -138,22 +150,25 @@ class Pool:
             anchor.is_weighed = True
             pinned = self.tape.dependants(value)
             if pinned is not None and (at_any_price or pinned <= value.size):
-                self.tape.sever(value)
+                self.tape.sever(value, pin=_MADE_FROM_FREED_LEAF)
                 del anchor
                 if self.room >= size:
                     return
 
     def refusal(self, size: int, purpose: str) -> BudgetError:
         needed = max(self.limit - self.room + size, self.limit + 1)
-        holders = {kind.label.replace("_", " "): self.ledger.by_kind[kind] for kind in Kind}
-        holders["optimizer state to come"] = self.reserved
-        held = ", ".join(f"{name} {format_size(amount)}" for name, amount in holders.items() if amount)
+        sizes = {kind.label.replace("_", " "): self.ledger.by_kind[kind] for kind in Kind}
+        sizes["gradients"] = min(sizes["gradients"], self.weight_gradient_bytes())
+        sizes["temporaries of backward"] = self.ledger.by_kind[Kind.GRADIENTS] - sizes["gradients"]
+        sizes["optimizer state to come"] = self.reserved
+        held = ", ".join(f"{name} {format_size(amount)}" for name, amount in sizes.items() if amount)
         on_top = f"It asks for {format_size(size)} on top of" if size else "That is"
         problem = (
             f"The limit of {format_size(self.limit)} cannot be met: {purpose} needs at least "
             f"{format_size(needed)}.\n{on_top} what cannot be dropped: {held or 'nothing'}."
         )
-        return self.explained(problem, needed)
+        named = [f"  - {holder}" for holder in holders.worth_naming(self.ledger, self.limit)]
+        return self.explained("\n".join((problem, *(["Among them:", *named] if named else []))), needed)
 
     def explained(self, problem: str, needed: int) -> BudgetError:
         remedies = (f"  - {remedy}" for remedy in (*self.advice(), "a higher limit"))

@@ -1,5 +1,6 @@
 """The errors raised instead of exceeding a limit, or of giving a wrong gradient."""
 
+import inspect
 import os
 import site
 import sysconfig
@@ -35,13 +36,23 @@ BudgetError.__module__ = "snugfit"
 
 
 class Lost(RuntimeError):
-    def __init__(self, *_: object) -> None:
-        super().__init__(
-            "A saved tensor that backward needs was dropped and can no longer be recomputed: something that "
-            "it was made from has been freed or overwritten, either outside a block or with no room for a "
-            "copy. Call backward before changing inputs or weights, make the change inside a block, or raise "
-            "the limit."
+    """A dropped tensor cannot be recomputed, for a reason that a higher limit would only hide."""
+
+    def __init__(self, cause: str = "something that it was made from has been freed or overwritten") -> None:
+        super().__init__(cause)
+
+    def __str__(self) -> str:
+        return (
+            f"A saved tensor that backward needs was dropped and can no longer be recomputed: {self.args[0]}."
         )
+
+
+def calling_line() -> str | None:
+    """The innermost running line outside PyTorch and snugfit. It is quick enough to ask for each operator."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_OWN_CODE):
+        frame = frame.f_back
+    return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def users_line() -> str | None:

@@ -8,17 +8,18 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 
-from snugfit.runtime import internals, randomness, shortage
+from snugfit.runtime import checksums, internals, randomness, shortage
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.ledger import Entry, Kind
 from snugfit.runtime.patience import Patience
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.refusal import Lost
-from snugfit.runtime.tape import Node, Operand, Value
+from snugfit.runtime.tape import Node, Operand, SparseOperand, Value
 from snugfit.runtime.tensors import map_items, tensors_in, unobserved
 from snugfit.runtime.weak import nothing
+from snugfit.runtime.witness import Witness
 
 
 class Replayer:
@@ -41,7 +42,7 @@ class Replayer:
         started = time.perf_counter()
         self._ledger.history.is_replaying = True
         try:
-            with self.unobserved(), torch.enable_grad():  # only calls made with gradients on are recorded
+            with self.unobserved(), torch.enable_grad():  # as most nodes were recorded
                 return self._restore(values)
         finally:
             self._ledger.history.is_replaying = False
@@ -61,7 +62,7 @@ class Replayer:
                 schedule, uses = self._plan(targets)
                 intermediates = {value: kept for value, kept in intermediates.items() if value in uses}
                 self._patience.note_plan(schedule)
-                self._verify(schedule, uses)
+                self._verify(schedule)
                 continue
             node = schedule.pop()
             self._patience.note_replay(node)
@@ -80,25 +81,19 @@ class Replayer:
         uses = Counter(targets)
         missing = [value for value in targets if value.storage() is None]
         while missing:
-            node = missing.pop().node
-            if node is None:
-                raise Lost
+            value = missing.pop()
+            if (node := value.node) is None:
+                raise (value.error or Lost)()
             if node not in nodes:
                 nodes.add(node)
                 uses.update(node.inputs)
                 missing += [value for value in node.inputs if self._tape.trusted_storage(value) is None]
         return sorted(nodes, key=lambda node: -node.position), uses
 
-    def _verify(self, schedule: list[Node], uses: Counter[Value]) -> None:
+    def _verify(self, schedule: list[Node]) -> None:
         for node in schedule:
             for anchor in node.anchors:
-                if anchor.fingerprint is None:
-                    continue
-                is_verified = 0 <= anchor.verified_in == self._backward_id and anchor.storage.nbytes() > 0
-                if not (is_verified or self._leaves.is_intact(anchor, uses)):
-                    raise Lost
-                if self._leaves.watch_again(anchor):
-                    anchor.verified_in = self._backward_id
+                self._leaves.require_intact(anchor, self._backward_id)
 
     def _run(self, node: Node, uses: Counter[Value], intermediates: dict[Value, UntypedStorage]) -> None:
         storages = {value: storage for value in node.inputs if (storage := value.storage()) is not None}
@@ -146,7 +141,10 @@ class Replayer:
         entry = self._ledger.enter(storage, Kind.ACTIVATIONS)
         if entry.size != value.size:
             raise RuntimeError(f"A replay gave {entry.size} bytes where the first run gave {value.size}.")
+        if value.checksum is not None and not checksums.are_equal(value.checksum, checksums.of_all(storage)):
+            raise _differs(value)
         entry.value, value.storage = value, weakref.ref(storage)
+        value.witness = Witness()
         if (claim := value.claim()) is not None:
             claim.storage = storage
             self._pool.policy.note_resident(claim)
@@ -156,12 +154,27 @@ class Replayer:
 
     @staticmethod
     def _arguments(node: Node, storages: dict[Value, UntypedStorage]) -> Any:
-        def tensor_for(operand: Operand) -> Tensor:
-            return operand.geometry.on(storages[operand.value])
+        if node.footprint.places is None or not node.footprint.is_dense:
+            return map_items(
+                (node.args, node.kwargs), (Operand, SparseOperand), lambda item: item.on(storages)
+            )
+        return tuple(
+            [item.on(storages) if type(item) is Operand else item for item in node.args]
+        ), node.kwargs
 
-        if node.footprint.places is None:
-            return map_items((node.args, node.kwargs), Operand, tensor_for)
-        return tuple([tensor_for(item) if type(item) is Operand else item for item in node.args]), node.kwargs
+
+def _differs(value: Value) -> Lost:
+    assert value.node is not None
+    name = value.node.operator.name
+    if value.node.operator.is_custom:
+        return Lost(
+            f"the operator {name} gave other bytes when it was run again. If it keeps state or is not "
+            "deterministic, give it the tag torch.Tag.nondeterministic_bitwise, and it is never replayed"
+        )
+    return Lost(
+        f"verification found that {name} gave other bytes when it was run again. Either it is not "
+        "deterministic, or something that it was computed from was written out of snugfit's sight"
+    )
 
 
 def _as_recorded(node: Node, args: Any, kwargs: Any) -> Any:

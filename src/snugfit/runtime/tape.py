@@ -16,33 +16,43 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from snugfit.runtime import internals
+from snugfit.runtime.checksums import Checksum
 from snugfit.runtime.ledger import Entry, Kind, Ledger
 from snugfit.runtime.operators import Args, Kwargs, Operator
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.tensors import Geometry
 from snugfit.runtime.weak import WeakList, nothing
+from snugfit.runtime.witness import Witness
+
+_WRITTEN_UNSEEN = "written by a custom kernel or another thread, or shared with NumPy"
 
 
 class Value:
     __slots__ = (
         "__weakref__",
         "anchor",
+        "checksum",
         "claim",
+        "error",
         "node",
-        "passed_custom_function",
         "size",
         "storage",
         "users",
+        "witness",
     )
 
-    def __init__(self, node: "Node | None", entry: Entry, storage: UntypedStorage) -> None:
+    def __init__(
+        self, node: "Node | None", entry: Entry, storage: UntypedStorage, version: int | None = None
+    ) -> None:
         self.node = node
         self.size = entry.size
         self.storage: Callable[[], UntypedStorage | None] = weakref.ref(storage)
         self.claim: Callable[[], Claim | None] = nothing
         self.anchor: Callable[[], Anchor | None] = nothing
         self.users: WeakList[Node] = WeakList()
-        self.passed_custom_function = False
+        self.witness = Witness(version)  # of the storage that holds it now
+        self.checksum: Checksum | None = None  # what a replay must give, where that is checked
+        self.error: Callable[[], Exception] | None = None  # for a reader, once it cannot be restored
         entry.value = self
 
 
@@ -63,15 +73,14 @@ class Claim:
 class Anchor:
     """Keeps a leaf alive for the nodes that read it."""
 
-    __slots__ = ("__weakref__", "fingerprint", "is_weighed", "spare", "storage", "value", "verified_in")
+    __slots__ = ("__weakref__", "is_weighed", "spare", "storage", "value", "verified_in")
 
     def __init__(self, value: Value, storage: UntypedStorage) -> None:
         self.value = value
         self.storage = storage
-        self.fingerprint: Tensor | None = None  # set once it could be written unseen
-        self.verified_in = -1
+        self.verified_in = -1  # the call of backward that last compared its checksum
         self.is_weighed = False
-        self.spare: Any = None  # lets the pool give up a copy
+        self.spare: Any = None  # a copy of the bytes, which the pool may give up
         value.anchor = weakref.ref(self)
 
 
@@ -80,6 +89,25 @@ class Operand(NamedTuple):
 
     value: Value
     geometry: Geometry
+
+    def on(self, storages: "dict[Value, UntypedStorage]") -> Tensor:
+        return self.geometry.on(storages[self.value])
+
+
+class SparseOperand(NamedTuple):
+    """Stands for a sparse tensor in a node's arguments."""
+
+    parts: list[Operand]
+    layout: torch.layout
+    size: torch.Size
+    is_coalesced: bool
+
+    def on(self, storages: "dict[Value, UntypedStorage]") -> Tensor:
+        parts: list[Any] = [part.on(storages) for part in self.parts]
+        options: dict[str, Any] = {"size": self.size, "check_invariants": False}
+        if self.layout is torch.sparse_coo:
+            return torch.sparse_coo_tensor(*parts, is_coalesced=self.is_coalesced, **options)
+        return torch.sparse_compressed_tensor(*parts, layout=self.layout, **options)
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -119,6 +147,7 @@ class Tape:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
         self.length = 0
+        self.verifies = False  # whether every storage counts as shared, and every replay is checked
         self.cost = 0.0
         self.cost_before_block = 0.0
         self.claims: WeakList[Claim] = WeakList()
@@ -159,20 +188,28 @@ class Tape:
         """Let a leaf live on in a copy, leaving its storage free to change."""
         self.overwrite(self.ledger.enter(anchor.storage, Kind.INPUTS), anchor.storage, None)
         self.ledger.enter(copy, Kind.ACTIVATIONS).value = anchor.value
+        anchor.value.witness = Witness()
         anchor.storage, anchor.value.storage = copy, weakref.ref(copy)
 
-    def distrust(self, value: Value) -> None:
+    def distrust(self, value: Value, pin: str | None = None) -> None:
         """Stop believing that a replayable value's storage still holds it."""
         storage = value.storage()
         if storage is not None and value.node is not None:
-            self.overwrite(self.ledger.enter(storage, Kind.ACTIVATIONS), storage, None)
+            entry = self.ledger.enter(storage, Kind.ACTIVATIONS)
+            entry.pin = pin
+            self.overwrite(entry, storage, None)
 
     def trusted_storage(self, value: Value) -> UntypedStorage | None:
-        """The value's bytes, unless NumPy may have changed them: sharing makes a storage unresizable."""
+        """The value's bytes. If a replayable value's have changed unseen, it is distrusted and has none."""
         storage = value.storage()
-        if storage is not None and value.node is not None and not storage.resizable():
-            self.distrust(value)
+        if storage is None or value.node is None:
+            return storage
+        # NumPy makes a storage unresizable, and its array may be written at any later time.
+        if not (storage.resizable() and value.witness.is_intact(storage)):
+            self.distrust(value, _WRITTEN_UNSEEN)
             return None
+        if value.witness.checksum is not None and not internals.tensors_on(storage):
+            value.witness.checksum = None  # nothing is left to write through
         return storage
 
     def dependants(self, leaf: Value) -> int | None:
@@ -187,16 +224,19 @@ class Tape:
                 stack.append(value)
         return pinned
 
-    def sever(self, leaf: Value) -> None:
-        """Replay nothing from this leaf again. A dropped claim that needed it is lost."""
+    def sever(
+        self, leaf: Value, error: Callable[[], Exception] | None = None, pin: str | None = None
+    ) -> None:
+        """Replay nothing from this leaf again. Reading a dropped claim that needed it raises `error`."""
         stack = [leaf]
         while stack:
             for node in stack.pop().users:
                 for value in list(node.live_results()):
-                    if self.trusted_storage(value) is None:
-                        value.node = None
+                    if (storage := self.trusted_storage(value)) is None:
+                        value.node, value.error = None, error
                         stack.append(value)
                     else:
+                        self.ledger.enter(storage, Kind.ACTIVATIONS).pin = pin
                         self.make_leaf(value)
                 node.anchors.clear()
 

@@ -1,6 +1,6 @@
 """Small facts about tensors and their storages."""
 
-import math
+import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeGuard
@@ -64,11 +64,12 @@ def storages_of(tensor: Tensor) -> list[UntypedStorage]:
         return [] if torch.nn.parameter.is_lazy(tensor) else [tensor.untyped_storage()]
     else:
         with unobserved():
-            parts = _sparse_parts(tensor.detach())
+            parts = sparse_parts(tensor.detach())
     return [storage for part in parts for storage in storages_of(part)]
 
 
-def _sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Indices and values, in the order that the layout's constructor takes them."""
     if tensor.layout is torch.sparse_coo:
         return internals.sparse_coo_parts(tensor)
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
@@ -76,6 +77,20 @@ def _sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
     return ()
+
+
+def version_counter_of(tensor: Tensor) -> Tensor:
+    """A tensor that shares this one's version counter, and holds no memory."""
+    with internals.no_dispatch_modes():
+        counter = tensor.detach()
+        internals.set_data(counter, _empty_on(tensor.device))
+    return counter
+
+
+@functools.cache
+def _empty_on(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, device=device)
 
 
 def size_in_bytes(tensor: Tensor) -> int:
@@ -114,7 +129,7 @@ def device_of_call(inputs: list[Tensor], kwargs: dict[str, Any]) -> torch.device
     return device or next((tensor.device for tensor in inputs if not tensor.is_cpu), torch.device("cpu"))
 
 
-def map_items(item: Any, kind: type, change: Any) -> Any:
+def map_items(item: Any, kind: type | tuple[type, ...], change: Any) -> Any:
     """A copy of nested arguments with `change` applied to each instance of `kind`."""
     if isinstance(item, kind):
         return change(item)
@@ -127,23 +142,6 @@ def map_items(item: Any, kind: type, change: Any) -> Any:
 
 def meta_twin(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-
-def fingerprint_workspace(storage: UntypedStorage) -> int:
-    return 64 * math.isqrt(storage.nbytes() // 8) + 256
-
-
-def fingerprint(storage: UntypedStorage) -> Tensor:
-    """A checksum of the bytes. Sums by row and by column, so that moved values change it too.
-
-    It stays on the device, so that only a comparison waits for an accelerator.
-    """
-    with unobserved():
-        data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        side = math.isqrt(len(data) // 8)
-        square = data[: 8 * side * side].view(torch.int64).view(side, side)
-        sums = (square.sum(dim).view(torch.uint8) for dim in (0, 1))
-        return torch.cat([*sums, data[8 * side * side :]])
 
 
 def is_sparse_table(module: torch.nn.Module) -> TypeGuard[torch.nn.Embedding | torch.nn.EmbeddingBag]:

@@ -90,4 +90,5 @@ def test_only_kept_rows_are_projected(name):
     with HeadProducts() as counted:
         ours = train(model, step, 10 * MiB, steps=1, make_optimizer=None, exact=False)
     assert_close_to_plain(ours, train(model, step, steps=1, make_optimizer=None))
-    assert counted.rows == products * KEPT.sum()
+    padding = 2 * 16  # products whose values may be compared have one height, here for up to two heads
+    assert 0 <= counted.rows - products * KEPT.sum() <= padding < KEPT.sum()

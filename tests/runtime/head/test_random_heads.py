@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import snugfit
 from snugfit.runtime.head.context import Head
+from tests.runtime import writers
 from tests.runtime.head.classifier import Pair
 
 CLASSES = 512
@@ -89,6 +90,7 @@ AFTERWARDS = [
     lambda y: y.cumsum(-1),
     lambda y: y + y.flatten()[0].item(),
 ]
+WRITES = [writers.data, writers.rebinding, writers.numpy, writers.dlpack, writers.on_a_thread(writers.data)]
 
 
 def run(seed, is_budgeted):
@@ -97,17 +99,24 @@ def run(seed, is_budgeted):
     model.student.head.requires_grad_(choose.random() < 0.8)
     optimizer = torch.optim.SGD(model.parameters(), 1)
     ids = torch.randint(CLASSES, (3, 8))
+
+    def maybe_write_the_head():
+        if choose.random() < 0.3:
+            choose.choice(WRITES)(choose.choice([model.student.head.weight, model.teacher.head.weight]))
+
     with snugfit.Budget("1GiB", model, optimizer) if is_budgeted else contextlib.nullcontext():
         known = [model(ids), choose.choice([model.student, model.teacher])(ids)]
         for _ in range(choose.randrange(7)):
             with torch.set_grad_enabled(choose.random() < 0.9):
                 known.append(choose.choice(STEPS)(choose.choice(known[-2:]), model, choose.choice(known)))
+        maybe_write_the_head()
         for _ in range(choose.randint(1, 3)):
             result = choose.choice(REDUCTIONS)(choose.choice(known[-3:]))
             for _ in range(choose.randrange(3)):
                 result = choose.choice(AFTERWARDS)(result)
             results.append(result)
         loss = sum(result.sin().sum() for result in results) + model.student.temperature
+        maybe_write_the_head()
         loss.backward()
         optimizer.step()
     return [tensor + 0 for tensor in (loss, *results, known[-1])], [p.grad for p in model.parameters()]

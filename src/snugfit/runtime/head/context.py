@@ -34,6 +34,7 @@ class Head:
         self.interceptor = interceptor
         self.room = 0  # what weights, gradients and state leave of the limit
         self.forced_at: dict[str, None] = {}  # the lines of this block that needed logits whole
+        self._hidden_layer_lines: set[str | None] = set()  # those of them that read no logits after all
         self.tiled_below = math.inf  # the limit that would tile what this block only just left whole
         self.reading: list[Source] = []
         self.projection_count = 0
@@ -46,7 +47,8 @@ class Head:
         self.room, self.forced_at, self.tiled_below, self.shared_shapes = room, {}, math.inf, set()
 
     def remedies(self) -> list[str]:
-        found = [f"not using the logits whole, as {line} does" for line in self.forced_at]
+        lines = (line for line in self.forced_at if line not in self._hidden_layer_lines)
+        found = [f"not using the logits whole, as {line} does" for line in lines]
         if self.tiled_below < math.inf:
             found.append(
                 f"a limit under {format_size(int(self.tiled_below))}, at which the logits are tiled: under "
@@ -92,6 +94,10 @@ class Head:
         # What backward needs whole, an earlier line asked for.
         if (line := users_line()) and not (self.forced_at and internals.backward_id() >= 0):
             self.forced_at[line] = None
+
+    def note_hidden_layer(self) -> None:
+        """The running line shows that what looked like a head is a wide layer inside the model."""
+        self._hidden_layer_lines.add(users_line())
 
     @contextmanager
     def reads(self, sources: list[Source]) -> Iterator[None]:

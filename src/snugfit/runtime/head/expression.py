@@ -12,7 +12,7 @@ from torch import Tensor
 
 from snugfit.runtime import internals
 from snugfit.runtime.handles import Handle
-from snugfit.runtime.head.sources import Projection, project
+from snugfit.runtime.head.sources import Projection
 from snugfit.runtime.head.stand_in import positions
 from snugfit.runtime.head.tables import Strip, Tile
 from snugfit.runtime.head.terms import Leaf, Rows
@@ -37,12 +37,17 @@ class Selection(NamedTuple):
         assert isinstance(source, Projection)
         with head.reads(rows.sources):
             if rows.term == Leaf(source) and index.tolist() == list(range(source.row_count)):
-                return project(source.factors, None)
+                return source.rows(torch.arange(count, device=device))
             result = torch.empty(count, self.width, dtype=dtype, device=device)
-            height = head.tile_height(source.class_count, copies=2 + rows.size)
+            strip = head.tile_height(source.class_count, copies=2 + rows.size)
+            height = source.whole_tiles(strip)
             for start in range(0, count, height):
-                part = rows.take(slice(start, start + height))
-                result[start : start + height] = Strip(Tile([part], {})).value(part)
+                end = min(count, start + height)
+                tile = Tile([rows.take(slice(start, end))], {})
+                for first in range(start, end, strip):
+                    part = slice(first, min(end, first + strip))
+                    result[part] = Strip(tile).value(rows.take(part))
+                del tile
             return result
 
 

@@ -44,7 +44,7 @@ class Project(torch.autograd.Function):
             hidden if weight.requires_grad else None, weight if hidden.requires_grad else None
         )
         ctx.set_materialize_grads(False)
-        ctx.head, ctx.number = projection.head, projection.number
+        ctx.head, ctx.number, ctx.is_transposed = projection.head, projection.number, projection.is_transposed
         return logits.pop()
 
     @staticmethod
@@ -58,11 +58,14 @@ class Project(torch.autograd.Function):
             totals = debt.account.totals
         if slope is not None:  # from the uses that were not tiled
             hidden, weight = ctx.saved_tensors
+            weight = weight.t() if ctx.is_transposed and weight is not None else weight
             matrix = slope.reshape(-1, slope.shape[-1])
             formulas = (lambda: matrix.mm(weight), lambda: matrix.t().mm(hidden), lambda: matrix.sum(0))
             for place in np.flatnonzero(wanted):
                 part, total = formulas[place](), totals[place]
                 totals[place] = part if total is None else total.add_(part)
+        if ctx.is_transposed and totals[1] is not None:
+            totals[1] = totals[1].t()
         return None, None, *totals
 
 
@@ -90,7 +93,19 @@ class Job:
         self.prepared = None  # backward forms the same bits again
 
     def _accounts(self, factors: list[list[Tensor]]) -> Accounts:
-        return dict(zip(self.trained, map(Account, factors), strict=True))
+        pairs = zip(self.trained, factors, strict=True)
+        return {source: Account(source.as_factors(own)) for source, own in pairs}
+
+    def to_save(self) -> list[Tensor]:
+        """The originals. One that PyTorch's own product would not save gets a version counter of its own."""
+        saved = []
+        for source, own in zip(self.trained, self.originals, strict=True):
+            is_read = [*source.wanted[1::-1], False] if isinstance(source, Projection) else [True]
+            saved += [
+                tensor if read else internals.data_of(tensor)
+                for tensor, read in zip(own, is_read, strict=False)
+            ]
+        return saved
 
     def _use(self, rows: Mask, upstream: Tensor) -> tiles.Use:
         return tiles.Use(self.reduction, self.results, np.flatnonzero(rows), upstream)
@@ -113,6 +128,8 @@ class Job:
     def pass_on(self, upstream: Tensor, saved: list[list[Tensor]]) -> list[Tensor | None]:
         """Gives the operands' gradients. The projections' wait for their own turn."""
         prepared, self.prepared = self.prepared, None
+        if not all(source.unchanged_originals() for source in self.trained):
+            prepared = None  # autograd multiplies the old logits' gradient with the factors as they are now
         accounts = self._accounts(saved)
         debts = {
             source: self.head.debts.setdefault(
@@ -148,6 +165,8 @@ class Job:
             alias = self.logits.view_as(self.logits)  # so that hooks on the logits do not fire twice
             rows = torch.tensor(np.flatnonzero(self.counted), device=upstream.device)
             matrix = alias.movedim(self.axis, -1).reshape(len(self.counted), -1)
+            if not len(rows):  # zeros, which a derivative of higher order can go through
+                return torch.autograd.grad(matrix[:0].square().sum(), alias, create_graph=create_graph)[0]
             value = self.reduction(matrix if self.counted.all() else matrix.index_select(0, rows), rows)[0]
             slope = upstream.index_select(0, rows).to(value.dtype)
             return torch.autograd.grad(value, alias, slope, create_graph=create_graph)[0]
@@ -181,7 +200,7 @@ class Reduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: Job, result: list[Tensor], *inputs: Tensor) -> Tensor:
         ctx.job = job
-        ctx.save_for_backward(*(tensor for own in job.originals for tensor in own))
+        ctx.save_for_backward(*job.to_save())
         ctx.set_materialize_grads(False)
         return result.pop()
 

@@ -14,6 +14,7 @@ from snugfit.runtime.operators import Args, Kwargs, Operator
 from snugfit.runtime.tensors import tensors_in
 
 _WATCH_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, Tensor.requires_grad_, Tensor.detach_}
+_READERS_OF_HIDDEN_LAYERS = {"addmm", "bmm", "convolution", "gelu", "mish", "mm", "silu"}
 _DIFFERENTIATE = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 
 
@@ -37,6 +38,9 @@ class Logits(Deferred):
     def _postpone(cls, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         if operator.is_view:
             return args[0]._view(operator, args, kwargs, args[0].expression.numel)
+        if operator.name in _READERS_OF_HIDDEN_LAYERS:
+            for logits in (tensor for tensor in tensors_in(args) if isinstance(tensor, Deferred)):
+                logits.expression.head.note_hidden_layer()
         return deferred_result(operator, args, kwargs)
 
 

@@ -15,12 +15,15 @@ from snugfit.runtime.head.context import Head
 from snugfit.runtime.head.expression import Expression, Selection, Watch
 from snugfit.runtime.head.gradients import Project
 from snugfit.runtime.head.logits import Logits
+from snugfit.runtime.head.pending import Pending
 from snugfit.runtime.head.products import PRODUCTS
 from snugfit.runtime.head.sources import Projection
+from snugfit.runtime.head.stand_in import with_memory
 from snugfit.runtime.head.terms import Leaf, numbered
 from snugfit.runtime.ledger import Kind
 from snugfit.runtime.tensors import PLAIN_TYPES, is_dense, size_in_bytes, unobserved
 
+_STAND_INS = (Logits, Pending)
 _FEWEST_CLASSES = 512
 _FEWEST_ROWS = 16
 # A shape that a model has more often than this belongs to its layers, not to its embeddings and head.
@@ -29,6 +32,10 @@ _MOST_HEADS = 4
 # and also the logits and a shifted copy if the caller keeps them.
 _FEWEST_COPIES, _MOST_COPIES = 3, 5.25
 _MOST_COPIES_OF_A_PAIR = 7.5  # a divergence from logits that are there already
+
+
+def is_head_shaped(classes: int, width: int) -> bool:
+    return classes >= _FEWEST_CLASSES and 0 < 2 * width < classes
 
 
 class HeadMode(TorchFunctionMode):
@@ -58,7 +65,9 @@ class HeadMode(TorchFunctionMode):
         if product is not None and (found := product(*args, **kwargs)) is not None:
             hidden, weight, bias, class_dim = found
             if self._is_head([hidden, weight, bias], class_dim):
-                return self._defer(hidden, weight.t() if class_dim else weight, bias)
+                return self._defer(hidden, weight, bias, is_transposed=bool(class_dim))
+        if len(args) == 2 and type(args[1]) in _STAND_INS and getattr(func, "__name__", "") == "__set__":
+            args = args[0], with_memory(args[1])  # as in `kept.data = logits`, which no operator carries out
         return func(*args, **kwargs)
 
     def _is_head(self, factors: list[Any], class_dim: int) -> bool:
@@ -66,7 +75,7 @@ class HeadMode(TorchFunctionMode):
         if type(weight) not in PLAIN_TYPES or not is_dense(weight) or weight.dim() != 2:
             return False
         classes, width = weight.shape[class_dim], weight.shape[1 - class_dim]
-        if classes < _FEWEST_CLASSES or not 0 < 2 * width < classes:
+        if not is_head_shaped(classes, width):
             return False
         given = factors if bias is not None else factors[:2]
         if not all(type(t) in PLAIN_TYPES and is_dense(t) and t.is_floating_point() for t in given):
@@ -91,9 +100,9 @@ class HeadMode(TorchFunctionMode):
         """Whether the untiled loss would force replays or a refusal. Only shapes and the limit count."""
         logits = rows * max(weight.shape) * max(4, weight.element_size())
         most = _MOST_COPIES * logits + size_in_bytes(weight) if is_training else (_MOST_COPIES - 2) * logits
-        is_head_shaped = self._shape_counts[tuple(sorted(weight.shape))] <= _MOST_HEADS
+        is_rare = self._shape_counts[tuple(sorted(weight.shape))] <= _MOST_HEADS
         may_be_one_of_many = most > self._head.room and max(weight.shape) not in self._input_widths
-        if rows < _FEWEST_ROWS or not (is_head_shaped or may_be_one_of_many):
+        if rows < _FEWEST_ROWS or not (is_rare or may_be_one_of_many):
             return False
         held, droppable = self._made_in_this_block()
         shape = rows, max(weight.shape)
@@ -103,7 +112,7 @@ class HeadMode(TorchFunctionMode):
         spare = self._head.room - held - most
         if spare < 0 or (is_training and held + droppable + _FEWEST_COPIES * logits > self._above_state):
             return True
-        if is_head_shaped and spare < most:
+        if is_rare and spare < most:
             self._head.tiled_below = min(self._head.tiled_below, self._pool.limit - spare)
         return False
 
@@ -124,17 +133,23 @@ class HeadMode(TorchFunctionMode):
         )
         return held, droppable
 
-    def _defer(self, hidden: Any, weight: Any, bias: Any) -> Tensor:
-        factors = [hidden.reshape(-1, hidden.shape[-1]), weight] + ([] if bias is None else [bias])
+    def _defer(self, hidden: Any, weight: Any, bias: Any, is_transposed: bool) -> Tensor:
+        # Autograd would save a matrix of hidden states and a right-hand matrix as they are, and views of the
+        # rest. Doing the same gives a later assignment to `.data` the same effect.
+        factors = [
+            hidden if hidden.dim() == 2 else hidden.reshape(-1, hidden.shape[-1]),
+            weight if is_transposed else weight[...],
+            *([] if bias is None else [bias[...]]),
+        ]
         factors = [factor.to(_dtype_after_autocast(factor)) for factor in factors]
         self._head.projection_count += 1
         # A teacher's results may wait for its student, but a loop must not pile up hidden states.
         self._head.finish_results(self._head.projection_count - 2)
         with unobserved():
-            projection = Projection(self._head, factors)
-            like = torch.empty(*hidden.shape[:-1], weight.shape[0], dtype=factors[0].dtype, device="meta")
-        for factor in factors:
-            self._pool.ledger.enter(factor.untyped_storage(), Kind.INPUTS)
+            projection = Projection(self._head, factors, is_transposed)
+            like = torch.empty(
+                *hidden.shape[:-1], projection.class_count, dtype=factors[0].dtype, device="meta"
+            )
         rows = numbered(Leaf(projection), like.shape[:-1])
         selection = Selection(rows, like.dim() - 1, projection.class_count)
         blank = Logits.on(Expression(selection, like, hidden.device, {Watch()}), like, is_faithful=True)

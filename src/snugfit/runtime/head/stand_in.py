@@ -36,6 +36,17 @@ def _on_real(name: str, needs_memory: bool) -> Callable[..., Any]:
 
 
 class StandIn(Tensor):
+    @property
+    def data(self) -> Tensor:
+        return internals.data_of(self)
+
+    @data.setter
+    def data(self, _: Tensor) -> None:
+        raise RuntimeError(
+            "The `.data` of tiled logits, or of a loss over them, cannot be assigned: they are computed in "
+            "tiles and have no memory to swap. Write `tensor.data.copy_(new)`, or use exact=True."
+        )
+
     def _read(self) -> Tensor:
         """Its values, perhaps as a copy."""
         raise NotImplementedError
@@ -105,6 +116,12 @@ def evaluated(tensor: Tensor) -> Tensor:
         return tensor
     with internals.no_torch_function():
         return tensor._read()
+
+
+def with_memory(tensor: StandIn) -> Tensor:
+    """An ordinary tensor that shares its values from now on, with no history."""
+    with internals.no_torch_function():
+        return tensor._force()
 
 
 def is_elementwise(operator: Operator) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugfit.runtime.head.sources import Operand, Source, project
+from snugfit.runtime.head.sources import Operand, Projection, Source, project
 from snugfit.runtime.head.terms import Index, Leaf, Rows
 
 
@@ -48,14 +48,24 @@ Accounts = dict[Source, Account]
 class Product:
     """Some rows of a projection."""
 
-    def __init__(self, leaf: Leaf, rows: Index, account: Account | None, out: Tensor | None = None) -> None:
-        self._factors = leaf.source.factors if account is None else account.factors
-        self._totals = [] if account is None else account.totals
+    def __init__(
+        self,
+        leaf: Leaf,
+        rows: Index,
+        account: Account | None,
+        out: Tensor | None = None,
+        is_compared: bool = True,
+    ) -> None:
+        """Without `is_compared`, nothing else reads these values, so one product of any height gives them."""
+        source, factors = leaf.source, leaf.source.factors
+        assert isinstance(source, Projection)
+        self._factors, self._totals = ([], []) if account is None else (account.factors, account.totals)
         if leaf.is_flipped:
-            self._factors = self._factors[::-1] if len(self._factors) > 1 else [self._factors[0].t()]
-            self._totals = self._totals[::-1]
-        self._rows, self._index = rows, torch.tensor(rows, device=self._factors[0].device)
-        self.values = project(self._factors, self._index, out)
+            factors = factors[::-1] if len(factors) > 1 else [factors[0].t()]
+            self._factors, self._totals = self._factors[::-1], self._totals[::-1]
+        self._rows, self._index = rows, torch.tensor(rows, device=factors[0].device)
+        is_repeatable = is_compared and not leaf.is_flipped
+        self.values = source.rows(self._index) if is_repeatable else project(factors, self._index, out)
         self.is_trained = account is not None
         self.slope: Tensor | None = None
 

@@ -76,8 +76,7 @@ def run(uses: Sequence[Use], accounts: Accounts) -> None:
             groups.setdefault(use.reduction.rows.lead[0], []).append(use)
     for lead, group in groups.items():
         sources = {source for use in group for source in use.reduction.rows.sources}
-        unsaved = [s for s in sources if not (isinstance(s, Projection) and s in accounts)]
-        with lead.source.head.reads(unsaved):
+        with lead.source.head.reads(list(sources)):
             if _is_fast(group):
                 _run_picks(group[0], accounts)
             else:
@@ -108,6 +107,7 @@ def _heights(uses: Sequence[Use]) -> tuple[int, int, int]:
     tables += any(use.upstream is not None for use in uses)
     copies = _SPARE_COPIES + max(rows.size for rows in terms)
     height, strip = head.tile_height(classes, tables), head.tile_height(classes, 2 * copies)
+    height = height if lead.is_flipped else projection.whole_tiles(height)
     return height, strip, (min(height, count) * tables + min(strip, count) * copies) * classes
 
 
@@ -126,7 +126,6 @@ def _run_any(uses: Sequence[Use], accounts: Accounts) -> None:
     height, strip_height, _ = _heights(uses)
     leads = [use.reduction.rows.lead[1][use.rows] for use in uses]
     needed = np.unique(np.concatenate(leads))
-    height = _evened(height, len(needed))
     for start in range(0, len(needed), height):
         first, last = needed[start : start + height][[0, -1]]
         shares = [
@@ -162,9 +161,8 @@ def _run_picks(use: Use, accounts: Accounts) -> None:
     height, buffer = _heights([use])[0], None
     for start in range(0, len(use.rows), height):
         rows = use.rows[start : start + height]
-        product = Product(
-            leaf, pick.logits.index[rows], account, None if buffer is None else buffer[: len(rows)]
-        )
+        out = None if buffer is None else buffer[: len(rows)]
+        product = Product(leaf, pick.logits.index[rows], account, out, is_compared=False)
         buffer = product.values if buffer is None else buffer
         places = torch.tensor(rows, device=buffer.device)
         labels = all_labels.index_select(0, places).view(-1, 1)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Container
 
 from torch import UntypedStorage
 
-from snugfit.runtime import internals
 from snugfit.runtime.planning.script import Cue
 from snugfit.runtime.planning.survey import Place
 from snugfit.runtime.policy import OnlinePolicy
@@ -20,7 +19,6 @@ class Follower:
         self._start = start
         self.nodes: list[weakref.ref[Node]] = []
         self._held: dict[Place, UntypedStorage] = {}
-        self._maybe_in_use: list[Place] = []
         # These go only when room is needed, so that room to spare is never paid for with a replay.
         self._victims: dict[Place, None] = {}
 
@@ -35,7 +33,6 @@ class Follower:
             if (value := self._value(place)) is not None:
                 if (storage := value.storage()) is not None:
                     self._held[place] = storage
-                    self._maybe_in_use.append(place)
                 elif value.node is not None:
                     missing[place] = value
         if missing and restore is not None:
@@ -56,12 +53,6 @@ class Follower:
         for place in gone:
             del self._victims[place]
         return chosen
-
-    def let_go_of_what_is_in_use(self) -> None:
-        for place in self._maybe_in_use:
-            if place in self._held and internals.tensors_on(self._held[place]):
-                del self._held[place]
-        self._maybe_in_use.clear()
 
     def let_go_of(self, claim: Claim) -> None:
         if (node := claim.value.node) is not None:

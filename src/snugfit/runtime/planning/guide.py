@@ -8,13 +8,14 @@ from collections.abc import Container, Hashable
 
 from torch import UntypedStorage
 
-from snugfit.runtime import internals
 from snugfit.runtime.planning.follower import Follower, Restore
 from snugfit.runtime.planning.plans import Plan, Plans
 from snugfit.runtime.planning.survey import Survey
 from snugfit.runtime.policy import OnlinePolicy
 from snugfit.runtime.refusal import BudgetError, Lost
 from snugfit.runtime.tape import Claim, Node, Tape, Value
+
+_LONGEST_ROUTE = 2**20
 
 
 class Guide:
@@ -56,14 +57,13 @@ class Guide:
     def note_node(self, node: Node, sources: list[UntypedStorage], seconds: float) -> None:
         if self.survey is not None:
             self.survey.note_node(node, sources, seconds)
+        if len(self._route) >= _LONGEST_ROUTE:  # such as an endless forward, which no plan could serve
+            self.end_block(None, 0)
+            self.replayed.clear()
         self._route.append(node.footprint.signature)
         if self.plan is not None:
             self._follower.nodes.append(weakref.ref(node))
             self._follow(self.plan, None)
-
-    def note_custom_forward(self) -> None:
-        """Its kernels may write their arguments unseen, so a plan must not keep them to replay from."""
-        self._follower.let_go_of_what_is_in_use()
 
     def read(self, claim: Claim, position: int, restore: Restore, reserved: int) -> UntypedStorage:
         """The bytes that were saved at this position on the tape."""
@@ -73,20 +73,18 @@ class Guide:
             survey.before_read(reserved)
         try:
             if self.plan is not None:
-                self._follow_into_read(self.plan, claim, restore)
+                self._follow_into_read(self.plan, restore)
             storage = claim.storage if claim.storage is not None else restore([claim.value])[0]
         finally:
             if survey is not None:
                 survey.after_read(claim.value, storage)
         return storage
 
-    def _follow_into_read(self, plan: Plan, claim: Claim, restore: Restore) -> None:
+    def _follow_into_read(self, plan: Plan, restore: Restore) -> None:
         try:
             self._follow(plan, restore)
         except (BudgetError, Lost):  # what is really needed may still fit, and its weights be there
             self._abandon_plan()
-        if internals.inside_custom_backward():  # as in its forward
-            self._follower.let_go_of(claim)
 
     def note_replay(self, node: Node) -> None:
         self.replayed.append(node.position - self._start)

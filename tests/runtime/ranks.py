@@ -7,6 +7,7 @@ import json
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -126,6 +127,35 @@ def ddp_buckets_count_from_the_start():
     assert budget.report().by_kind["gradients"] == size
 
 
+def ddp_made_after_the_first_block():
+    model = Model()
+    budget, size = snugfit.Budget("1G", model), storage_bytes(model.parameters())
+
+    def counted():
+        gc.collect()
+        with budget:
+            pass
+        return budget.report().by_kind["gradients"]
+
+    assert counted() == 0
+    wrapper = DistributedDataParallel(model)
+    assert counted() == size
+    with mock.patch.object(gc, "get_objects", side_effect=AssertionError("searched again")):
+        assert counted() == size
+    del wrapper
+    wrapper = DistributedDataParallel(model.head)
+    assert counted() == storage_bytes(wrapper.parameters())
+
+
+def ddp_is_advised_only_what_it_lacks():
+    for is_view in (False, True):
+        table = nn.Embedding(9, WIDTH, sparse=True)
+        model = DistributedDataParallel(nn.Sequential(table, Block()), gradient_as_bucket_view=is_view)
+        with pytest.raises(snugfit.BudgetError) as refusal, snugfit.Budget(200_000, model):
+            pass
+        assert ("gradient_as_bucket_view" in str(refusal.value)) != is_view
+
+
 def ddp_with_sparse_gradients():
     def trained(limit):
         torch.manual_seed(0)
@@ -221,6 +251,7 @@ SCENARIOS = [
     ddp_buckets_count_from_the_start, fsdp_from_a_cold_start, fsdp, fsdp_with_backward_in_another_block,
     fsdp_in_bf16, fsdp_with_a_tiled_head, fsdp_with_a_head_of_its_own, fsdp_hooks_are_known,
     a_collective_is_never_replayed, updating_in_backward_is_refused, ddp_with_sparse_gradients,
+    ddp_made_after_the_first_block, ddp_is_advised_only_what_it_lacks,
 ]  # fmt: skip
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+import ctypes
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -6,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+import snugfit
 from snugfit.runtime import heap
 from snugfit.runtime.ledger import Ledger
 
@@ -13,7 +16,7 @@ pytestmark = pytest.mark.skipif(heap.glibc() is None, reason="other allocators a
 
 MiB = 2**20
 PROGRAM = """
-import sys, psutil, torch, snugfit
+import psutil, torch, snugfit
 from torch import nn
 from snugfit.diagnostics.allocator import process_peak
 
@@ -35,6 +38,26 @@ for rows in (50_000, 60_000, 40_000):
     step(rows)
 print(process_peak() - before)
 """
+LATER_TENSORS = """
+import pathlib, resource, torch, snugfit
+
+def is_on_heap(tensor):
+    areas = [line for line in pathlib.Path("/proc/self/maps").read_text().splitlines() if "[heap]" in line]
+    bounds = [int(bound, 16) for area in areas for bound in area.split()[0].split("-")]
+    return min(bounds) <= tensor.data_ptr() < max(bounds)
+
+def is_heap_marked():
+    areas = pathlib.Path("/proc/self/smaps").read_text().split("[heap]")[1:]
+    return any("hg" in area.partition("VmFlags:")[2].splitlines()[0].split() for area in areas)
+
+with snugfit.Budget("1G", torch.nn.Identity()):
+    print(is_on_heap(torch.ones(2**25)), is_heap_marked())
+print(is_on_heap(torch.empty(2**27)), is_heap_marked())
+before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+for _ in range(50):
+    torch.ones(2**22)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
 
 
 def test_the_process_grows_by_little_more_than_the_limit():
@@ -43,14 +66,24 @@ def test_the_process_grows_by_little_more_than_the_limit():
     assert tended <= 1.15 * 200 * MiB < left_alone
 
 
+@pytest.mark.skipif(heap._huge_page_mode() != "madvise", reason="only then is the heap marked")
+def test_large_tensors_are_on_huge_pages_in_a_block_and_malloc_is_as_ever_after_it():
+    ended = subprocess.run([sys.executable, "-c", LATER_TENSORS], capture_output=True, check=True, text=True)
+    inside, after, faults = ended.stdout.splitlines()
+    assert (inside, after) == ("True True", "False False")
+    assert int(faults) < 15 * 16 * MiB // 4096  # each of the 50 would fault, were it mapped afresh
+
+
 @pytest.fixture
 def process(monkeypatch):
     """A heap under a limit of 100 MiB, in a made-up process whose trims free nothing."""
     process = SimpleNamespace(resident=500 * MiB, library=mock.Mock())
     monkeypatch.setattr(heap, "_resident", lambda: process.resident)
+    monkeypatch.setattr(heap, "_huge_page_mode", lambda: "madvise")
     process.heap = heap.Heap(process.library, Ledger(torch.device("cpu")), 100 * MiB)
     process.library.sbrk.return_value = process.heap._start + 64 * MiB
-    process.options = lambda: dict(call.args for call in process.library.mallopt.call_args_list)
+    process.library.malloc.return_value = process.heap._start
+    process.advice = lambda: [call.args[2] for call in process.library.madvise.call_args_list]
     return process
 
 
@@ -63,8 +96,8 @@ def test_malloc_is_left_alone_while_the_process_is_within_the_limit_and_tensors_
 
 def test_a_large_tensor_goes_on_huge_pages_with_no_trim(process):
     process.heap.expect(64 * MiB)
-    assert process.options() == heap._ALL_FROM_THE_HEAP
-    assert (process.library.madvise.call_count, process.library.malloc_trim.call_count) == (1, 0)
+    assert process.advice() == [heap._MADV_HUGEPAGE]
+    assert process.library.malloc_trim.call_count == 0
 
 
 def test_a_distant_limit_does_not_let_freed_memory_pile_up(process):
@@ -81,10 +114,34 @@ def test_memory_that_is_not_the_tensors_causes_one_trim_and_not_one_for_each_cal
     assert process.library.malloc_trim.call_count == 1
 
 
-def test_mallocs_options_are_put_back_after_a_block_and_before_the_heap_is_too_wide_to_fork(process):
-    process.resident += 1000 * MiB
-    for put_back in (process.heap.end_block, lambda: process.heap.expect(2**50)):
-        process.heap.expect(90 * MiB)
-        assert process.options() == heap._ALL_FROM_THE_HEAP
-        put_back()
-        assert process.options() == heap._AS_USUAL
+def test_the_heap_is_not_made_too_wide_to_fork(process):
+    process.heap.expect(2**50)
+    assert process.library.malloc.call_count == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_tended"),
+    [
+        ("SNUGFIT_MALLOC", "0", False),
+        ("MALLOC_MMAP_THRESHOLD_", "65536", False),
+        ("MALLOC_TRIM_THRESHOLD_", "-1", False),
+        ("GLIBC_TUNABLES", "glibc.rtld.nns=2:glibc.malloc.mmap_max=0", False),
+        ("GLIBC_TUNABLES", "glibc.rtld.nns=2", True),
+        ("MALLOC_ARENA_MAX", "2", True),
+    ],
+)
+def test_a_malloc_that_the_user_has_tuned_is_left_alone(monkeypatch, name, value, is_tended):
+    monkeypatch.setenv(name, value)
+    with snugfit.Budget("1G", torch.nn.Identity()) as budget:
+        assert (budget._engine._pool.heap is not None) == is_tended
+
+
+@pytest.mark.skipif(shutil.which("cc") is None, reason="the other malloc has to be compiled")
+def test_another_malloc_is_left_alone(tmp_path, monkeypatch):
+    source = b"void *__libc_malloc(unsigned long); void *malloc(unsigned long n) { return __libc_malloc(n); }"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "other.so"], input=source, check=True
+    )
+    load = ctypes.PyDLL  # given None, it loads the whole program, in which a preloaded library comes first
+    monkeypatch.setattr(ctypes, "PyDLL", lambda name: load(name or str(tmp_path / "other.so")))
+    assert heap._load_glibc.__wrapped__() is None

@@ -16,6 +16,7 @@ from snugfit.runtime.engine import Engine
 from snugfit.runtime.in_backward import require_suitable
 from snugfit.runtime.planning.plans import Plans
 from snugfit.runtime.report import Report, Reports
+from snugfit.runtime.sizing.footprint import Footprints
 from snugfit.runtime.tensors import own_tensors
 from snugfit.runtime.updates import innermost
 from snugfit.sizes import parse_limit
@@ -103,7 +104,9 @@ def plans_of(budget: Budget) -> Plans:
 
 def resident_bytes(model: Module, optimizer: Optimizer) -> int:
     """What a budget counts for the weights, the buffers and the optimizer's complete state."""
-    return Engine(1, device_of([model]), [model], [innermost(optimizer)], exact=True).resident_bytes
+    device = device_of([model])
+    trial = Engine(1, device, [model], [innermost(optimizer)], exact=True, footprints=Footprints(device))
+    return trial.resident_bytes
 
 
 def _unguarded_update_hook(budget: "weakref.ref[Budget]") -> Any:

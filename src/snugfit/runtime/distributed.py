@@ -1,6 +1,7 @@
 """What data parallelism holds on each rank: DDP's buckets, and FSDP's shards and gathered weights."""
 
 import gc
+import sys
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.ledger import Kind
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.tensors import sparse_weights
+from snugfit.runtime.weak import WeakList
 
 
 def _has_group() -> bool:
@@ -31,14 +33,38 @@ def is_data_parallel(models: list[Module]) -> bool:
     )
 
 
-def wrappers_of(models: list[Module]) -> list[DistributedDataParallel]:
-    """Their DDP wrappers, given or not: `prepare` and trainers wrap a model without telling it."""
-    if not _has_group():
-        return []
-    ours = {parameter for model in models for parameter in model.parameters()}
-    objects: list[Any] = [*(module for model in models for module in model.modules()), *gc.get_objects()]
-    wrappers = {each for each in objects if issubclass(type(each), DistributedDataParallel)}
-    return [each for each in wrappers if hasattr(each, "reducer") and not ours.isdisjoint(each.parameters())]
+class Wrappers:
+    """The models' DDP wrappers, given or not: `prepare` and trainers wrap a model without telling it."""
+
+    def __init__(self, models: list[Module]) -> None:
+        self._models = models
+        self._all: WeakList[DistributedDataParallel] = WeakList()
+        self._census: tuple[int, int] | None = None
+
+    def find(self) -> list[DistributedDataParallel]:
+        if not _has_group():
+            return []
+        if self._take_census() != self._census:  # the search goes through every object of the process
+            self._all = WeakList(self._search())
+            self._census = self._take_census()
+        ours = {parameter for model in self._models for parameter in model.parameters()}
+        return [
+            each for each in self._all if hasattr(each, "reducer") and not ours.isdisjoint(each.parameters())
+        ]
+
+    def _search(self) -> set[DistributedDataParallel]:
+        objects: list[Any] = [
+            *(part for model in self._models for part in model.modules()),
+            *gc.get_objects(),
+        ]
+        return {each for each in objects if issubclass(type(each), DistributedDataParallel)}
+
+    def _take_census(self) -> tuple[int, int]:
+        """Numbers that change when a wrapper is made, since each instance holds a reference to its class."""
+        classes = [DistributedDataParallel]
+        for each in classes:
+            classes += each.__subclasses__()
+        return sum(map(sys.getrefcount, classes)), len(list(self._all))
 
 
 class _BucketFinder(internals.DispatchMode):

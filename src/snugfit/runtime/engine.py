@@ -6,10 +6,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
-from torch.compiler import disable as uncompiled
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from snugfit.runtime import autograd_quirks, devices, distributed, holders, internals
 from snugfit.runtime.compiled import Regions
@@ -17,7 +15,7 @@ from snugfit.runtime.handles import Handles
 from snugfit.runtime.head.context import Head
 from snugfit.runtime.head.mode import HeadMode, is_head_shaped
 from snugfit.runtime.heap import Heap, glibc
-from snugfit.runtime.in_backward import InBackward, Update
+from snugfit.runtime.in_backward import InBackward, Update, is_surely_suitable
 from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.ledger import SLICED, Kind, Ledger
@@ -29,11 +27,11 @@ from snugfit.runtime.replay import Replayer
 from snugfit.runtime.report import Report
 from snugfit.runtime.sharing import Sharing
 from snugfit.runtime.sizing.footprint import Footprints
+from snugfit.runtime.step_hooks import listening_to_steps
 from snugfit.runtime.tape import Tape
 from snugfit.runtime.tensors import dense_gradient_bytes, local_part, size_in_bytes, storages_of
 from snugfit.runtime.updates import Updates
-from snugfit.runtime.weak import WeakList
-from snugfit.sizes import DeviceShare, format_size
+from snugfit.sizes import DeviceShare
 
 
 class Engine:
@@ -48,6 +46,8 @@ class Engine:
         footprints: Footprints | None = None,
         verify: bool = False,
     ) -> None:
+        """Only a trial, which takes no real step, is given `footprints`: it shares them with other trials."""
+        is_trial = footprints is not None
         self.device = device
         self._models = models
         self._optimizers = optimizers
@@ -58,7 +58,7 @@ class Engine:
         self._replayer = Replayer(self._pool, self._leaves)
         self._interceptor = Interceptor(self._pool, self._leaves, footprints or Footprints(device))
         self._handles = Handles(self._pool, self._leaves, self._replayer, self._interceptor)
-        self.updates = Updates(self._pool, self._interceptor, self._replayer, optimizers)
+        self.updates = Updates(self._pool, self._interceptor, self._replayer, optimizers, is_trial)
         self._head = None if exact else Head(self._pool, self._leaves, self._handles, self._interceptor)
         if self._head is not None:
             self.updates.before_update = self._head.finish_results
@@ -66,13 +66,16 @@ class Engine:
         self._loop = Loop(self._pool, self._leaves, self._replayer)
         self._regions = Regions(self._pool, self._leaves, self._interceptor)
         self._resizes = distributed.Resizes(self._pool, self._leaves, self._interceptor)
-        self._wrappers = WeakList(distributed.wrappers_of(models))
+        self._wrappers = distributed.Wrappers(models)
         self._bucket_bytes = 0  # besides the gradients
+        self._avoidable_bucket_bytes = 0  # with gradient_as_bucket_view
         self._unseen_bucket_bytes = 0  # on the ledger with no entry
         self.in_backward = None
         if update_in_backward:
             parts = self._pool, self._interceptor, self._handles
             self.in_backward = InBackward(*parts, optimizers, self._update_of_one())
+        elif not is_trial:  # an update in backward cannot be refused whole, so its state must be sure of room
+            self.updates.make_reserve_optional()
         self.plans = self._pool.guide.plans
         self.last_report: Report | None = None
         autograd_quirks.calibrate()
@@ -104,16 +107,17 @@ class Engine:
         self._count_buckets()
 
     def _count_buckets(self) -> None:
-        self._bucket_bytes = unseen = 0
-        for wrapper in self._wrappers:
+        self._bucket_bytes = self._avoidable_bucket_bytes = unseen = 0
+        for wrapper in self._wrappers.find():
+            is_view = wrapper.gradient_as_bucket_view
             if (buckets := distributed.buckets_of(wrapper)) is None:
-                unseen += dense_gradient_bytes(wrapper)
+                size = dense_gradient_bytes(wrapper)
+                unseen += size
             else:
                 self._ledger.count(buckets, Kind.GRADIENTS)
-                self._bucket_bytes += (
-                    0 if wrapper.gradient_as_bucket_view else sum(map(size_in_bytes, buckets))
-                )
-        self._bucket_bytes += unseen
+                size = 0 if is_view else sum(map(size_in_bytes, buckets))
+            self._bucket_bytes += size
+            self._avoidable_bucket_bytes += 0 if is_view else size
         self._ledger.add(Kind.GRADIENTS, unseen - self._unseen_bucket_bytes)
         self._unseen_bucket_bytes = unseen
 
@@ -159,8 +163,7 @@ class Engine:
                 yield
             has_failed = False
         except BudgetError as error:
-            if self.updates.is_under_way:
-                error.add_note("This was during an optimizer's step, so the update is partial.")
+            self.updates.note_partial_update(error)  # for a compiled step, whose failure nothing hears of
             raise
         except RuntimeError as error:
             if "saved tensor hooks" in str(error):
@@ -179,9 +182,7 @@ class Engine:
     @contextmanager
     def _installed(self) -> Iterator[None]:
         with ExitStack() as stack:
-            # A compiled optimizer would trace its hooks.
-            stack.enter_context(register_optimizer_step_pre_hook(uncompiled(self.updates.before_step)))
-            stack.enter_context(register_optimizer_step_post_hook(uncompiled(self.updates.after_step)))
+            stack.enter_context(listening_to_steps(self.updates))
             stack.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(self._handles.pack, self._handles.unpack)
             )
@@ -190,6 +191,8 @@ class Engine:
             stack.enter_context(patched(internals.compiled_graph_class(), "__call__", self._regions))
             if self.in_backward is not None:
                 stack.enter_context(self.in_backward.installed(self._models))
+                self.updates.on_failure = self.in_backward.after_failed_step
+                stack.callback(setattr, self.updates, "on_failure", None)
             stack.enter_context(self._interceptor)
             if self._head is not None:
                 stack.enter_context(
@@ -221,9 +224,7 @@ class Engine:
         )._with_details(self._ledger.history, () if self._head is None else tuple(self._head.forced_at))
 
     def _may_update_in_backward(self) -> bool:
-        return (
-            bool(self._optimizers) and not self.in_backward and not distributed.is_data_parallel(self._models)
-        )
+        return not self.in_backward and is_surely_suitable(self._models, self._optimizers)
 
     def _weight_matrices(self) -> list[torch.Tensor]:
         weights = (p for model in self._models for p in model.parameters())
@@ -239,17 +240,15 @@ class Engine:
         held, limit = self._ledger.by_kind, self._pool.limit
         gradients = self._held_gradient_bytes()
         fixed = held[Kind.WEIGHTS] + held[Kind.OPTIMIZER_STATE] + self._pool.reserved
-        remedies = []
-        if self.updates.temporaries > limit // 100:
-            size = format_size(self.updates.temporaries)
-            remedies.append(f"a fused optimizer (fused=True): this one's step takes {size} of temporaries")
-        if fixed + gradients > limit * 3 // 4:
-            remedies.append("fewer trainable weights, or an optimizer with less state")
-        if self._bucket_bytes > limit // 10:
+        remedies = self.updates.remedies()
+        if max(fixed, self.resident_bytes) + gradients > limit * 3 // 4:
+            has_state = held[Kind.OPTIMIZER_STATE] + self.updates.full_state() > limit // 100
+            remedies.append("fewer trainable weights" + ", or an optimizer with less state" * has_state)
+        if self._avoidable_bucket_bytes > limit // 10:
             remedies.append("gradient_as_bucket_view=True for DistributedDataParallel")
         elif gradients > limit // 10 and fixed < limit and self._may_update_in_backward():
             remedies.append("update_in_backward=True, which keeps few gradients at a time")
-        if fixed >= limit or self.updates.temporaries:
+        if fixed >= limit or self.updates.updating is not None:
             return remedies
         if self._regions.is_running or self._regions.largest > limit // 10:
             remedies.append(

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.nn import Module
 from torch.optim import Optimizer
 
@@ -23,6 +23,7 @@ from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.miniature import Group, is_per_parameter
 from snugfit.runtime.patches import patched
 from snugfit.runtime.pool import Pool
+from snugfit.runtime.step_code import StepCode
 from snugfit.runtime.tensors import storages_of, unobserved
 from snugfit.runtime.updates import parameters_of
 from snugfit.runtime.weak import WeakList
@@ -41,11 +42,22 @@ def require_suitable(models: list[Module], optimizers: list[Optimizer]) -> None:
     if len(set(parameters)) < len(parameters):
         raise ValueError(f"{_CANNOT} a parameter that is in its optimizers twice")
     for optimizer in optimizers:
-        if not all(is_per_parameter(optimizer, group) for group in optimizer.param_groups if group["params"]):
+        if not is_per_parameter(optimizer):
             raise ValueError(
                 f"{_CANNOT} {type(optimizer).__name__}: in a trial on tiny weights, it could not update them "
-                "one by one with the result that it gives for all together"
+                "one by one with the result that it gives for all together. Its parameters depend on each "
+                "other, or it keeps something for them all, such as a count of steps"
             )
+
+
+def is_surely_suitable(models: list[Module], optimizers: list[Optimizer]) -> bool:
+    """Whether `require_suitable` would pass, as far as can be said without running an optimizer."""
+    return (
+        bool(optimizers)
+        and not is_data_parallel(models)
+        and not any(isinstance(each, torch.optim.LBFGS) for each in optimizers)
+        and all(StepCode(type(each)).is_pytorchs_own for each in optimizers)
+    )
 
 
 def _require_one_process(models: list[Module]) -> None:
@@ -85,6 +97,7 @@ class InBackward:
     ) -> None:
         self._pool = pool
         self._interceptor = interceptor
+        self._handles = handles
         self._optimizers = optimizers
         self._update = update
         self._saved: defaultdict[int, WeakList[Handle]] = defaultdict(WeakList)  # by the weight's storage
@@ -96,13 +109,15 @@ class InBackward:
         self._clipping_guard = ExitStack()  # clipping may come after the block
         self._is_updating = False
         weakref.finalize(self, self._clipping_guard.close)
-        handles.on_weight = lambda storage, handle: self._saved[id(storage)].append(handle)
-        interceptor.on_reads = self._refuse_new_weights
 
     @contextmanager
     def installed(self, models: list[Module]) -> Iterator[None]:
         _require_one_process(models)
         with ExitStack() as stack:
+            # These are set for the block only: a cycle of references would keep the model until a collection.
+            self._handles.on_weight, self._interceptor.on_reads = self._note_saved, self._refuse_new_weights
+            stack.callback(setattr, self._handles, "on_weight", None)
+            stack.callback(setattr, self._interceptor, "on_reads", None)
             for optimizer in self._optimizers:
                 for group in optimizer.param_groups:
                     hook = functools.partial(self._on_gradient, optimizer, group)
@@ -116,6 +131,14 @@ class InBackward:
                 self._note_how_far(error)
                 self.forget()
                 raise
+
+    def _note_saved(self, storage: UntypedStorage, handle: Handle) -> None:
+        self._saved[id(storage)].append(handle)
+
+    def after_failed_step(self, optimizer: Optimizer, error: BaseException) -> None:
+        if optimizer in self._optimizers:
+            self._note_how_far(error)
+            self.forget(optimizer)
 
     def _note_how_far(self, error: BaseException) -> None:
         done = len(self._updated)

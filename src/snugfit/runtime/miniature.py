@@ -1,84 +1,197 @@
-"""Learns what an optimizer can do by running one of its class, with its options, on two tiny weights."""
+"""Learns what an optimizer can do by running one of its class, with its options, on tiny weights."""
 
+import copy
 import inspect
+import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from snugfit.runtime import internals
-from snugfit.runtime.devices import forked_random_state
-from snugfit.runtime.rehearsal import bare_step
+from snugfit.runtime.ledger import Kind, Ledger
+from snugfit.runtime.operators import describe
+from snugfit.runtime.rehearsal import bare_step, own_attributes
+from snugfit.runtime.shared_state import SharedState, comparable
+from snugfit.runtime.sizing.footprint import Footprints
+from snugfit.runtime.step_code import StepCode, is_plain_data
+from snugfit.runtime.tensors import has_own_dispatch, storages_of, tensors_in
 
 Group = dict[str, Any]
 
 _STEPS = 3
+_TINY = (2, 3)
+# Low-bit optimizers keep the state of a weight in full precision unless it has a few thousand elements.
+_QUANTIZABLE = (128, 256)
 
 
 @contextmanager
 def narrowed(optimizer: Optimizer, group: Group, parameter: Tensor) -> Iterator[None]:
-    """Have the optimizer know of one parameter only."""
-    groups, optimizer.param_groups = optimizer.param_groups, [{**group, "params": [parameter]}]
+    """Have the optimizer know of one parameter only, and of no hooks: its parent's step would run them."""
+    attributes = vars(optimizer)
+    replacements: dict[str, Any] = {
+        name: {} for name in attributes if name.endswith(("pre_hooks", "post_hooks"))
+    }
+    replacements["param_groups"] = [{**group, "params": [parameter]}]
+    originals = {name: getattr(optimizer, name) for name in replacements}
     try:
+        for name, value in replacements.items():
+            setattr(optimizer, name, value)
         yield
     finally:
-        optimizer.param_groups = groups
+        for name, value in originals.items():
+            setattr(optimizer, name, value)
+
+
+def stored_bytes(tensors: list[Tensor]) -> int:
+    return sum(storage.nbytes() for storage in {each for tensor in tensors for each in storages_of(tensor)})
 
 
 def takes(optimizer: Optimizer, group: Group, *, sparse: bool) -> bool:
     """Whether a step runs on this kind of gradient."""
-    return _trained(optimizer, group, sparse, one_by_one=False) is not None
+    with _Miniature(optimizer, [group], _TINY).isolated() as miniature:
+        return miniature.trained(sparse) is not None
 
 
-def is_per_parameter(optimizer: Optimizer, group: Group) -> bool:
-    """Whether updating parameters one by one gives the bits of updating them together."""
+def is_per_parameter(optimizer: Optimizer) -> bool:
+    """Whether updating parameters one by one leaves everything as updating them together does."""
+    miniature = _Miniature(optimizer, optimizer.param_groups, _TINY)
     for sparse in (False, True):
-        if (together := _trained(optimizer, group, sparse, one_by_one=False)) is not None:
-            return together == _trained(optimizer, group, sparse, one_by_one=True)
+        if (together := miniature.outcome(sparse, one_by_one=False)) is not None:
+            return together == miniature.outcome(sparse, one_by_one=True)
     return False
 
 
-def _trained(optimizer: Optimizer, group: Group, sparse: bool, one_by_one: bool) -> list[Any] | None:
-    """The weights after some steps, or None if they cannot be taken."""
-    device = next((p.device for p in group["params"] if not p.is_meta), torch.device("cpu"))
-    with (
-        internals.no_torch_function(),
-        internals.modes_set_aside(),
-        torch.inference_mode(False),
-        forked_random_state(device),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        numbers = torch.arange(2 * (1 + _STEPS) * 6.0, device=device).sin().view(1 + _STEPS, 2, 2, 3)
-        weights = [torch.nn.Parameter(start.clone()) for start in numbers[0]]
+class Proportions(NamedTuple):
+    state: float  # over the size of all weights
+    temporaries: float  # over the size of one
+
+
+def proportions_of(optimizer: Optimizer, group: Group, footprints: Footprints) -> Proportions | None:
+    """What a step allocates for each byte of weights, or None if no step can be taken."""
+    with _Miniature(optimizer, [group], _QUANTIZABLE).isolated() as miniature:
+        meter = _Meter(footprints)
+        double = miniature.trained(sparse=False, around_step=meter) or miniature.trained(sparse=True)
+        if double is None:
+            return None
+        state, sizes = stored_bytes(tensors_in(double.state)), [each.nbytes for each in miniature.weights]
+        return Proportions(state / sum(sizes), max(0, meter.peak - state) / max(sizes))
+
+
+class _Meter(internals.DispatchMode):
+    """Keeps the peak that a block would count for what the calls make."""
+
+    def __init__(self, footprints: Footprints) -> None:
+        super().__init__()
+        self._footprints = footprints
+        self._ledger = Ledger(footprints.device)
+        self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator, kwargs = describe(func), kwargs or {}
+        if any(map(has_own_dispatch, types)):
+            return NotImplemented  # the subclass unwraps itself, and its operators come back here
+        if operator.is_view:
+            return func(*args, **kwargs)
+        footprint, _ = self._footprints.of(operator, args, kwargs)
+        self._ledger.collect()
+        self.peak = max(self.peak, self._ledger.total + footprint.total)
+        result = func(*args, **kwargs)
+        if not operator.writes:
+            self._ledger.enter_all(tensors_in(result), Kind.WORKSPACE)
+        return result
+
+
+class _Miniature:
+    """Runs optimizers like the given one, with two weights in each of these groups."""
+
+    def __init__(self, optimizer: Optimizer, groups: list[Group], shape: tuple[int, int]) -> None:
+        self._optimizer, self._groups, self._shape = optimizer, groups, shape
+        devices = (p.device for group in groups for p in group["params"] if not p.is_meta)
+        self._device = next(devices, torch.device("cpu"))
+        self._shared = SharedState(StepCode(type(optimizer)), self._device)
+        self.weights: list[Tensor] = []  # the same objects in each run, for a state may be kept by their ids
+
+    @contextmanager
+    def isolated(self) -> Iterator["_Miniature"]:
+        with ExitStack() as stack:
+            stack.enter_context(internals.no_torch_function())
+            stack.enter_context(internals.modes_set_aside())
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.enter_context(self._shared.restored())
+            yield self
+
+    def outcome(self, sparse: bool, one_by_one: bool) -> Any:
+        """All that some steps leave behind, or None if they cannot be taken."""
+        with self.isolated():
+            if (double := self.trained(sparse, one_by_one)) is None:
+                return None
+            state = {
+                key: value for key, value in double.state.items() if not isinstance(value, dict) or value
+            }
+            kept = double.param_groups, double.defaults, state, own_attributes(double)
+            return comparable((self.weights, kept, self._shared.values()))
+
+    def trained(
+        self, sparse: bool, one_by_one: bool = False, around_step: AbstractContextManager[Any] | None = None
+    ) -> Optimizer | None:
+        """An optimizer of the same kind after some steps, or None if they cannot be taken."""
+        shape = (1 + _STEPS, 2 * len(self._groups), *self._shape)
+        numbers = torch.arange(math.prod(shape), dtype=torch.float32, device=self._device).sin().view(shape)
+        self.weights = self.weights or [torch.nn.Parameter(start.clone()) for start in numbers[0]]
+        for weight, start in zip(self.weights, numbers[0], strict=True):
+            weight.data, weight.grad = start.clone(), None
         try:
-            double = _like(optimizer, group, weights)
+            double = _like(self._optimizer, self._groups, self.weights)
             for gradients in numbers[1:]:
-                for weight, gradient in zip(weights, gradients, strict=True):
-                    weight.grad = gradient.to_sparse(1) if sparse else gradient.clone()
-                _step(double, one_by_one)
+                given = [each.to_sparse(1) if sparse else each.clone() for each in gradients]
+                with around_step or nullcontext():
+                    (_step_one_by_one if one_by_one else _step_together)(double, given)
         except Exception:
             return None
-        return [weight.tolist() for weight in weights]
+        return double
 
 
-def _like(optimizer: Optimizer, group: Group, weights: list[torch.nn.Parameter]) -> Optimizer:
+def _like(optimizer: Optimizer, groups: list[Group], weights: list[Tensor]) -> Optimizer:
     accepted = inspect.signature(type(optimizer)).parameters
     arguments = {name: value for name, value in optimizer.defaults.items() if name in accepted}
-    options = {name: value for name, value in group.items() if name != "param_names"}
-    if "lr" in options:
-        options["lr"] = 0.1  # a warm-up starts at 0, which would hide any difference
-    return type(optimizer)([{**options, "params": weights}], **arguments)
+    copies = [{k: v for k, v in group.items() if k not in ("params", "param_names")} for group in groups]
+    arguments, copies = copy.deepcopy((arguments, copies))
+    for number, group in enumerate(copies):
+        group["params"] = weights[2 * number : 2 * number + 2]
+        if "lr" in group:
+            group["lr"] = 0.1 / (1 + number)  # a warm-up starts at 0, which would hide any difference
+    double = type(optimizer)(copies, **arguments)
+    for name, value in own_attributes(optimizer).items():
+        if is_plain_data(value, (tuple,)):  # perhaps an argument of the constructor that `defaults` lacks
+            setattr(double, name, value)
+    return double
 
 
-def _step(optimizer: Optimizer, one_by_one: bool) -> None:
-    if not one_by_one:
-        bare_step(optimizer)
-        return
-    [group] = optimizer.param_groups
-    for weight in reversed(group["params"]):
+def _grouped_weights(optimizer: Optimizer) -> list[tuple[Group, Tensor]]:
+    return [(group, weight) for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _step_together(optimizer: Optimizer, gradients: list[Tensor]) -> None:
+    for (_, weight), gradient in zip(_grouped_weights(optimizer), gradients, strict=True):
+        weight.grad = gradient
+    bare_step(optimizer)
+    optimizer.zero_grad()
+
+
+def _step_one_by_one(optimizer: Optimizer, gradients: list[Tensor]) -> None:
+    """What a step comes to under `update_in_backward`, where the loop's own call finds no gradients."""
+    for (group, weight), gradient in reversed(list(zip(_grouped_weights(optimizer), gradients, strict=True))):
+        weight.grad = gradient
         with narrowed(optimizer, group, weight):
             bare_step(optimizer)
+        weight.grad = None
+    options = comparable(optimizer.param_groups)
+    bare_step(optimizer)
+    if comparable(optimizer.param_groups) != options:
+        raise ValueError("the step changes options, which must stay as backward has used them")

@@ -1,4 +1,7 @@
-"""Foresees an optimizer's state and temporaries by running its step on tensors that have no memory."""
+"""Foresees an optimizer's state and temporaries by running its step on tensors that have no memory.
+
+A step that could change anything but the copy that it runs on is never rehearsed.
+"""
 
 import copy
 import inspect
@@ -16,17 +19,16 @@ from snugfit.runtime.ledger import Kind, Ledger
 from snugfit.runtime.operators import Args, describe
 from snugfit.runtime.sizing.footprint import Footprints, scan
 from snugfit.runtime.sizing.meta import meta_call, meta_result
+from snugfit.runtime.step_code import StepCode, is_plain_data
 from snugfit.runtime.tensors import (
     META,
     local_part,
     map_items,
     meta_twin,
-    size_in_bytes,
     tensors_in,
     unobserved,
 )
 
-_PLAIN_DATA = (bool, int, float, str, type(None), tuple, torch.dtype)
 # Every optimizer has these, beside its dictionaries of hooks.
 _STANDARD_ATTRIBUTES = ("defaults", "state", "param_groups", "step")
 
@@ -35,6 +37,7 @@ _STANDARD_ATTRIBUTES = ("defaults", "state", "param_groups", "step")
 class UpdateForecast:
     state: list[int]  # bytes for each parameter
     temporaries: int
+    is_certain: bool
 
 
 def bare_step(optimizer: Optimizer) -> None:
@@ -43,18 +46,32 @@ def bare_step(optimizer: Optimizer) -> None:
         inspect.unwrap(type(optimizer).step)(optimizer)
 
 
-def forecast_update(optimizer: Optimizer, parameters: list[Tensor], footprints: Footprints) -> UpdateForecast:
-    """What `optimizer.step()` allocates when exactly these parameters have dense gradients."""
+def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    """What its class keeps on it, beyond what every optimizer has."""
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if name not in _STANDARD_ATTRIBUTES and not name.endswith("_hooks")
+    }
+
+
+def forecast_update(
+    optimizer: Optimizer, parameters: list[Tensor], footprints: Footprints
+) -> UpdateForecast | None:
+    """What a step allocates when exactly these parameters have dense gradients, if that can be told."""
+    code = StepCode(type(optimizer))
+    if not code.is_self_contained:
+        return None
     try:
         with no_torch_function():
-            return _rehearse(optimizer, parameters, footprints)
-    except Exception:
-        # It wants a closure, sparse gradients or real values. Assume what Adam needs.
-        sizes = [size_in_bytes(local_part(parameter)) for parameter in parameters]
-        return UpdateForecast([2 * size for size in sizes], 3 * max(sizes, default=0))
+            return _rehearse(optimizer, parameters, footprints, code.is_pytorchs_own)
+    except Exception:  # it wants a closure, sparse gradients or real values
+        return None
 
 
-def _rehearse(optimizer: Optimizer, parameters: list[Tensor], footprints: Footprints) -> UpdateForecast:
+def _rehearse(
+    optimizer: Optimizer, parameters: list[Tensor], footprints: Footprints, is_pytorchs_own: bool
+) -> UpdateForecast:
     with unobserved():
         twins = {parameter: meta_twin(local_part(parameter)).requires_grad_() for parameter in parameters}
         for twin in twins.values():
@@ -66,21 +83,19 @@ def _rehearse(optimizer: Optimizer, parameters: list[Tensor], footprints: Footpr
         bare_step(double)  # some optimizers only copy the gradient the first time
     state = [sum(map(mode.size_of, tensors_in(double.state.get(twin)))) for twin in twins.values()]
     is_fused = all(group.get("fused") for group in optimizer.param_groups)
-    return UpdateForecast(state, 4096 if is_fused else max(0, mode.peak - sum(state)))
+    temporaries = 4096 if is_fused else max(0, mode.peak - sum(state))
+    # PyTorch's optimizers allocate the same whatever values they read. Others may branch on them.
+    return UpdateForecast(state, temporaries, is_certain=is_pytorchs_own or not mode.has_made_up_values)
 
 
 def _stand_in(optimizer: Optimizer, twins: dict[Tensor, Tensor], device: torch.device) -> Optimizer:
     double = object.__new__(type(optimizer))
-    for name, value in vars(optimizer).items():
-        if name not in _STANDARD_ATTRIBUTES and not name.endswith("_hooks"):
-            if not isinstance(value, _PLAIN_DATA):
-                raise TypeError(f"{name} could lead the rehearsal back to real tensors")
-            setattr(double, name, value)
-    double.defaults = dict(optimizer.defaults)
+    vars(double).update(_copied(own_attributes(optimizer)))
+    double.defaults = _copied_options(optimizer.defaults)
     double.state = defaultdict(dict)
     double.param_groups = []
     for group in optimizer.param_groups:
-        options = {name: _plain(value) for name, value in group.items() if name != "params"}
+        options = _copied_options(group)
         if options.get("foreach", False) is None:
             options["foreach"] = device.type != "cpu"  # PyTorch's default, which meta tensors would hide
         options.update({name: False for name in ("fused", "capturable") if name in options})
@@ -88,8 +103,15 @@ def _stand_in(optimizer: Optimizer, twins: dict[Tensor, Tensor], device: torch.d
     return double
 
 
-def _plain(option: Any) -> Any:
-    return 0.5 if isinstance(option, Tensor) else copy.copy(option)
+def _copied_options(group: dict[str, Any]) -> dict[str, Any]:
+    options = {name: value for name, value in group.items() if name != "params"}
+    return _copied(map_items(options, Tensor, lambda _: 0.5))
+
+
+def _copied(values: dict[str, Any]) -> dict[str, Any]:
+    if not is_plain_data(values):
+        raise TypeError("an object could lead the rehearsal back to what the real optimizer uses")
+    return copy.deepcopy(values)
 
 
 class _Rehearsal(DispatchMode):
@@ -101,6 +123,7 @@ class _Rehearsal(DispatchMode):
         self._ledger = Ledger(META)
         self._results: dict[tuple[Any, ...], Any] = {}
         self.peak = 0
+        self.has_made_up_values = False
 
     def size_of(self, tensor: Tensor) -> int:
         return allocated_size(tensor.untyped_storage().nbytes(), self._footprints.device)
@@ -108,6 +131,7 @@ class _Rehearsal(DispatchMode):
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         operator, kwargs = describe(func), kwargs or {}
         if operator.name == "_local_scalar_dense":
+            self.has_made_up_values |= args[0].is_meta
             return 1.0 if args[0].is_floating_point() else 1
         if operator.is_view:
             return func(*args, **kwargs)

@@ -1,26 +1,35 @@
-"""Keeps room for optimizer state, and refuses an update before it changes any weight."""
+"""Keeps room for optimizer state, and refuses an update before it changes any weight.
+
+Only what is certain leads to a refusal. An update that cannot be foreseen is kept under the limit one
+operator at a time, like other work. A trial on fake tensors runs no update, so it goes by guesses too.
+"""
 
 import contextlib
+import inspect
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from snugfit.runtime.forecasts import Forecasts, guess_sparse_temporaries
 from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.ledger import Kind
-from snugfit.runtime.miniature import Group, narrowed
-from snugfit.runtime.pool import Pool
+from snugfit.runtime.miniature import Group, narrowed, stored_bytes
+from snugfit.runtime.pool import Pool, Worth
 from snugfit.runtime.refusal import BudgetError
-from snugfit.runtime.rehearsal import UpdateForecast, bare_step, forecast_update
+from snugfit.runtime.rehearsal import bare_step
 from snugfit.runtime.replay import Replayer
+from snugfit.runtime.tape import Value
 from snugfit.runtime.tensors import size_in_bytes, storages_of, tensors_in
 from snugfit.sizes import format_size
 
-_MOST_FORECASTS = 1024
-# Sparse updates coalesce the gradient and gather the rows of their state: at most this many copies of it.
-_SPARSE_COPIES = 12
+
+class _Needs(NamedTuple):
+    state: int
+    temporaries: int
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
@@ -34,35 +43,51 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def _can_be_fused(optimizer: Optimizer) -> bool:
+    arguments = inspect.signature(type(optimizer)).parameters.values()
+    return (
+        "fused" in optimizer.defaults
+        and any(each.name == "fused" or each.kind is each.VAR_KEYWORD for each in arguments)
+        and not any(group.get("fused") or group.get("differentiable") for group in optimizer.param_groups)
+        and all(
+            p.is_floating_point()
+            and (p.grad is None or not p.grad.is_sparse)
+            and (p.is_cpu or not isinstance(optimizer, torch.optim.Adagrad))
+            for p in parameters_of(optimizer)
+        )
+    )
+
+
 class Updates:
     def __init__(
-        self, pool: Pool, interceptor: Interceptor, replayer: Replayer, optimizers: list[Optimizer]
+        self,
+        pool: Pool,
+        interceptor: Interceptor,
+        replayer: Replayer,
+        optimizers: list[Optimizer],
+        is_trial: bool,
     ) -> None:
         self._pool = pool
         self._interceptor = interceptor
         self._replayer = replayer
         self._optimizers = optimizers
-        self._forecasts: dict[tuple[Any, ...], UpdateForecast] = {}
+        self._is_trial = is_trial
+        self._forecasts = Forecasts(interceptor.footprints, may_run_miniatures=is_trial)
         self._has_warned = False
         self._is_in_backward = False
+        self._temporaries = 0  # of the update being prepared or run
         self.before_update: Callable[[], None] = lambda: None
-        self.is_under_way = False
-        self.temporaries = 0  # of the update being prepared or run
+        self.on_failure: Callable[[Optimizer, BaseException], None] | None = None
+        self.updating: Optimizer | None = None  # whose update is being prepared or run
+        self._stepping: Optimizer | None = None  # the same, or whose closure is running
+        self._is_under_way = False
 
-    def _forecast(self, optimizer: Optimizer, parameters: list[Tensor]) -> UpdateForecast:
-        options = [
-            (name, value if isinstance(value, bool | None) else isinstance(value, Tensor) or bool(value))
-            for group in optimizer.param_groups
-            for name, value in group.items()
-            if name not in ("params", "lr")
-        ]
-        groups = {p: number for number, group in enumerate(optimizer.param_groups) for p in group["params"]}
-        key = (id(optimizer), type(optimizer), *options, *((groups[p], p.shape, p.dtype) for p in parameters))
-        if key not in self._forecasts:
-            if len(self._forecasts) >= _MOST_FORECASTS:
-                self._forecasts.clear()
-            self._forecasts[key] = forecast_update(optimizer, parameters, self._interceptor.footprints)
-        return self._forecasts[key]
+    def make_reserve_optional(self) -> None:
+        """Give up the room for state sooner than refuse: a parameter that gets no gradient gets no state."""
+        self._pool.spares[Worth.TIME].append(self)
+
+    def give_up(self, needed_soon: Collection[Value]) -> None:
+        self._pool.reserved = 0
 
     def _on_device(self, optimizer: Optimizer) -> list[Tensor]:
         device = self._pool.ledger.device
@@ -72,41 +97,57 @@ class Updates:
 
     def _missing_state(self, optimizer: Optimizer, only_with_gradient: bool) -> int:
         parameters = self._on_device(optimizer)
-        sizes = self._forecast(optimizer, parameters).state
+        forecast = self._forecasts.of(optimizer, parameters)
+        if not (forecast.is_certain or self._is_trial):
+            return 0
         return sum(
             size
-            for parameter, size in zip(parameters, sizes, strict=True)
+            for parameter, size in zip(parameters, forecast.state, strict=True)
             if not tensors_in(optimizer.state.get(parameter))
             and (parameter.grad is not None or not only_with_gradient)
         )
 
     def full_state(self) -> int:
-        """The given optimizers' state once every trainable parameter has been updated."""
-        return sum(sum(self._forecast(each, self._on_device(each)).state) for each in self._optimizers)
+        """The given optimizers' state once every trainable parameter has been updated, as far as is known."""
+        return sum(map(self._full_state, self._optimizers))
+
+    def _full_state(self, optimizer: Optimizer) -> int:
+        parameters = self._on_device(optimizer)
+        if (forecast := self._forecasts.of(optimizer, parameters)).is_certain:
+            return sum(forecast.state)
+        present = stored_bytes(tensors_in([optimizer.state.get(parameter) for parameter in parameters]))
+        return present + self._missing_state(optimizer, only_with_gradient=False)
 
     def reserve(self, except_for: Optimizer | None = None) -> None:
         # After its first update, a parameter still without state is probably unused.
         waiting = [each for each in self._optimizers if not each.state and each is not except_for]
         self._pool.reserved = sum(self._missing_state(each, only_with_gradient=False) for each in waiting)
 
-    def _needs(self, optimizer: Optimizer) -> tuple[int, int]:
+    def _needs(self, optimizer: Optimizer, with_guesses: bool = False) -> _Needs:
         """New state and temporaries of an update with the present gradients."""
         gradients = {p: p.grad for p in self._on_device(optimizer) if p.grad is not None}
-        sparse = [size_in_bytes(g) for g in gradients.values() if g.is_sparse]
-        dense = [p for p, g in gradients.items() if not g.is_sparse]
-        temporaries = self._forecast(optimizer, dense).temporaries + _SPARSE_COPIES * max(sparse, default=0)
-        return self._missing_state(optimizer, only_with_gradient=True), temporaries
+        forecast = self._forecasts.of(optimizer, [p for p, g in gradients.items() if not g.is_sparse])
+        if with_guesses or self._is_trial:
+            sparse = [guess_sparse_temporaries(p, g) for p, g in gradients.items() if g.is_sparse]
+            temporaries = forecast.temporaries + max(sparse, default=0)
+        else:
+            temporaries = forecast.temporaries if forecast.is_certain else 0
+        return _Needs(self._missing_state(optimizer, only_with_gradient=True), temporaries)
+
+    def is_in_block(self) -> bool:
+        return self._interceptor.is_active()
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if self._is_in_backward:  # a subclass calling its parent's step
             return None
+        self._stepping = optimizer
         closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
             self._prepare(optimizer)
             return None
 
         def closure_then_prepare() -> Any:
-            self._interceptor.making = None
+            self._interceptor.making = self.updating = None
             loss = closure()
             self._prepare(optimizer)
             return loss
@@ -119,16 +160,17 @@ class Updates:
         self.before_update()
         self.count_tensors(optimizer)
         self.reserve(except_for=optimizer)
-        state, self.temporaries = self._needs(optimizer)
-        self._make_room(optimizer, state + self.temporaries)
-        self._restore_leftovers(optimizer, state + self.temporaries)
+        state, self._temporaries = self._needs(optimizer)
+        self.updating = optimizer
+        self._make_room(optimizer, state + self._temporaries)
+        self._restore_leftovers(optimizer, state + self._temporaries)
         self._interceptor.making = Kind.OPTIMIZER_STATE
-        self.is_under_way = True
+        self._is_under_way = True
 
     def rehearse(self, optimizer: Optimizer) -> int:
         """Make room for an update without running it, and give its peak."""
         self._pool.reserved = sum(self._missing_state(each, each is optimizer) for each in self._optimizers)
-        temporaries = self._needs(optimizer)[1]
+        temporaries = self._needs(optimizer).temporaries
         self._make_room(optimizer, temporaries)
         return self._pool.limit - self._pool.room + temporaries
 
@@ -147,7 +189,7 @@ class Updates:
     def rehearse_one(self, optimizer: Optimizer, group: Group, parameter: Tensor) -> None:
         """Make room for `step_one` without running it. The room for its state stays reserved."""
         with narrowed(optimizer, group, parameter):
-            temporaries = self._needs(optimizer)[1]
+            temporaries = self._needs(optimizer).temporaries
         self._make_room(optimizer, temporaries)
         self._pool.ledger.note_peak(workspace=temporaries)
 
@@ -169,15 +211,39 @@ class Updates:
                     self._replayer.restore([claim.value])
             self._make_room(optimizer, needed)
 
-    def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def after_step(self) -> None:
         if not self._is_in_backward:
             self.end()
             self.reserve()
 
+    def after_failed_step(self, error: BaseException) -> None:
+        if self._is_in_backward:
+            return
+        self.note_partial_update(error)
+        if self.on_failure is not None and self._stepping is not None:
+            self.on_failure(self._stepping, error)
+        self.after_step()
+
+    def note_partial_update(self, error: BaseException) -> None:
+        if self._is_under_way and isinstance(error, BudgetError):
+            error.add_note("This was during an optimizer's step, so the update is partial.")
+
     def end(self) -> None:
-        self._interceptor.making = None
-        self.is_under_way = False
-        self.temporaries = 0
+        self._interceptor.making = self.updating = self._stepping = None
+        self._is_under_way = False
+        self._temporaries = 0
+
+    def remedies(self) -> list[str]:
+        """What would shrink the temporaries of the update that is being refused."""
+        if (optimizer := self.updating) is None or self._temporaries <= self._pool.limit // 100:
+            return []
+        cost = f"this one's step takes {format_size(self._temporaries)} of temporaries"
+        choices = [group.get("foreach", False) for group in optimizer.param_groups]
+        if _can_be_fused(optimizer):
+            return [f"a fused optimizer (fused=True{' in place of foreach=True' * any(choices)}): {cost}"]
+        if any(choices) or (None in choices and self._pool.ledger.device.type != "cpu"):
+            return [f"an optimizer that updates one tensor at a time (foreach=False): {cost}"]
+        return []
 
     def count_tensors(self, optimizer: Optimizer) -> None:
         ledger = self._pool.ledger
@@ -190,7 +256,7 @@ class Updates:
             return
         self.count_tensors(optimizer)
         self.reserve(except_for=optimizer)
-        peak = pool.limit - pool.room + sum(self._needs(optimizer))
+        peak = pool.limit - pool.room + sum(self._needs(optimizer, with_guesses=True))
         if peak > pool.limit:
             self._has_warned = True
             warnings.warn(

@@ -1,0 +1,168 @@
+"""No optimizer is refused a limit that plain PyTorch keeps, and a refusal's advice applies to it."""
+
+import contextlib
+import copy
+import inspect
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import snugfit
+from tests.support import MiB, backward_of, measured_peak, train, weight_bytes
+
+pytestmark = pytest.mark.usefixtures("device")
+
+MORE_STATE = {"amsgrad": True, "momentum": 0.9, "centered": True, "weight_decay": 0.1, "max_iter": 2}
+
+
+def forms_of(kind):
+    accepted = inspect.signature(kind).parameters
+    options = {name: value for name, value in MORE_STATE.items() if name in accepted}
+    yield pytest.param(kind, options, id=kind.__name__)
+    for form in ("foreach", "fused"):
+        if form in accepted:
+            yield pytest.param(kind, {**options, form: True}, id=f"{kind.__name__}-{form}")
+
+
+class NarrowState(torch.optim.Optimizer):
+    """Keeps a byte for each weight. Its random numbers keep it from being rehearsed."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        if closure is not None:
+            closure()
+        random.random()
+        for parameter in self.param_groups[0]["params"]:
+            if not self.state[parameter]:
+                self.state[parameter]["signs"] = torch.zeros_like(parameter, dtype=torch.bool)
+            self.state[parameter]["signs"].copy_(parameter.grad.sign().clamp_(min=0))
+            parameter.sub_(parameter.grad, alpha=0.1)
+
+
+DENSE = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD LBFGS NAdam RAdam RMSprop SGD"
+FORMS = [form for name in DENSE.split() for form in forms_of(getattr(torch.optim, name))]
+
+
+def layers():
+    return nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(3)))
+
+
+def dense_loss(model):
+    return model(torch.randn(4, 128)).square().mean()
+
+
+def assert_fits_near_the_plain_peak(model, loss_of, make_optimizer):
+    def run(limit):
+        @torch.enable_grad()
+        def closure():
+            optimizer.zero_grad()
+            return backward_of(loss_of)(twin)
+
+        def work():
+            nonlocal optimizer
+            optimizer = make_optimizer(twin.parameters())  # Adagrad makes its state here
+            budget = snugfit.Budget(limit, twin, optimizer) if limit else contextlib.nullcontext()
+            for _ in range(2):
+                with budget:
+                    optimizer.step(closure)
+
+        twin, optimizer = copy.deepcopy(model), None
+        torch.manual_seed(1)
+        return weight_bytes(twin) + measured_peak(work), twin.state_dict()
+
+    plain_peak, expected = run(None)
+    peak, weights = run(limit := int(1.1 * plain_peak))
+    torch.testing.assert_close(weights, expected, rtol=0, atol=0)
+    assert peak <= limit
+
+
+@pytest.mark.parametrize(("kind", "options"), [*FORMS, (NarrowState, {})])
+def test_a_tenth_above_the_plain_peak_is_enough(kind, options):
+    assert_fits_near_the_plain_peak(layers(), dense_loss, lambda parameters: kind(parameters, **options))
+
+
+def test_muon():
+    model = nn.Sequential(*(layers() for _ in range(6)))
+    assert_fits_near_the_plain_peak(model, dense_loss, torch.optim.Muon)
+
+
+def test_transformers_adafactor():
+    assert_fits_near_the_plain_peak(layers(), dense_loss, pytest.importorskip("transformers").Adafactor)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SparseAdam, torch.optim.SGD])
+def test_sparse_updates(kind):
+    def loss_of(table):
+        return table(torch.randint(5000, (256,))).square().mean()
+
+    assert_fits_near_the_plain_peak(nn.Embedding(5000, 64, sparse=True), loss_of, kind)
+
+
+def test_a_parameter_that_gets_no_gradient_needs_no_state():
+    model = nn.ModuleList([layers(), nn.Linear(512, 512)])
+    assert_fits_near_the_plain_peak(model, lambda model: dense_loss(model[0]), torch.optim.AdamW)
+
+
+def test_an_update_that_cannot_be_foreseen_is_stopped_at_the_limit():
+    model = layers()
+    limit = int(2.2 * weight_bytes(model))
+
+    def work():
+        optimizer = NarrowState(model.parameters())
+        with pytest.raises(snugfit.BudgetError) as refusal, snugfit.Budget(limit, model, optimizer):
+            dense_loss(model).backward()
+            optimizer.step()
+        assert ["update is partial" in note for note in refusal.value.__notes__] == [True]
+
+    assert weight_bytes(model) + measured_peak(work) <= limit
+
+
+def test_an_estimate_learns_the_size_of_state_that_cannot_be_rehearsed():
+    model, step = layers(), backward_of(dense_loss)
+    plain = train(model, step, make_optimizer=lambda model: NarrowState(model.parameters()))
+    floor = snugfit.estimate(lambda: step(model), model, NarrowState(model.parameters())).floor
+    ours = train(model, step, floor, make_optimizer=lambda model: NarrowState(model.parameters()))
+    assert ours.peak <= floor <= 1.1 * plain.peak
+
+
+class SignDescent(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.sub_(parameter.grad.sign() * self.defaults["lr"])
+
+
+class FixedAdam(torch.optim.Adam):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "advice"),
+    [
+        (torch.optim.AdamW, {"foreach": False}, {"(fused=True)", "update_in_backward", "less state"}),
+        (torch.optim.AdamW, {"foreach": True}, {"in place of foreach", "update_in_backward", "less state"}),
+        (torch.optim.AdamW, {"fused": True}, {"update_in_backward", "less state"}),
+        (torch.optim.RMSprop, {"foreach": False}, {"update_in_backward", "less state"}),
+        (torch.optim.RMSprop, {"foreach": True}, {"foreach=False", "update_in_backward", "less state"}),
+        (FixedAdam, {}, {"update_in_backward", "less state"}),
+        (SignDescent, {}, set()),
+    ],
+)
+def test_a_refused_update_changes_nothing_and_gets_advice_that_applies(kind, options, advice, device):
+    model = nn.Linear(512, 512, bias=False)
+    before, optimizer = model.weight.clone(), kind(model.parameters(), **options)
+    with pytest.raises(snugfit.BudgetError) as refusal, snugfit.Budget(int(3.2 * MiB), model, optimizer):
+        model(torch.ones(512)).sum().backward()
+        optimizer.step()
+    assert torch.equal(model.weight, before) and not optimizer.state
+    phrases = {"(fused=True)", "in place of foreach", "update_in_backward", "less state"}
+    phrases |= {"foreach=False"} if device.type == "cpu" or "foreach" in options else set()
+    assert {phrase for phrase in phrases if phrase in str(refusal.value)} == advice

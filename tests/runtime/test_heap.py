@@ -53,6 +53,7 @@ def is_heap_marked():
 with snugfit.Budget("1G", torch.nn.Identity()):
     print(is_on_heap(torch.ones(2**25)), is_heap_marked())
 print(is_on_heap(torch.empty(2**27)), is_heap_marked())
+snugfit.runtime.heap.glibc().malloc_trim(0)  # so that no free top of the heap hides a fixed threshold
 before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 for _ in range(50):
     torch.ones(2**22)

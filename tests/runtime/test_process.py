@@ -235,6 +235,31 @@ def test_what_happens_once_a_step_is_refused_in_backward_and_the_trial_leaves_no
     assert shared_state(optimizer) == expected
 
 
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_compiled_part_of_an_optimizer_is_compiled_for_the_real_weights_only(in_backward):
+    shapes = []
+
+    def backend(graph, inputs):
+        shapes.append(tuple(inputs[0].shape))
+        return graph
+
+    class Compiled(Descent):
+        direction = staticmethod(torch.compile(lambda gradient: gradient.sign(), backend=backend))
+
+        def step(self):
+            for parameter in (p for p in self.param_groups[0]["params"] if p.grad is not None):
+                parameter.data.sub_(self.direction(parameter.grad))
+
+    torch.compiler.reset()
+    model = nn.Linear(8, 4, bias=False)
+    optimizer = Compiled(model.parameters())
+    snugfit.Budget(MiB, model, optimizer, update_in_backward=in_backward)
+    with snugfit.Budget(MiB, model, optimizer):
+        model(torch.ones(8)).sum().backward()
+        optimizer.step()
+    assert shapes == [(4, 8)]
+
+
 def add_one(counts, name):
     counts[name] = counts.get(name, 0) + 1
 

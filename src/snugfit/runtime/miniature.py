@@ -113,7 +113,8 @@ class _Miniature:
         self._optimizer, self._groups, self._shape = optimizer, groups, shape
         devices = (p.device for group in groups for p in group["params"] if not p.is_meta)
         self._device = next(devices, torch.device("cpu"))
-        self._shared = SharedState(StepCode(type(optimizer)), self._device)
+        self._code = StepCode(type(optimizer))
+        self._shared = SharedState(self._code, self._device)
         self.weights: list[Tensor] = []  # the same objects in each run, for a state may be kept by their ids
 
     @contextmanager
@@ -124,6 +125,8 @@ class _Miniature:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(self._shared.restored())
+            if not self._code.is_self_contained:  # what it compiles must not be specialized to tiny shapes
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield self
 
     def outcome(self, sparse: bool, one_by_one: bool) -> Any:

@@ -15,7 +15,7 @@ _HARMLESS_PACKAGES = {"torch", "math", "builtins", "typing", "collections", "ite
 _PROCESS_WIDE_NAMES = {
     "print", "open", "globals", "setattr", "save", "distributed", "seed", "manual_seed", "manual_seed_all",
     "set_rng_state", "set_state", "set_num_threads", "set_default_dtype", "set_float32_matmul_precision",
-    "backends", "reset_peak_memory_stats",
+    "backends", "reset_peak_memory_stats", "compile",
 }  # fmt: skip
 _PROCESS_WIDE_INSTRUCTIONS = {"STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME"}
 
@@ -92,6 +92,8 @@ class StepCode:
             return
         self._seen.add(function)
         self._read(getattr(function, "__wrapped__", None))
+        # A compiled function that meets a rehearsal's dispatch mode would run eagerly for good.
+        self._acts_on_process |= hasattr(function, "get_compiler_config")
         is_foreign = not _is_pytorchs(function)
         codes = list(_nested(function.__code__))
         for name in {name for code in codes for name in code.co_names}:

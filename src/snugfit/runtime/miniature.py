@@ -62,7 +62,7 @@ def is_per_parameter(optimizer: Optimizer) -> bool:
     miniature = _Miniature(optimizer, optimizer.param_groups, _TINY)
     for sparse in (False, True):
         if (together := miniature.outcome(sparse, one_by_one=False)) is not None:
-            return together == miniature.outcome(sparse, one_by_one=True)
+            return bool(together == miniature.outcome(sparse, one_by_one=True))
     return False
 
 

@@ -108,6 +108,15 @@ def test_a_parameter_that_gets_no_gradient_needs_no_state():
     assert_fits_near_the_plain_peak(model, lambda model: dense_loss(model[0]), torch.optim.AdamW)
 
 
+def test_the_state_of_a_parameter_in_use_counts_before_the_first_update():
+    model = layers()
+    budget = snugfit.Budget(2 * weight_bytes(model), model, torch.optim.AdamW(model.parameters()))
+    with budget, torch.no_grad():
+        dense_loss(model)
+    with pytest.raises(snugfit.BudgetError, match="optimizer state to come"), budget:
+        dense_loss(model)
+
+
 def test_an_update_that_cannot_be_foreseen_is_stopped_at_the_limit():
     model = layers()
     limit = int(2.2 * weight_bytes(model))
@@ -145,24 +154,28 @@ class FixedAdam(torch.optim.Adam):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "advice"),
+    ("kind", "options", "mebibytes", "advice"),
     [
-        (torch.optim.AdamW, {"foreach": False}, {"(fused=True)", "update_in_backward", "less state"}),
-        (torch.optim.AdamW, {"foreach": True}, {"in place of foreach", "update_in_backward", "less state"}),
-        (torch.optim.AdamW, {"fused": True}, {"update_in_backward", "less state"}),
-        (torch.optim.RMSprop, {"foreach": False}, {"update_in_backward", "less state"}),
-        (torch.optim.RMSprop, {"foreach": True}, {"foreach=False", "update_in_backward", "less state"}),
-        (FixedAdam, {}, {"update_in_backward", "less state"}),
-        (SignDescent, {}, set()),
+        (torch.optim.AdamW, {"foreach": False}, 4.2, {"(fused=True)", "in_backward", "less state"}),
+        (torch.optim.AdamW, {"foreach": True}, 4.2, {"in place of foreach", "in_backward", "less state"}),
+        (torch.optim.AdamW, {"fused": True}, 3.2, {"less state"}),
+        (torch.optim.RMSprop, {"foreach": False}, 3.2, {"in_backward", "less state"}),
+        (torch.optim.RMSprop, {"foreach": True}, 3.2, {"foreach=False", "in_backward", "less state"}),
+        (FixedAdam, {}, 4.2, {"in_backward", "less state"}),
+        (SignDescent, {}, 3.2, set()),
     ],
 )
-def test_a_refused_update_changes_nothing_and_gets_advice_that_applies(kind, options, advice, device):
+def test_a_refusal_changes_nothing_and_its_advice_applies(kind, options, mebibytes, advice, device):
+    if device.type != "cpu":
+        pytest.skip("the limits leave no room for an accelerator's rounding")
     model = nn.Linear(512, 512, bias=False)
     before, optimizer = model.weight.clone(), kind(model.parameters(), **options)
-    with pytest.raises(snugfit.BudgetError) as refusal, snugfit.Budget(int(3.2 * MiB), model, optimizer):
+    with (
+        pytest.raises(snugfit.BudgetError) as refusal,
+        snugfit.Budget(int(mebibytes * MiB), model, optimizer),
+    ):
         model(torch.ones(512)).sum().backward()
         optimizer.step()
     assert torch.equal(model.weight, before) and not optimizer.state
-    phrases = {"(fused=True)", "in place of foreach", "update_in_backward", "less state"}
-    phrases |= {"foreach=False"} if device.type == "cpu" or "foreach" in options else set()
+    phrases = {"(fused=True)", "in place of foreach", "foreach=False", "in_backward", "less state"}
     assert {phrase for phrase in phrases if phrase in str(refusal.value)} == advice

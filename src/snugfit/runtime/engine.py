@@ -75,7 +75,7 @@ class Engine:
             parts = self._pool, self._interceptor, self._handles
             self.in_backward = InBackward(*parts, optimizers, self._update_of_one())
         elif not is_trial:  # an update in backward cannot be refused whole, so its state must be sure of room
-            self.updates.make_reserve_optional()
+            self.updates.spare_unused_parameters()
         self.plans = self._pool.guide.plans
         self.last_report: Report | None = None
         autograd_quirks.calibrate()
@@ -208,7 +208,7 @@ class Engine:
         self._interceptor.end_block()
         if pool.heap is not None:
             pool.heap.end_block()
-        self.updates.end()
+        self.updates.end_block()
         if self._head is not None:
             self._head.debts.clear()  # left by a backward that failed, or stopped short of the head
         self._handles.before_block_ends()

@@ -7,7 +7,8 @@ operator at a time, like other work. A trial on fake tensors runs no update, so 
 import contextlib
 import inspect
 import warnings
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +19,11 @@ from snugfit.runtime.forecasts import Forecasts, guess_sparse_temporaries
 from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.ledger import Kind
 from snugfit.runtime.miniature import Group, narrowed, stored_bytes
-from snugfit.runtime.pool import Pool, Worth
+from snugfit.runtime.pool import Pool
 from snugfit.runtime.refusal import BudgetError
 from snugfit.runtime.rehearsal import bare_step
 from snugfit.runtime.replay import Replayer
-from snugfit.runtime.tape import Value
+from snugfit.runtime.reserve import Reserve
 from snugfit.runtime.tensors import size_in_bytes, storages_of, tensors_in
 from snugfit.sizes import format_size
 
@@ -73,6 +74,7 @@ class Updates:
         self._optimizers = optimizers
         self._is_trial = is_trial
         self._forecasts = Forecasts(interceptor.footprints, may_run_miniatures=is_trial)
+        self._reserve: Reserve | None = None
         self._has_warned = False
         self._is_in_backward = False
         self._temporaries = 0  # of the update being prepared or run
@@ -82,12 +84,8 @@ class Updates:
         self._stepping: Optimizer | None = None  # the same, or whose closure is running
         self._is_under_way = False
 
-    def make_reserve_optional(self) -> None:
-        """Give up the room for state sooner than refuse: a parameter that gets no gradient gets no state."""
-        self._pool.spares[Worth.TIME].append(self)
-
-    def give_up(self, needed_soon: Collection[Value]) -> None:
-        self._pool.reserved = 0
+    def spare_unused_parameters(self) -> None:
+        self._reserve = Reserve(self._pool, self._interceptor)
 
     def _on_device(self, optimizer: Optimizer) -> list[Tensor]:
         device = self._pool.ledger.device
@@ -95,17 +93,17 @@ class Updates:
             p for p in parameters_of(optimizer) if p.requires_grad and p.device == device and storages_of(p)
         ]
 
-    def _missing_state(self, optimizer: Optimizer, only_with_gradient: bool) -> int:
+    def _missing_by_parameter(self, optimizer: Optimizer) -> dict[Tensor, int]:
         parameters = self._on_device(optimizer)
         forecast = self._forecasts.of(optimizer, parameters)
         if not (forecast.is_certain or self._is_trial):
-            return 0
-        return sum(
-            size
-            for parameter, size in zip(parameters, forecast.state, strict=True)
-            if not tensors_in(optimizer.state.get(parameter))
-            and (parameter.grad is not None or not only_with_gradient)
-        )
+            return {}
+        sizes = zip(parameters, forecast.state, strict=True)
+        return {p: size for p, size in sizes if not tensors_in(optimizer.state.get(p))}
+
+    def _missing_state(self, optimizer: Optimizer, only_with_gradient: bool) -> int:
+        missing = self._missing_by_parameter(optimizer)
+        return sum(size for p, size in missing.items() if p.grad is not None or not only_with_gradient)
 
     def full_state(self) -> int:
         """The given optimizers' state once every trainable parameter has been updated, as far as is known."""
@@ -121,7 +119,12 @@ class Updates:
     def reserve(self, except_for: Optimizer | None = None) -> None:
         # After its first update, a parameter still without state is probably unused.
         waiting = [each for each in self._optimizers if not each.state and each is not except_for]
-        self._pool.reserved = sum(self._missing_state(each, only_with_gradient=False) for each in waiting)
+        missing: Counter[Tensor] = Counter()
+        for each in waiting:
+            missing.update(self._missing_by_parameter(each))
+        self._pool.reserved = missing.total()
+        if self._reserve is not None:
+            self._reserve.watch(missing if self._pool.in_block else {})
 
     def _needs(self, optimizer: Optimizer, with_guesses: bool = False) -> _Needs:
         """New state and temporaries of an update with the present gradients."""
@@ -232,6 +235,11 @@ class Updates:
         self._interceptor.making = self.updating = self._stepping = None
         self._is_under_way = False
         self._temporaries = 0
+
+    def end_block(self) -> None:
+        self.end()
+        if self._reserve is not None:
+            self._reserve.watch({})
 
     def remedies(self) -> list[str]:
         """What would shrink the temporaries of the update that is being refused."""

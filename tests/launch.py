@@ -17,7 +17,9 @@ def start_ranks(*arguments, folders=(None, None)):
         "LOCAL_WORLD_SIZE": len(folders),
         "OMP_NUM_THREADS": 1,
         "CUDA_VISIBLE_DEVICES": "",
-        "PYTHONPATH": Path(__file__).parents[1],
+        "PYTHONPATH": os.pathsep.join(
+            [str(Path(__file__).parents[1]), *filter(None, [os.getenv("PYTHONPATH")])]
+        ),
     }
     return [
         subprocess.Popen(

@@ -196,6 +196,30 @@ def test_a_custom_operators_own_temporaries_are_counted():
     assert ours.dropped and ours.peak <= 8 * MiB
 
 
+@torch.library.custom_op("snugfit_tests::descend", mutates_args=["weight"])
+def descend(weight: torch.Tensor, gradient: torch.Tensor) -> None:
+    weight.sub_(gradient, alpha=0.1)
+
+
+class KernelDescent(torch.optim.Optimizer):
+    """As bitsandbytes' optimizers are built."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            descend(weight, weight.grad)
+
+
+def test_an_update_by_a_custom_operator_is_not_refused_on_a_guess():
+    model = nn.Linear(1024, 1024, bias=False)
+    assert_never_refused(
+        model, lambda model: model(torch.ones(1024)).sum(), make_optimizer=KernelDescent, steps=2
+    )
+
+
 def refusal(model, loss_of, limit):
     with pytest.raises(snugfit.BudgetError) as caught:
         train(model, backward_of(loss_of), limit, steps=1, make_optimizer=None)

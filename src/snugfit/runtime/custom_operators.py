@@ -1,7 +1,7 @@
-"""Finds out, from its first call with each signature, whether an operator outside `aten` can be replayed.
+"""Learns, from its first call with each signature, what a custom operator takes and whether it repeats.
 
-Its schema shows no writes, but says nothing of random numbers, collectives or state of its own. The first
-call therefore runs with the operators inside it in sight, which also measures its workspace.
+A schema says nothing of workspace, random numbers, collectives or state that the operator keeps. The first
+call therefore runs with the operators inside it in sight, and room is made for each of those.
 """
 
 import random
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from snugfit.runtime import devices
 from snugfit.runtime.ledger import Ledger
+from snugfit.runtime.operators import Operator
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.tally import Tally
 from snugfit.runtime.tensors import unobserved
@@ -25,11 +26,13 @@ def can_measure(footprint: Footprint, inputs: list[Tensor]) -> bool:
     return not footprint.is_measured and is_ordinary and bool(inputs)
 
 
-def measure(run: Callable[[Tally], Any], footprint: Footprint, ledger: Ledger) -> Any:
+def measure(operator: Operator, run: Callable[[Tally], Any], footprint: Footprint, ledger: Ledger) -> Any:
     """`run` makes the call under a tally. Corrects the footprint, and leaves the results uncounted."""
-    tally, before = Tally(ledger), _random_states(footprint.device)
+    tally, before = Tally(ledger), operator.is_replayable and _random_states(footprint.device)
     result = run(tally)
-    is_pure = tally.is_replayable and not (tally.is_random or tally.writes_older_tensor)
+    is_pure = (
+        operator.is_replayable and tally.is_replayable and not (tally.is_random or tally.writes_older_tensor)
+    )
     footprint.repeats_itself &= is_pure and _random_states(footprint.device) == before
     made = tally.results_in(result)
     footprint.outputs = sum(entry.size for entry in made)

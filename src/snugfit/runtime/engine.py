@@ -182,7 +182,7 @@ class Engine:
     @contextmanager
     def _installed(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(listening_to_steps(self.updates))
+            stack.enter_context(listening_to_steps(self.updates, self._sharing.before_outside_step))
             stack.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(self._handles.pack, self._handles.unpack)
             )

@@ -149,7 +149,7 @@ class Interceptor(DispatchMode):
         targets: list[UntypedStorage] = []
         if operator.changes_arguments and (written := operator.written(args, kwargs)):
             targets = [storage for tensor in written for storage in storages_of(tensor)]
-            self._leaves.before_writes(targets, size)
+            self._leaves.before_writes(targets, 0 if is_first_custom_call else size)
             self.last_written = id(written[0])
             if operator.name == _FSDP_GATHER:
                 ledger.count(written, Kind.WEIGHTS)
@@ -161,7 +161,7 @@ class Interceptor(DispatchMode):
         started = perf_counter()
         if is_first_custom_call:
             run = functools.partial(self._run_in_sight, operator, args, kwargs, footprint.device)
-            result = custom_operators.measure(run, footprint, ledger)
+            result = custom_operators.measure(operator, run, footprint, ledger)
             node, counted = node if footprint.repeats_itself else None, ledger.total
             pool.make_room(footprint.outputs, operator.name)  # a survey takes this for the call's moment
         else:

@@ -80,7 +80,7 @@ class Operator:
     is_replayable: bool
     updates_statistics: bool
     changes_arguments: bool
-    is_custom: bool  # registered outside `aten`, with a schema that promises new tensors and no writes
+    is_custom: bool  # registered by another library, so that no rule knows its kernel
     is_uninitialized: bool
     is_region: bool = False  # many calls that `torch.compile` made into one
 
@@ -152,9 +152,10 @@ def _describe(func: OpOverload) -> Operator:
     if namespace == "c10d" and name.endswith("_"):  # a collective fills its first argument, undeclared
         writes = (schema.arguments[0].name,)
     updates_statistics = is_aten and name in _UNDECLARED_WRITERS
-    is_custom = (
-        not (is_aten or writes or namespace.startswith(_STATEFUL_NAMESPACES))
-        and type(func) is OpOverload  # a subclass takes TorchBind objects, which have state
+    # A subclass of `OpOverload` takes TorchBind objects, which have state.
+    is_custom = not (is_aten or namespace.startswith(_STATEFUL_NAMESPACES)) and type(func) is OpOverload
+    is_functional = (
+        not writes
         and any("Tensor" in str(result.type) for result in schema.returns)
         and not any(result.alias_info for result in schema.returns)
     )
@@ -171,7 +172,7 @@ def _describe(func: OpOverload) -> Operator:
         is_sized_by_numbers=torch.Tag.pointwise not in func.tags
         and not name.startswith(("_foreach_", "_fused_")),
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
-        is_replayable=(is_aten or is_custom)
+        is_replayable=(is_aten or (is_custom and is_functional))
         and name not in _NEVER_REPLAYED
         and torch.Tag.nondeterministic_bitwise not in func.tags,
         updates_statistics=updates_statistics,

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.function import BackwardCFunction
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from snugfit.runtime import internals
 from snugfit.runtime.custom_functions import FunctionCall, may_write_unseen
@@ -68,7 +67,6 @@ class Sharing:
             stack.enter_context(patched(Tensor, "data", self._give_data, set_data))
             stack.enter_context(patched(BackwardCFunction, "__init__", self._before_function))
             stack.callback(self._forward_patch.close)
-            stack.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)))
             yield
 
     def _give_pointer(self, give: Any, owner: Tensor | UntypedStorage) -> Any:
@@ -87,12 +85,11 @@ class Sharing:
             self._share(tensor, outlives_call=False)
         return give(tensor)
 
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def before_outside_step(self, optimizer: Optimizer) -> None:
         """A fused update moves no version counter, so on another thread it would leave no trace."""
-        if not self._interceptor.is_active():
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    self._share(parameter, outlives_call=True)
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                self._share(parameter, outlives_call=True)
 
     def _entry_of(self, owner: Tensor | UntypedStorage) -> Entry | None:
         if isinstance(owner, UntypedStorage):

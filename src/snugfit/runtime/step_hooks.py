@@ -1,11 +1,11 @@
-"""Tells a block of the optimizer steps that run inside it, and of no other.
+"""Tells a block of the optimizer steps that run inside it. Of any other, it learns only the parameters.
 
 PyTorch's global step hooks hear every thread. All open blocks share one pair of them, because a step that is
 going through several hooks fails if another thread adds or removes one.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -32,6 +32,7 @@ class StepListener(Protocol):
 
 _lock = threading.RLock()
 _listeners: list[StepListener] = []
+_onlookers: list[tuple[StepListener, Callable[[Optimizer], None]]] = []
 _hooks = ExitStack()
 
 
@@ -41,6 +42,9 @@ def _listener() -> StepListener | None:
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     listener = _listener()
+    for owner, before_outside_step in _onlookers.copy():
+        if owner is not listener:
+            before_outside_step(optimizer)
     return None if listener is None else listener.before_step(optimizer, args, kwargs)
 
 
@@ -57,10 +61,13 @@ def _leave_range(leave: Any, profiled: record_function, kind: Any, error: Any, t
 
 
 @contextmanager
-def listening_to_steps(listener: StepListener) -> Iterator[None]:
+def listening_to_steps(
+    listener: StepListener, before_outside_step: Callable[[Optimizer], None]
+) -> Iterator[None]:
     try:
         with _lock:
             _listeners.append(listener)
+            _onlookers.append((listener, before_outside_step))
             if len(_listeners) == 1:
                 # A compiled optimizer would trace its hooks.
                 _hooks.enter_context(register_optimizer_step_pre_hook(uncompiled(_before_step)))
@@ -70,5 +77,6 @@ def listening_to_steps(listener: StepListener) -> Iterator[None]:
     finally:
         with _lock:
             _listeners[:] = [each for each in _listeners if each is not listener]
+            _onlookers[:] = [each for each in _onlookers if each[0] is not listener]
             if not _listeners:
                 _hooks.close()

@@ -1,14 +1,15 @@
 """A call whose memory is being predicted."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from snugfit.runtime import internals
 from snugfit.runtime.operators import Args, Kwargs, Operator
-from snugfit.runtime.tensors import size_in_bytes
+from snugfit.runtime.tensors import meta_twin, size_in_bytes
 
 INDEX = 8  # bytes
 
@@ -42,6 +43,16 @@ class Call:
         return self.operator.name.endswith("backward")
 
 
+Rule = Callable[[Call], int]  # bounds the workspace of a call whose results a meta run has sized
+Bound = Callable[[Call], tuple[int, int] | None]  # bounds results and workspace, or leaves it to a meta run
+_Function = TypeVar("_Function")
+
+
+def by_family(table: dict[_Function, str]) -> dict[str, _Function]:
+    """Turn a table of functions, each with the names of its operators, into one by name."""
+    return {family: function for function, families in table.items() for family in families.split()}
+
+
 def wide(tensor: Tensor) -> int:
     """Its size in at least single precision, which kernels compute in."""
     return tensor.numel() * max(4, tensor.element_size())
@@ -50,6 +61,22 @@ def wide(tensor: Tensor) -> int:
 def compact_copies(call: Call) -> int:
     """Most kernels start by making their inputs contiguous."""
     return sum(size_in_bytes(tensor) for tensor in call.inputs if not tensor.is_contiguous())
+
+
+def transposing_block(tensor: Tensor) -> int:
+    """On the CPU, a transposed matrix is copied through a square block."""
+    return 60 * 60 * max(4, tensor.element_size())
+
+
+def memory_format_of(tensor: Tensor) -> torch.memory_format:
+    """The order that kernels take an image's strides to mean, though it may have gaps."""
+    order = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
+    twin = meta_twin(tensor)
+    return order if order and twin.to(memory_format=order) is twin else torch.contiguous_format
+
+
+def copies_into(order: torch.memory_format, tensors: list[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors if not tensor.is_contiguous(memory_format=order))
 
 
 def padded_shape(tensor: Tensor) -> list[int]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from snugfit.runtime import internals
 from snugfit.runtime.sizing.call import Call, compact_copies, wide
+from snugfit.runtime.sizing.cpu import onednn
 from snugfit.runtime.tensors import size_in_bytes
 
 _BLOCK = 16  # oneDNN pads channels to a multiple of at most this
@@ -24,16 +25,22 @@ def convolution(call: Call) -> int:
     # One image unfolded: a copy of its channels for each place of the kernel.
     places = math.prod((source if call["transposed"] else result).shape[2:])
     unfolded = places * math.prod(weight.shape[1:]) * source.element_size()
+    # A gradient is copied into the layout of a source whose channels come last.
+    relaid_gradient = wide(result) if call.is_backward and source.stride(1) == 1 < result.stride(1) else 0
     backend = internals.convolution_backend(source, weight, None, *(call[name] for name in _OPTIONS))
+    if backend in _ONEDNN and onednn.is_modelled(call):
+        return max(0, onednn.Stages(call).peak() - call.output_bytes)
     if backend in _ONEDNN:
         if source.dim() == 5 and source.stride(1) > 1:  # a volume is unfolded a slice at a time
             unfolded //= (source if call["transposed"] else result).shape[2]
         peak = _onednn_peak(call, source, weight, result, unfolded * (2 if call.is_half else 1))
         if source.stride(1) == 1:
             peak = max(peak, _depthwise_as_groups_peak(call, source, weight, result))
+        if weight.stride(1) == 1 < source.stride(1):  # the weight's layout decides, and the images follow it
+            peak += size_in_bytes(source) + size_in_bytes(result)
         # The weight is copied into the layout of a source whose channels come last.
         relaid = wide(weight) if source.stride(1) == 1 else 0
-        return max(0, peak - call.output_bytes) + compact_copies(call) + relaid
+        return max(0, peak - call.output_bytes) + compact_copies(call) + relaid + relaid_gradient
     batch = source.shape[0]
     if backend != "Slow2d" or call["groups"] > 1:
         groups_at_once = call["groups"] if backend == "Slow3d" else 1
@@ -42,7 +49,11 @@ def convolution(call: Call) -> int:
     folds_back = call.is_backward and call["output_mask"][0]
     per_thread = unfolded * folds_back + (wide(source) + wide(result)) // batch + wide(weight)
     # Half precision is widened whole to sum the bias's gradient.
-    copies = 2 * compact_copies(call) + (wide(result) if call.is_half and call.is_backward else 0)
+    copies = (
+        2 * compact_copies(call)
+        + relaid_gradient
+        + (wide(result) if call.is_half and call.is_backward else 0)
+    )
     return int(copies + batch * unfolded * is_unfolded + torch.get_num_threads() * per_thread)
 
 
@@ -70,11 +81,11 @@ def _onednn_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor, unf
     if not call.is_backward:
         copying_back = blocked_y + y * (2 if is_transposed or (groups > 1 and not is_direct) else 1)
         scratch += blocked_y if is_transposed and (widest_kernel == 1 or is_depthwise) else 0
+        if is_transposed and max(call["stride"]) > 1:
+            scratch += threads * _summed_rows(call, result)
         return int(max(read_x + blocked_w + blocked_y + scratch, copying_back + scratch * is_transposed))
     wants_x = call["output_mask"][0]
-    # With AVX-512, each thread may sum a row of the source's gradient for each step of the stride.
-    row = wide(source) * x_padding / source.shape[0] / math.prod(source.shape[2:-1])
-    computing = blocked_y + 2 * blocked_w + blocked_x + scratch + threads * call["stride"][-1] * row
+    computing = blocked_y + 2 * blocked_w + blocked_x + scratch + threads * _summed_rows(call, source)
     of_source = max(computing, blocked_x + 2 * x) if wants_x else 0
     # Each thread sums a weight gradient of its own, or four where the image is unfolded.
     partial_sums = blocked_w * (1 + (min(threads, source.shape[0]) if is_direct else 4 * threads))
@@ -86,23 +97,33 @@ def _onednn_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor, unf
     return int(max(of_source, of_weight))
 
 
+def _summed_rows(call: Call, images: Tensor) -> int:
+    """With AVX-512, a thread that spreads a gradient over images sums a row for each step of the stride."""
+    row = 4 * -(-images.shape[1] // _BLOCK) * _BLOCK * images.shape[-1]
+    return int(call["stride"][-1] * row)
+
+
 def _depthwise_as_groups_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor) -> int:
-    """With channels last, AVX-512 may pad each lone channel of a wide or dilated kernel to a whole block."""
+    """With channels last, AVX-512 may pad each lone channel of an unusual kernel to a whole block."""
     is_depthwise = 1 < call["groups"] == source.shape[1] == result.shape[1]
-    if not is_depthwise or (max(weight.shape[2:]) <= 3 and max(call["dilation"]) == 1):
+    kernel = weight.shape[2:]
+    is_small = (
+        max(kernel) <= 3 and max(call["stride"]) <= min(kernel) and _has_direct_kernel(call, as_ordinary=True)
+    )
+    if not is_depthwise or is_small:
         return 0
     x, y = size_in_bytes(source), size_in_bytes(result)
     peak = x + y * (2 if call["transposed"] else 1) + (2 + _BLOCK**2) * wide(weight)
     if call.is_half and call.is_backward:  # the sum is narrowed, and each thread transposes an image
-        images = torch.get_num_threads() * 2 * _BLOCK * max(x, y) // source.shape[0]
+        images = torch.get_num_threads() * 2 * _BLOCK * max(x, y) // source.shape[0] * 2
         peak += _BLOCK**2 * size_in_bytes(weight) + images
     return peak
 
 
-def _has_direct_kernel(call: Call) -> bool:
+def _has_direct_kernel(call: Call, as_ordinary: bool = False) -> bool:
     """Whether oneDNN surely has a kernel that does not unfold the image."""
     image, kernel, padding = call["input"].shape[2:], call["weight"].shape[2:], call["padding"]
-    if call["transposed"] or max(call["dilation"]) > 1:
+    if (call["transposed"] and not as_ordinary) or max(call["dilation"]) > 1:
         return False
     if any(not 2 * pad < size <= side for pad, size, side in zip(cycle(padding), kernel, image)):
         return False

@@ -10,6 +10,7 @@ from torch import Tensor
 from snugfit.runtime import devices
 from snugfit.runtime.operators import Args, Kwargs, Operator
 from snugfit.runtime.sizing.call import Call
+from snugfit.runtime.sizing.cpu import rules as cpu_rules
 from snugfit.runtime.sizing.meta import meta_call, meta_result
 from snugfit.runtime.sizing.unknown_shapes import UNKNOWN_SHAPES, sparse_bound
 from snugfit.runtime.sizing.workspace import collective, workspace_bound
@@ -110,8 +111,9 @@ class Footprints:
         self, operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
     ) -> tuple[Footprint, bool]:
         call = Call(operator, args, kwargs, inputs, [], self.device)
-        rule = UNKNOWN_SHAPES.get(operator.family)
-        sizes = rule(call) if rule else None
+        sizes = cpu_rules.without_meta_run(call) if self.device.type == "cpu" else None
+        if sizes is None and (rule := UNKNOWN_SHAPES.get(operator.family)):
+            sizes = rule(call)
         depends_on_values = sizes is not None
         outputs, workspace = sizes or self._from_meta_run(call)
         workspace += _SCALARS + (_RANDOM_STATES if operator.is_random else 0)
@@ -158,6 +160,8 @@ class Footprints:
             # No meta kernel, or a bad call that the real kernel is about to explain.
             return (0 if call.operator.writes else 2 * call.input_bytes), 2 * call.input_bytes
         outputs = sum(devices.allocated_size(size, self.device) for size in fresh)
+        if self.device.type == "cpu":
+            return cpu_rules.after_meta_run(call, outputs)
         return outputs, workspace_bound(call)
 
 

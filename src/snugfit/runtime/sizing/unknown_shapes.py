@@ -1,12 +1,11 @@
 """Bounds, as (outputs, workspace), for calls that a meta run cannot size."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from snugfit.runtime.sizing.call import INDEX, Call, padded_shape
+from snugfit.runtime.sizing.call import INDEX, Bound, Call, padded_shape
 from snugfit.runtime.sizing.lstm import lstm
 from snugfit.runtime.sizing.workspace import workspace_bound
 from snugfit.runtime.tensors import is_dense, size_in_bytes, tensors_in
@@ -32,19 +31,19 @@ def sparse_bound(call: Call) -> tuple[int, int]:
     return stored + dense, 3 * stored + (0 if name == "add" else dense)
 
 
-def _count(mask: Tensor) -> int:
+def true_count(mask: Tensor) -> int:
     return int(torch.count_nonzero(mask))
 
 
 def _nonzero(call: Call) -> tuple[int, int]:
-    return INDEX * call.args[0].dim() * _count(call.args[0]), 0
+    return INDEX * call.args[0].dim() * true_count(call.args[0]), 0
 
 
 def _to_sparse(call: Call) -> tuple[int, int] | None:
     source = call.args[0]
     if not is_dense(source):
         return None
-    indices = INDEX * max(2, source.dim()) * _count(source)
+    indices = INDEX * max(2, source.dim()) * true_count(source)
     return indices + call.input_bytes, 2 * indices + 2 * call.input_bytes
 
 
@@ -57,11 +56,12 @@ def _masked_index(call: Call) -> tuple[int, int] | None:
         if index is None:
             expanded.append(None)
         elif index.dtype in (torch.bool, torch.uint8):
-            expanded += [torch.empty(_count(index), dtype=torch.long, device="meta")] * index.dim()
+            expanded += [torch.empty(true_count(index), dtype=torch.long, device="meta")] * index.dim()
         else:
             expanded.append(index.to("meta"))
     result = call.operator.func(source.to("meta"), expanded)
-    return size_in_bytes(result), 3 * sum(map(size_in_bytes, tensors_in(expanded)))
+    copies = 1 if call.device.type == "cpu" else 3
+    return size_in_bytes(result), copies * sum(map(size_in_bytes, tensors_in(expanded)))
 
 
 def _masked_select(call: Call) -> tuple[int, int]:
@@ -91,7 +91,7 @@ def _ctc_loss(call: Call) -> tuple[int, int]:
 
 
 # A rule returns None where the call is an ordinary one after all.
-UNKNOWN_SHAPES: dict[str, Callable[[Call], tuple[int, int] | None]] = {
+UNKNOWN_SHAPES: dict[str, Bound] = {
     "_ctc_loss": _ctc_loss,
     "_nested_tensor_from_mask": lambda call: (call.input_bytes + 4096, 5 * call.input_bytes),
     "_to_sparse": _to_sparse,

@@ -2,33 +2,31 @@
 
 The CPU allocator has no counter, and the profiler cannot be nested inside the user's, so these are rules.
 The operator sweep in the tests checks them against the profiler. On an accelerator they serve for the
-first call only, after which the allocator's counters take over.
+first call only, after which the allocator's counters take over. On the CPU, where nothing corrects them,
+the closer rules in `cpu/` come first.
 """
 
 import functools
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from snugfit.runtime.sizing.call import INDEX, Call, compact_copies, padded_shape, wide
+from snugfit.runtime.sizing.call import INDEX, Call, Rule, by_family, compact_copies, padded_shape, wide
 from snugfit.runtime.sizing.convolution import convolution
 from snugfit.runtime.sizing.lstm import lstm_backward
 from snugfit.runtime.tensors import is_dense, size_in_bytes
 
-Rule = Callable[[Call], int]
 
-
-def workspace_bound(call: Call) -> int:
+def workspace_bound(call: Call, rule: Rule | None = None) -> int:
     operator = call.operator
-    rule = _RULES.get(operator.family)
+    rule = rule or _RULES.get(operator.family)
     if rule is None and operator.name.startswith("_foreach_"):
         rule = _per_tensor
     if rule is None and operator.is_pointwise:
-        rule = _casts
+        rule = casts
     lazy_signs = sum(size_in_bytes(t) for t in call.inputs if t.is_conj() or t.is_neg())
-    return (rule or _generous)(call) + lazy_signs
+    return (rule or generous)(call) + lazy_signs
 
 
 def collective(call: Call) -> int:
@@ -37,19 +35,19 @@ def collective(call: Call) -> int:
     return 0 if is_in_place else 2 * call.input_bytes if call.device.type == "cpu" else call.input_bytes
 
 
-def _generous(call: Call) -> int:
+def generous(call: Call) -> int:
     return 2 * sum(map(wide, (*call.inputs, *call.outputs)))
 
 
 def _very_generous(call: Call) -> int:
-    return 4 * _generous(call) + 65536
+    return 4 * generous(call) + 65536
 
 
-def _none(call: Call) -> int:
+def no_workspace(call: Call) -> int:
     return 0
 
 
-def _casts(call: Call) -> int:
+def casts(call: Call) -> int:
     """On the CPU, an elementwise kernel first copies each operand that is not of the common type."""
     tensors = [t for t in (*call.inputs, *call.outputs) if t.dim() > 0]
     if call.operator.family in ("where", "masked_fill"):
@@ -74,7 +72,7 @@ def _per_tensor(call: Call) -> int:
     )
 
 
-def _conversions(call: Call) -> int:
+def conversions(call: Call) -> int:
     """`cat` and its kin convert their inputs to the type of the result."""
     return sum(
         t.numel() * out.element_size() for out in call.outputs for t in call.inputs if t.dtype != out.dtype
@@ -88,7 +86,7 @@ def _copy(call: Call) -> int:
     return 120 * 120 * source.element_size() if is_transposing else 0
 
 
-def _reduction(call: Call) -> int:
+def reduction(call: Call) -> int:
     source, result = call.inputs[0], call.outputs[0]
     partial_results = (2 + torch.get_num_threads()) * wide(result)
     is_converted = call["dtype"] not in (None, source.dtype) or (
@@ -105,7 +103,7 @@ def _reduction(call: Call) -> int:
 
 
 def _softmax(call: Call) -> int:
-    return compact_copies(call) + _conversions(call) + (2 * wide(call.outputs[0]) if call.is_half else 0)
+    return compact_copies(call) + conversions(call) + (2 * wide(call.outputs[0]) if call.is_half else 0)
 
 
 def _safe_softmax(call: Call) -> int:
@@ -119,7 +117,7 @@ def _is_blas_ready(matrix: Tensor) -> bool:
     return (column_stride == 1 and row_stride >= columns) or (row_stride == 1 and column_stride >= rows)
 
 
-def _matrix_product(call: Call) -> int:
+def matrix_product(call: Call) -> int:
     factors = call.inputs[:2] if "add" not in call.operator.name else call.inputs[1:3]
     copies = sum(size_in_bytes(t) for t in factors if not _is_blas_ready(t))
     if call.operator.writes and not _is_blas_ready(call.outputs[0]):
@@ -152,7 +150,7 @@ def _flash_attention(call: Call) -> int:
     if call.is_backward and not call["grad_out"].transpose(1, 2).is_contiguous():
         bound += size_in_bytes(call["grad_out"])
     mask = call["attn_mask"]
-    bound += 0 if mask is None or mask.is_contiguous() else size_in_bytes(mask)
+    bound += 0 if mask is None or mask.stride(-1) == 1 else size_in_bytes(mask)
     return bound + (2 * wide(key) + wide(query) if call.is_half else 0)
 
 
@@ -174,20 +172,20 @@ def _in_single_precision(call: Call) -> int:
     return 2 * wide(call.outputs[0]) if call.is_half else 0
 
 
-def _scatter(call: Call) -> int:
+def scatter(call: Call) -> int:
     target, index = call.inputs[:2]
     is_sorted = index.dim() > 1 and 0 in index.stride()  # an expanded index is sorted by its rows
     sorting = 8 * INDEX * index.shape[0] + 2 * INDEX * target.shape[0] + 2**13 if is_sorted else 0
     widened = wide(call.inputs[-1]) if call.is_half else 0
-    return sorting + _index_casts(call) + _in_single_precision(call) + widened
+    return sorting + index_casts(call) + _in_single_precision(call) + widened
 
 
-def _index_casts(call: Call) -> int:
+def index_casts(call: Call) -> int:
     return sum(INDEX * t.numel() for t in call.inputs[1:] if t.dtype is torch.int32)
 
 
 def _take(call: Call) -> int:
-    return _index_casts(call) + _in_single_precision(call) // 2
+    return index_casts(call) + _in_single_precision(call) // 2
 
 
 def _index_add(call: Call) -> int:
@@ -195,7 +193,7 @@ def _index_add(call: Call) -> int:
 
 
 def _extreme(call: Call) -> int:
-    return _reduction(call) + (compact_copies(call) if call.outputs[0].dim() == 0 else 0)
+    return reduction(call) + (compact_copies(call) if call.outputs[0].dim() == 0 else 0)
 
 
 def _gather(call: Call) -> int:
@@ -211,24 +209,24 @@ def _bernoulli(call: Call) -> int:
 
 
 _FAMILIES: dict[Rule, str] = {
-    _none: """empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros ones
-        ones_like new_ones full full_like new_full scalar_tensor arange fill zero _local_scalar_dense equal
-        flip repeat slice_backward select_backward constant_pad_nd resize set record_stream _fused_adam
+    no_workspace: """empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros
+        ones ones_like new_ones full full_like new_full scalar_tensor arange fill zero _local_scalar_dense
+        equal flip repeat slice_backward select_backward constant_pad_nd resize set record_stream _fused_adam
         _fused_adamw _fused_sgd _fused_adagrad _sparse_coo_tensor_with_dims_and_tensors
         _amp_foreach_non_finite_check_and_unscale fsdp::all_gather_copy_in fsdp::split_with_sizes_copy
         _c10d_functional::wait_tensor""",
     _copy: "copy clone _to_copy",
-    _casts: """masked_fill where floor_divide threshold_backward leaky_relu_backward hardtanh_backward
+    casts: """masked_fill where floor_divide threshold_backward leaky_relu_backward hardtanh_backward
         softplus_backward elu_backward hardswish hardswish_backward hardsigmoid_backward mish_backward
         _prelu_kernel _prelu_kernel_backward glu native_dropout_backward""",
-    _generous: "isinf ldexp",
+    generous: "isinf ldexp",
     _very_generous: "histc isin linalg_eig linalg_matrix_exp mvlgamma",
-    _conversions: "cat stack",
-    _reduction: "sum mean amax amin argmax argmin any all prod linalg_vector_norm var std var_mean cumsum",
+    conversions: "cat stack",
+    reduction: "sum mean amax amin argmax argmin any all prod linalg_vector_norm var std var_mean cumsum",
     _extreme: "max min",
     _softmax: "_softmax _log_softmax log_softmax _softmax_backward_data _log_softmax_backward_data",
     _safe_softmax: "_safe_softmax",
-    _matrix_product: "mm addmm bmm baddbmm mv addmv dot",
+    matrix_product: "mm addmm bmm baddbmm mv addmv dot",
     _layer_norm: "native_layer_norm native_layer_norm_backward",
     _channel_norm: """native_batch_norm native_batch_norm_backward native_group_norm
         native_group_norm_backward""",
@@ -242,9 +240,9 @@ _FAMILIES: dict[Rule, str] = {
     _gather: "embedding index_select index index_put _index_put_impl",
     _index_add: "index_add",
     _take: "gather",
-    _scatter: "scatter scatter_add",
+    scatter: "scatter scatter_add",
     _embedding_backward: "embedding_dense_backward",
     _bernoulli: "bernoulli",
     lstm_backward: "mkldnn_rnn_layer_backward",
 }
-_RULES = {family: rule for rule, families in _FAMILIES.items() for family in families.split()}
+_RULES = by_family(_FAMILIES)

@@ -1,0 +1,1 @@
+"""What the CPU's kernels allocate. Each module bounds one kind of operator, and `rules` joins them."""

@@ -1,0 +1,128 @@
+"""Pooling, resizing, padding, sampling and unfolding."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from snugfit.runtime.sizing.call import (
+    INDEX,
+    Call,
+    Rule,
+    by_family,
+    compact_copies,
+    copies_into,
+    memory_format_of,
+)
+from snugfit.runtime.sizing.workspace import no_workspace
+
+_SMALL_RESULT = 128  # an image whose resized sides add up to no more is resized with its channels last
+_WIDEST_FILTER = 6  # samples, for Lanczos's
+
+
+def _read(call: Call) -> list[Tensor]:
+    """Backward is also given the input, but only for its shape and its order."""
+    return [call.inputs[0], *call.inputs[2:]] if call.is_backward else call.inputs
+
+
+def _orders(call: Call) -> set[torch.memory_format]:
+    return set(map(memory_format_of, call.inputs))
+
+
+def _in_row_order(call: Call) -> int:
+    """The kernel takes only contiguous tensors, so a result with its channels last is a copy too."""
+    return compact_copies(call) + (0 if _orders(call) == {torch.contiguous_format} else call.output_bytes)
+
+
+def _in_either_order(call: Call) -> int:
+    """The kernel takes channels first or last. Where its tensors differ, any of them may be copied."""
+    orders = _orders(call)
+    if len(orders) == 1:
+        return copies_into(orders.pop(), _read(call))
+    return sum(t.nbytes for t in _read(call)) + call.output_bytes
+
+
+def _tables(call: Call) -> int:
+    """An index and a weight for up to four neighbours of each place along each side."""
+    return 4 * 2 * INDEX * sum(call.outputs[0].shape[2:]) + 1024
+
+
+def _resizing(call: Call) -> int:
+    source, result = call.inputs[0], call.outputs[0]
+    if source.dtype is torch.uint8 or call.operator.name.endswith("_aa"):
+        return _separable_resizing(call)
+    is_bilinear = call.operator.name == "upsample_bilinear2d"
+    prefers_channels_last = source.dim() == 4 and (
+        sum(result.shape[2:]) <= _SMALL_RESULT
+        or (is_bilinear and (call.is_half or (source.shape[1] == 3 and torch.get_num_threads() == 1)))
+    )
+    is_reordered = (
+        prefers_channels_last
+        and "cubic" not in call.operator.name
+        and not source.is_contiguous(memory_format=torch.channels_last)
+    )
+    return _tables(call) + (source.nbytes + result.nbytes if is_reordered else _in_either_order(call))
+
+
+def _separable_resizing(call: Call) -> int:
+    """The width is resized first, into an image that still has the old height."""
+    source, result = call.inputs[0], call.outputs[0]
+    halfway = math.prod(source.shape[:-1]) * result.shape[-1] * source.element_size()
+    filters = 2 * INDEX * (_WIDEST_FILTER + 4) * (sum(source.shape[2:]) + sum(result.shape[2:])) + 1024
+    # The vector kernel for bytes pads each pixel of one image to four channels.
+    pixels = (source.nbytes + halfway + result.nbytes) // max(1, source.shape[0] * source.shape[1])
+    return halfway + filters + (4 * pixels if source.dtype is torch.uint8 else 0) + _in_row_order(call)
+
+
+def _sampler_backward(call: Call) -> int:
+    return copies_into(torch.contiguous_format, call.inputs[:1])
+
+
+def _unfolding(call: Call) -> int:
+    """The result starts with the input's size, and is then resized."""
+    source = call.inputs[0]
+    return compact_copies(call) + (source.nbytes if call.output_bytes > source.nbytes else 0)
+
+
+def _windows_backward(call: Call) -> int:
+    return INDEX * max(call["input_sizes"], default=1)
+
+
+def _affine_grid(call: Call) -> int:
+    """The plain grid has one more coordinate than the result."""
+    return (
+        3 * call.output_bytes // 2
+        + (8 * call.output_bytes + 2**18 if call.is_half else 0)
+        + _tables(call) * 2
+    )
+
+
+def _backward(*families: str) -> str:
+    return " ".join(f"{name}_backward" for names in families for name in names.split())
+
+
+# Resizings, by whether their backward kernel takes channels last.
+_PLANE_RESIZINGS = "upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d"
+_OTHER_RESIZINGS = """upsample_nearest1d upsample_nearest3d _upsample_nearest_exact1d
+    _upsample_nearest_exact3d upsample_linear1d upsample_trilinear3d upsample_bicubic2d
+    _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa"""
+_IN_EITHER_ORDER = """max_pool2d_with_indices max_pool3d_with_indices avg_pool2d _adaptive_avg_pool2d
+    adaptive_max_pool2d adaptive_max_pool3d reflection_pad2d reflection_pad3d replication_pad2d
+    replication_pad3d"""
+_IN_ROW_ORDER = """avg_pool3d _adaptive_avg_pool3d fractional_max_pool2d fractional_max_pool3d
+    reflection_pad1d replication_pad1d"""
+_SAMPLERS = "grid_sampler_2d grid_sampler_3d"
+
+RULES: dict[str, Rule] = by_family(
+    {
+        _resizing: f"{_PLANE_RESIZINGS} {_OTHER_RESIZINGS}",
+        _in_either_order: f"""{_IN_EITHER_ORDER} {_backward(_IN_EITHER_ORDER, _PLANE_RESIZINGS)}
+            pixel_shuffle pixel_unshuffle channel_shuffle max_unpool2d""",
+        _in_row_order: f"{_IN_ROW_ORDER} {_backward(_IN_ROW_ORDER, _OTHER_RESIZINGS)} max_unpool3d",
+        no_workspace: _SAMPLERS,
+        _sampler_backward: _backward(_SAMPLERS),
+        _unfolding: "im2col col2im",
+        _windows_backward: "unfold_backward",
+        _affine_grid: "affine_grid_generator",
+    }
+)

@@ -1,0 +1,116 @@
+"""Normalizations and reductions."""
+
+import torch
+
+from snugfit.runtime.sizing.call import (
+    INDEX,
+    Call,
+    Rule,
+    by_family,
+    compact_copies,
+    copies_into,
+    memory_format_of,
+    wide,
+)
+from snugfit.runtime.sizing.workspace import conversions, reduction
+
+
+def _is_in_one_order(call: Call) -> bool:
+    """Whether the kernel can read the images, and their gradient, where they lie."""
+    images = [t for t in call.inputs if t.shape == call["input"].shape]
+    return not copies_into(memory_format_of(call["input"]), images)
+
+
+def _batch_norm(call: Call) -> int:
+    source = call["input"]
+    per_channel = 2 * INDEX * source.shape[1] * (4 + torch.get_num_threads())
+    # Backward makes the input's gradient twice. Other layouts are summed by `sum`, which widens halves.
+    replaced = source.nbytes if call.is_backward and _is_in_one_order(call) else 0
+    return int(
+        per_channel + max(replaced, wide(source) if call.is_half and not _is_in_one_order(call) else 0)
+    )
+
+
+def _group_norm(call: Call) -> int:
+    """Two sums for each channel of each image, which with channels last each thread has its own of."""
+    source = call["input"]
+    owners = 1 if source.is_contiguous() else 1 + torch.get_num_threads()
+    sums = 2 * owners * call["N"] * call["C"] * max(4, source.element_size())
+    return int(sums + 1024 + (0 if _is_in_one_order(call) else compact_copies(call) + source.nbytes))
+
+
+def _weight_norm(call: Call) -> int:
+    """Norms over the last dimension are summed by each thread."""
+    return compact_copies(call) + (2 + torch.get_num_threads()) * max(map(wide, call.outputs[1:]))
+
+
+def _softmax(call: Call) -> int:
+    return compact_copies(call) + conversions(call)
+
+
+def _safe_softmax(call: Call) -> int:
+    """It also marks the masked elements, and the rows that have no others."""
+    source = call.inputs[0]
+    rows = source.numel() // max(1, source.shape[call["dim"]]) if source.dim() else 1
+    return _softmax(call) + source.numel() + rows
+
+
+def _logsumexp(call: Call) -> int:
+    """The input less its maximum is made whole."""
+    source, result = call.inputs[0], call.outputs[0]
+    shifted = source.numel() * result.element_size() * (1 if source.dtype == result.dtype else 2)
+    is_widened = call.is_half and len(call["dim"]) != 1
+    return shifted + (wide(source) if is_widened else 0) + 3 * wide(result) + reduction(call)
+
+
+def _count_nonzero(call: Call) -> int:
+    """Along dimensions, it makes a mask and converts that to integers."""
+    is_whole = call["dim"] is None or call["dim"] == []
+    return reduction(call) + (0 if is_whole else (1 + INDEX) * call.inputs[0].numel())
+
+
+def _scan(call: Call) -> int:
+    return compact_copies(call) + conversions(call) * (len(call.outputs) == 1)
+
+
+def _sum(call: Call) -> int:
+    """Half precision is widened whole if the summed dimensions cannot be read as one."""
+    source = call.inputs[0]
+    return reduction(call) + (
+        wide(source) if call.is_half and not call["dim"] and not source.is_contiguous() else 0
+    )
+
+
+def _truth(call: Call) -> int:
+    """`any` and `all` convert their input to booleans."""
+    source = call.inputs[0]
+    return reduction(call) + (0 if source.dtype is torch.bool else source.numel())
+
+
+def _place_of_extreme(call: Call) -> int:
+    """Over all dimensions, the input is flattened."""
+    return reduction(call) + (compact_copies(call) if call["dim"] is None else 0)
+
+
+def _with_copies(call: Call) -> int:
+    return reduction(call) + compact_copies(call)
+
+
+RULES: dict[str, Rule] = by_family(
+    {
+        _batch_norm: """native_batch_norm native_batch_norm_backward _native_batch_norm_legit
+            _native_batch_norm_legit_no_training _batch_norm_with_update batch_norm_backward""",
+        _group_norm: "native_group_norm native_group_norm_backward",
+        _weight_norm: "_weight_norm_interface _weight_norm_interface_backward",
+        _softmax: "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data",
+        _safe_softmax: "_safe_softmax",
+        _logsumexp: "logsumexp",
+        _count_nonzero: "count_nonzero",
+        _scan: "cumprod cummax cummin logcumsumexp",
+        reduction: "nansum norm std_mean trace _is_all_true _is_any_true",
+        _sum: "sum",
+        _truth: "any all",
+        _place_of_extreme: "argmax argmin",
+        _with_copies: "aminmax",
+    }
+)

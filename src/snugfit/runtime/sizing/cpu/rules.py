@@ -1,0 +1,42 @@
+"""Finds the rule for a call on the CPU. An operator with none falls back on the rules for any device."""
+
+from torch import Tensor
+
+from snugfit.runtime.sizing.call import Call, transposing_block
+from snugfit.runtime.sizing.cpu import algebra, elementwise, images, indexing, losses, norms, ordering, sparse
+from snugfit.runtime.sizing.workspace import workspace_bound
+from snugfit.runtime.tensors import is_dense
+
+_RULES = algebra.RULES | elementwise.RULES | images.RULES | indexing.RULES | losses.RULES | norms.RULES
+_RULES |= ordering.RULES
+_BOUNDS = algebra.BOUNDS | elementwise.BOUNDS | indexing.BOUNDS | losses.BOUNDS | ordering.BOUNDS
+# These make their result as large as their first input, and then shrink it without freeing anything.
+_SHRINKING = {"binary_cross_entropy", "col2im", "mse_loss", "smooth_l1_loss", "soft_margin_loss"}
+# These start their result as a copy of their first input.
+_COPYING = {"addmm", "masked_fill", "scatter", "scatter_add"}
+_COPIES = {"copy", "clone", "_to_copy"}  # their rule allows for the block that transposes
+
+
+def without_meta_run(call: Call) -> tuple[int, int] | None:
+    """Results and workspace of a call that a meta run would size wrongly or not at all."""
+    bound = sparse.bound if sparse.is_involved(call) else _BOUNDS.get(call.operator.family)
+    try:
+        sizes = bound(call) if bound else None
+    except (IndexError, RuntimeError):
+        return None  # a bad call, which the real kernel is about to explain
+    return sizes and (sizes[0], sizes[1] + _transposing(call.inputs))
+
+
+def after_meta_run(call: Call, outputs: int) -> tuple[int, int]:
+    family = call.operator.family
+    if family in _SHRINKING:
+        outputs = max(outputs, call.inputs[0].nbytes)
+    workspace = workspace_bound(call, _RULES.get(family))
+    if family in _RULES or (workspace and family not in _COPIES and not call.operator.is_pointwise):
+        return outputs, workspace + _transposing(call.inputs)
+    return outputs, workspace + (_transposing(call.inputs[:1]) if family in _COPYING else 0)
+
+
+def _transposing(tensors: list[Tensor]) -> int:
+    transposed = [t for t in tensors if is_dense(t) and t.dim() == 2 and t.stride(0) == 1]
+    return max((transposing_block(t) for t in transposed if not t.is_contiguous()), default=0)

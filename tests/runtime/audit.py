@@ -13,14 +13,15 @@ from snugfit.runtime.tensors import is_dense
 
 
 class _Marker(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, namespace):
         super().__init__()
         self.footprints = Footprints(torch.device("cpu"))
+        self.namespace = namespace
         self.calls = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         operator, kwargs = describe(func), kwargs or {}
-        if operator.is_view or func.namespace != "aten":
+        if operator.is_view or func.namespace != self.namespace:
             return func(*args, **kwargs)
         footprint, inputs = self.footprints.of(operator, args, kwargs)
         shapes = [(tuple(t.shape), t.stride(), t.dtype) for t in inputs if is_dense(t)]
@@ -31,9 +32,9 @@ class _Marker(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def audit():
+def audit(namespace="aten"):
     """Yields a list that is filled on exit with [name, predicted, measured, shapes, other arguments]."""
-    marker = _Marker()
+    marker = _Marker(namespace)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler, marker:
         yield marker.calls
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())

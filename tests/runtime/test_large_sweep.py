@@ -82,3 +82,15 @@ def random_convolution(rng):
     layout = LAYOUTS[rng.choice(["contiguous", "channels last"])]
     result = layer(layout(torch.randn(rng.choice([2, 5]), channels[0], *[side] * rank)).requires_grad_())
     result.backward(torch.ones_like(result))
+
+
+def test_a_deformable_convolution():
+    ops = pytest.importorskip("torchvision.ops")
+    for batch, channels in ((3, (32, 4)), (3, (2, 64)), (64, (8, 8))):
+        source, offset = (
+            torch.randn(batch, count, 16, 16, requires_grad=True) for count in (channels[0], 18)
+        )
+        with audit(namespace="torchvision") as calls:
+            ops.DeformConv2d(*channels, 3, padding=1)(source, offset).sum().backward()
+        assert len(calls) == 2
+        assert underestimates(calls) == []

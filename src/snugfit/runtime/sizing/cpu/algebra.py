@@ -131,6 +131,11 @@ def _with_panels(call: Call) -> int:
     return generous(call) + (width + 4) * sum(matrix.shape[-2:]) * matrix.element_size()
 
 
+def _decomposition(call: Call) -> int:
+    """Even an empty batch is given the workspace for one matrix."""
+    return generous(call) if call.inputs[0].numel() else _with_panels(call)
+
+
 def _least_squares(call: Call) -> tuple[int, int]:
     matrix, targets = call.inputs[:2]
     if targets.dim() < matrix.dim():
@@ -159,6 +164,7 @@ RULES: dict[str, Rule] = by_family(
         _factorization_of_a_copy: "linalg_inv_ex",
         _solution: "linalg_solve_triangular cholesky_solve",
         _with_panels: "geqrf ormqr",
+        _decomposition: "linalg_qr linalg_lu lu_unpack",
         _eigh: "_linalg_eigh",
         _fourier: "_fft_c2c _fft_r2c _fft_c2r",
     }

@@ -84,6 +84,15 @@ def _unfolding(call: Call) -> int:
     return compact_copies(call) + (source.nbytes if call.output_bytes > source.nbytes else 0)
 
 
+def _deformable_convolution(call: Call) -> int:
+    """torchvision unfolds up to 32 images at once, and rearranges its result and gradients through copies."""
+    source, weight, offset = call["input"], call["weight"], call["offset"]
+    places = math.prod(offset.shape[2:])
+    unfolded = min(32, len(source)) * source.shape[1] * math.prod(weight.shape[2:]) * places
+    result = len(source) * len(weight) * places
+    return int((unfolded + 3 * result) * source.element_size() + compact_copies(call) + 2 * weight.nbytes)
+
+
 def _windows_backward(call: Call) -> int:
     return INDEX * max(call["input_sizes"], default=1)
 
@@ -122,6 +131,7 @@ RULES: dict[str, Rule] = by_family(
         no_workspace: _SAMPLERS,
         _sampler_backward: _backward(_SAMPLERS),
         _unfolding: "im2col col2im",
+        _deformable_convolution: "torchvision::deform_conv2d torchvision::_deform_conv2d_backward",
         _windows_backward: "unfold_backward",
         _affine_grid: "affine_grid_generator",
     }

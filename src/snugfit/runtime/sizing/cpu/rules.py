@@ -1,5 +1,6 @@
 """Finds the rule for a call on the CPU. An operator with none falls back on the rules for any device."""
 
+import torch
 from torch import Tensor
 
 from snugfit.runtime.sizing.call import Call, transposing_block
@@ -12,8 +13,11 @@ _RULES |= ordering.RULES
 _BOUNDS = algebra.BOUNDS | elementwise.BOUNDS | indexing.BOUNDS | losses.BOUNDS | ordering.BOUNDS
 # These make their result as large as their first input, and then shrink it without freeing anything.
 _SHRINKING = {"binary_cross_entropy", "col2im", "mse_loss", "smooth_l1_loss", "soft_margin_loss"}
-# These start their result as a copy of their first input.
-_COPYING = {"addmm", "masked_fill", "scatter", "scatter_add"}
+# These copy their first input into their result, and need nothing else that would allow for transposing it.
+_COPYING = {
+    "addmm", "constant_pad_nd", "masked_fill", "repeat", "scatter", "scatter_add", "select_backward",
+    "slice_backward",
+}  # fmt: skip
 _COPIES = {"copy", "clone", "_to_copy"}  # their rule allows for the block that transposes
 
 
@@ -22,7 +26,7 @@ def without_meta_run(call: Call) -> tuple[int, int] | None:
     bound = sparse.bound if sparse.is_involved(call) else _BOUNDS.get(call.operator.family)
     try:
         sizes = bound(call) if bound else None
-    except (IndexError, RuntimeError):
+    except (IndexError, RuntimeError, ValueError):
         return None  # a bad call, which the real kernel is about to explain
     return sizes and (sizes[0], sizes[1] + _transposing(call.inputs))
 
@@ -32,9 +36,18 @@ def after_meta_run(call: Call, outputs: int) -> tuple[int, int]:
     if family in _SHRINKING:
         outputs = max(outputs, call.inputs[0].nbytes)
     workspace = workspace_bound(call, _RULES.get(family))
+    if family in _RULES and _is_copied_out(call):
+        workspace += call.output_bytes
     if family in _RULES or (workspace and family not in _COPIES and not call.operator.is_pointwise):
         return outputs, workspace + _transposing(call.inputs)
     return outputs, workspace + (_transposing(call.inputs[:1]) if family in _COPYING else 0)
+
+
+def _is_copied_out(call: Call) -> bool:
+    """Whether a call with `out=` may make a result of its own, and then copy it."""
+    has_out = bool(call.operator.writes) and not call.operator.name.endswith("_")
+    is_generated = torch.Tag.generated in call.operator.func.tags
+    return has_out and (is_generated or not all(t.is_contiguous() for t in call.outputs))
 
 
 def _transposing(tensors: list[Tensor]) -> int:

@@ -98,9 +98,10 @@ def _product(call: Call) -> tuple[int, int] | None:
     workspace += dense.nbytes + result if matrix is right else _dense_copies(call)
     if (matrix.layout is _CSR) == (matrix is left):
         return result, workspace
+    reordered = _stored(matrix) + INDEX * _entries(matrix)  # its indices stay a row of the coordinates
     is_reordered_first = matrix is left and call.operator.family == "mm"
     return result, max(
-        workspace + _stored(matrix), _reordering(matrix) + (-result if is_reordered_first else zeros)
+        workspace + reordered, _reordering(matrix) + (-result if is_reordered_first else zeros)
     )
 
 
@@ -137,13 +138,13 @@ def _reducing_product(call: Call) -> tuple[int, int]:
     """For a maximum or a minimum it also returns which neighbour won."""
     matrix, dense = call["self"], call["weight" if call.is_backward else "other"]
     has_winners = call["reduce"] in ("amax", "amin", "max", "min")
+    per_thread = 4 * dense.shape[1] * torch.get_num_threads()  # half precision is summed in single
     if not call.is_backward:
         cells = len(matrix) * dense.shape[1]
-        per_thread = 4 * dense.shape[1] * torch.get_num_threads()
         return cells * (dense.element_size() + INDEX * has_winners), _dense_copies(call) + per_thread
     results = dense.nbytes + (_stored(matrix) if call["output_mask"][0] else 0)
     per_cell = call["grad_out"].nbytes if has_winners else 0
-    return results, _reordering(matrix) + per_cell + _dense_copies(call)
+    return results, _reordering(matrix) + per_cell + _dense_copies(call) + per_thread
 
 
 def _sampled_product(call: Call) -> tuple[int, int] | None:

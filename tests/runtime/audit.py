@@ -7,6 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from snugfit.runtime.internals import profiling_only_memory
 from snugfit.runtime.operators import describe
 from snugfit.runtime.sizing.footprint import Footprints
 from snugfit.runtime.tensors import is_dense
@@ -23,11 +24,12 @@ class _Marker(TorchDispatchMode):
         operator, kwargs = describe(func), kwargs or {}
         if operator.is_view or func.namespace != self.namespace:
             return func(*args, **kwargs)
-        footprint, inputs = self.footprints.of(operator, args, kwargs)
+        with profiling_only_memory():  # a record of each inner call would take seconds to read back
+            footprint, inputs = self.footprints.of(operator, args, kwargs)
         shapes = [(tuple(t.shape), t.stride(), t.dtype) for t in inputs if is_dense(t)]
         others = [arg for arg in args if not isinstance(arg, torch.Tensor) and "tensor" not in str(type(arg))]
         self.calls.append([operator.name, footprint.total, 0, shapes, others if len(inputs) < 4 else None])
-        with record_function(f"audit {len(self.calls) - 1}"):
+        with record_function(f"audit {len(self.calls) - 1}"), profiling_only_memory():
             return func(*args, **kwargs)
 
 

@@ -113,7 +113,7 @@ def loss(function):
 
 def resize(mode, **options):
     def case(t, a, b, c):
-        x = {"linear": t(a, b, c), "trilinear": t(1, a, 2, b, c)}.get(mode, t(1, a, b, c))
+        x = {"linear": t(a, b, c), "trilinear": t(1, a, 2, b, c // 2)}.get(mode, t(1, a, b, c // 2))
         swapped = [min(side, 200) for side in reversed(x.shape[2:])]
         return [
             F.interpolate(x, scale_factor=2, mode=mode, **options),

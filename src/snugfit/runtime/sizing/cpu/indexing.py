@@ -41,12 +41,12 @@ def _reducing_scatter(call: Call) -> int:
 
 
 def _embedding_backward(call: Call) -> int:
-    return _select(call) + (INDEX * call["num_weights"] if call["scale_grad_by_freq"] else 0)
+    return _select(call) + (INDEX * int(call["num_weights"]) if call["scale_grad_by_freq"] else 0)
 
 
 def _bag_of_each_index(call: Call) -> int:
     """The offsets are marked in a vector as long as the indices, and summed into a second."""
-    return 2 * INDEX * (call["indices"].numel() + call["offsets"].numel() + 2)
+    return 2 * INDEX * int(call["indices"].numel() + call["offsets"].numel() + 2)
 
 
 def _embedding_bag(call: Call) -> tuple[int, int]:

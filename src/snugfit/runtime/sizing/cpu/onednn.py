@@ -26,7 +26,7 @@ def is_modelled(call: Call) -> bool:
     return (
         torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
         and weight.dtype is torch.float32
-        and torch.backends.mkldnn.conv.fp32_precision in ("none", "ieee")
+        and torch.backends.mkldnn.conv.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
         and (weight.dim() > 3 or weight.stride(1) >= weight.shape[2])
     )
 

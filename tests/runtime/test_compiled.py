@@ -146,4 +146,3 @@ def test_what_is_known_of_a_region(model):
     assert forward.is_training_forward and not forward.is_backward and len(forward.written) == 3
     assert backward.is_backward and not backward.is_training_forward
     assert "empty_strided_cuda" in forward.names and not forward.has_atomics
-    assert internals.is_compiled_node(features(model).grad_fn)

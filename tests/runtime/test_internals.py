@@ -222,7 +222,7 @@ def test_a_custom_forward_is_told_from_no_grad():
 @pytest.mark.parametrize(("read", "write"), internals.KERNEL_SWITCHES)
 def test_a_kernel_switch_reads_what_was_written(read, write):
     before = read()
-    other = {bool: not before, int: 1, str: "ieee", torch.dtype: torch.float64}[type(before)]
+    other = {tuple: (False, True), bool: not before, int: 1, str: "ieee", torch.dtype: torch.float64}[type(before)]
     try:
         write(other)
         assert read() == other != before
@@ -393,3 +393,9 @@ def test_the_compilers_memory_budget_is_set():
     with config.patch(activation_memory_budget=1.0):
         internals.set_activation_memory_budget(0.25)
         assert config.activation_memory_budget == 0.25
+
+
+def test_a_composite_operator_may_have_a_kernel_on_an_accelerator():
+    assert internals.devices_with_kernel(aten.linear.default) == set()
+    has_cuda = torch.version.cuda is not None
+    assert ("cuda" in internals.devices_with_kernel(aten._fused_rms_norm.default)) == has_cuda

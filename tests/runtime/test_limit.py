@@ -143,7 +143,7 @@ def test_a_refusal_explains_itself_and_leaves_pytorch_as_it_was():
     model, step = mlp(), regression(4096)
     plain = train(model, step, steps=1, make_optimizer=None)
     budget = snugfit.Budget(2 * MiB, model, exact=True)
-    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)2\.0 MiB.*weights.*exact=True") as refusal, budget:
+    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)2\.0 MiB.*weights.*batches") as refusal, budget:
         step(model)
     assert 2 * MiB < refusal.value.needed <= plain.peak
     assert pickle.loads(pickle.dumps(refusal.value)).needed == refusal.value.needed

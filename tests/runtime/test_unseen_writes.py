@@ -353,3 +353,16 @@ def test_a_checksum_changes_with_signs_order_and_single_entries(checksum, count,
     assert checksums.are_equal(expected, checksum(tensor.clone().untyped_storage()))
     for other in (-tensor, tensor.flip(0), tensor.roll(1), touched):
         assert not checksums.are_equal(expected, checksum(other.untyped_storage()))
+
+
+def test_a_subclass_finds_the_patched_methods_in_its_own_tables():
+    handled = {torch.Tensor.data_ptr: 7, torch.Tensor.numpy: "array", torch.Tensor.data.__get__: "data"}
+
+    class Handling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return handled[func]
+
+    tensor = torch.ones(2).as_subclass(Handling)
+    with snugfit.Budget(MiB, nn.Linear(2, 2)):
+        assert (tensor.data_ptr(), tensor.numpy(), tensor.data) == (7, "array", "data")

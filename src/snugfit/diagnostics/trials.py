@@ -28,6 +28,8 @@ class Trial(NamedTuple):
 
 
 class _Predictions(Footprints):
+    are_of_real_calls = False
+
     def _predict(self, *call: Any) -> tuple[Footprint, bool]:
         footprint, depends_on_values = super()._predict(*call)
         footprint.is_measured = True  # there is no real run to learn from
@@ -50,8 +52,10 @@ class _HollowEngine(Engine):
                 yield
 
         self._replayer.unobserved, self._replayer.patience_share = replaying, patience
+        if self._head is not None:  # a real kernel would read past the memory behind a hollow tensor
+            self._head.unobserved = replaying
         with kernels, self.block():
-            self._interceptor.is_recording = pool.limit < UNLIMITED  # a tape keeps its leaves alive
+            self._interceptor.phase.is_recording = pool.limit < UNLIMITED  # a tape keeps its leaves alive
             work()
             peak, seconds = self._ledger.peak + pool.reserved, pool.work
             final_peak = max([pool.limit - pool.room, *map(self.updates.rehearse, self._optimizers)])

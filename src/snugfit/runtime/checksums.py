@@ -20,11 +20,12 @@ Checksum = int | Tensor
 
 _LARGEST_READ_WHOLE = 16 * 1024  # up to here, a CRC of every byte is quicker than sums or samples
 _SAMPLES, _SAMPLE_BYTES = 64, 64
+_MOST_ROWS = 255  # to sum more at once, CUDA stages partial sums in a buffer that can exceed the tensor
 
 
 def workspace(size: int, device: torch.device) -> int:
     """What a checksum of `size` bytes takes from PyTorch's allocator. On the CPU, NumPy does the work."""
-    return 0 if device.type == "cpu" else 64 * math.isqrt(size // 8) + 4096
+    return 0 if device.type == "cpu" else 128 * math.isqrt(size // 8) + 4096
 
 
 def of_all(storage: UntypedStorage) -> Checksum:
@@ -56,7 +57,12 @@ def on_device(storage: UntypedStorage) -> Tensor:
         data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         side = _side_of_square(len(data))
         square = data[: 8 * side * side].view(torch.int64).view(side, side)
-        return torch.cat([*(square.sum(dim).view(torch.uint8) for dim in (0, 1)), data[8 * side * side :]])
+        columns = square.new_zeros(side)
+        for rows in square.split(_MOST_ROWS):
+            columns += rows.sum(0)
+        return torch.cat(
+            [columns.view(torch.uint8), square.sum(1).view(torch.uint8), data[8 * side * side :]]
+        )
 
 
 def are_equal(one: Checksum | None, other: Checksum | None) -> bool:

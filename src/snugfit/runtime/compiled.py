@@ -87,12 +87,13 @@ class Regions:
 
     def _run(self, region: _Region, run: Run, inputs: list[Any]) -> Any:
         facts, ledger = region.facts, self._ledger
-        kind = self._interceptor.making or (
+        kind = self._interceptor.phase.making or (
             Kind.GRADIENTS if internals.backward_id() >= 0 else Kind.ACTIVATIONS
         )
         targets = [storage for place in facts.written for storage in storages_of(inputs[place])]
         self._leaves.before_writes(targets, 0)
-        node, sources = self._draft(region, inputs, targets)
+        is_off_stream = self._interceptor.is_on_other_stream(tensors_in(inputs))
+        node, sources = (None, []) if is_off_stream else self._draft(region, inputs, targets)
         if facts.is_backward:
             self._distrust_donations(inputs)
         with self._allocating_in_sight(facts.names):
@@ -140,7 +141,7 @@ class Regions:
             facts.is_training_forward
             and facts.names is not None
             and not facts.has_atomics
-            and self._interceptor.is_recording
+            and self._interceptor.phase.is_recording
             and all(isinstance(inputs[place], Tensor) and is_dense(inputs[place]) for place in places)
             and all(storage.nbytes() <= LARGEST_SNAPSHOT for storage in targets)
         ):

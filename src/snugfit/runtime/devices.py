@@ -1,11 +1,16 @@
 """What differs between devices: capacity, the allocator's habits, speed and random state."""
 
 import os
-from contextlib import AbstractContextManager
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import psutil
 import torch
+from numpy.typing import NDArray
 
 from snugfit.sizes import DeviceShare
 
@@ -33,6 +38,9 @@ def resolve_share(limit: DeviceShare, device: torch.device, held: int) -> int:
 
 
 def _accelerator_memory(device: torch.device) -> tuple[int, int]:
+    if device.type == "mps":  # its allocator fails the general calls: pytorch/pytorch#167447
+        total = torch.mps.recommended_max_memory()
+        return min(total - torch.mps.current_allocated_memory(), _host_memory()[0]), total
     free, total = torch.accelerator.get_memory_info(device)
     cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
     return free + cached, total
@@ -60,7 +68,8 @@ def _container_limits(
             if (folder / limit_file).exists() and (
                 limit := (folder / limit_file).read_text().strip()
             ) != "max":
-                stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                details = folder / "memory.stat"  # some sandboxes lack it
+                stats = dict(map(str.split, details.read_text().splitlines())) if details.exists() else {}
                 used = int((folder / usage_file).read_text()) - int(stats.get(cache_name, 0))
                 found.append((int(limit), used))
     return found
@@ -74,17 +83,73 @@ def allocated_size(size: int, device: torch.device) -> int:
     return -(-size // 512) * 512 + (2**20 if size > 2**20 else 0)
 
 
-def allocator_counters(device: torch.device) -> tuple[int, int] | None:
-    """Bytes allocated now and ever, where the allocator tells. Reading them resets nothing of the user's."""
-    if device.type not in ("cuda", "xpu"):
+class Counters(NamedTuple):
+    """An allocator's bytes, for the whole device."""
+
+    now: int
+    ever: int
+    peak: int
+
+
+def allocator_counters(device: torch.device) -> Counters | None:
+    """None where the device's allocator has none."""
+    if device.type in ("cpu", "meta", "mps"):
         return None
     stats = torch.accelerator.memory_stats(device)
-    return stats.get("allocated_bytes.all.current", 0), stats.get("allocated_bytes.all.allocated", 0)
+    return Counters(
+        *(stats.get(f"allocated_bytes.all.{name}", 0) for name in ("current", "allocated", "peak"))
+    )
 
 
-def may_be_tuning(predicted: int, measured: int) -> bool:
-    """With `benchmark`, cuDNN's first call tries each algorithm's workspace, unlike later calls."""
-    return bool(torch.backends.cudnn.benchmark) and measured > predicted
+def current_stream(device: torch.device) -> torch.Stream | None:
+    return None if device.type == "cpu" else torch.accelerator.current_stream(device)
+
+
+class Multiprocessors(NamedTuple):
+    number: int
+    threads: int  # that each can hold
+
+
+def multiprocessors(device: torch.device) -> Multiprocessors:
+    """Of a CUDA device. Where there is none to ask, they are an H100's."""
+    if not torch.cuda.is_available():
+        return Multiprocessors(132, 2048)
+    properties = torch.cuda.get_device_properties(device)
+    return Multiprocessors(properties.multi_processor_count, properties.max_threads_per_multi_processor)
+
+
+def blas_workspace(device: torch.device) -> int:
+    """What cuBLAS keeps for each thread and stream, as in `ATen/cuda/CublasHandlePool.cpp`."""
+    if device.type != "cuda":
+        return 0
+    if chosen := re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")):
+        return allocated_size(sum(1024 * int(size) * int(count) for size, count in chosen), device)
+    # Hopper and later take 32 MiB, earlier ones 8, and AMD up to 128. cuBLASLt may add 1, or on AMD 76.
+    is_recent = torch.cuda.get_device_capability(device)[0] >= 9
+    return (128 + 76 if torch.version.hip else 33 if is_recent else 9) * 2**20 + 128 * 1024
+
+
+@contextmanager
+def without_convolution_trials(device: torch.device) -> Iterator[None]:
+    """Turns `cudnn.benchmark` off. Its trials take all free memory, and each thread chooses anew."""
+    if device.type != "cuda" or not torch.backends.cudnn.benchmark:
+        yield
+        return
+    warnings.warn(
+        "torch.backends.cudnn.benchmark is off inside a Budget's block, since its trials would pass the "
+        "limit. cuDNN chooses each convolution's algorithm by its heuristics.",
+        stacklevel=1,
+    )
+    torch.backends.cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = True
+
+
+def to_device(numbers: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Unlike `torch.tensor(..., device=device)`, this does not wait for the kernels that are queued."""
+    return torch.tensor(numbers, device="cpu").to(device, non_blocking=True)
 
 
 def rough_seconds(flops: int, traffic: int, device: torch.device) -> float:

@@ -20,6 +20,7 @@ from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.ledger import SLICED, Kind, Ledger
 from snugfit.runtime.loops import Loop
+from snugfit.runtime.meter import Meter
 from snugfit.runtime.patches import patched
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.refusal import BudgetError
@@ -55,8 +56,10 @@ class Engine:
         self._pool = Pool(self._ledger, Tape(self._ledger), limit=0)
         self._pool.tape.verifies = verify
         self._leaves = Leaves(self._pool)
-        self._replayer = Replayer(self._pool, self._leaves)
-        self._interceptor = Interceptor(self._pool, self._leaves, footprints or Footprints(device))
+        footprints = footprints or Footprints(device)
+        meter = Meter(self._pool, footprints)
+        self._replayer = Replayer(self._pool, self._leaves, meter)
+        self._interceptor = Interceptor(self._pool, self._leaves, footprints, meter)
         self._handles = Handles(self._pool, self._leaves, self._replayer, self._interceptor)
         self.updates = Updates(self._pool, self._interceptor, self._replayer, optimizers, is_trial)
         self._head = None if exact else Head(self._pool, self._leaves, self._handles, self._interceptor)
@@ -141,7 +144,8 @@ class Engine:
     @contextmanager
     def block(self) -> Iterator[None]:
         pool = self._pool
-        started = time.perf_counter()
+        started = self._clock()
+        pool.stream = devices.current_stream(self.device)
         self._ledger.begin_block()
         pool.tape.cost_before_block = pool.tape.cost
         self._replayer.seconds = 0.0
@@ -179,9 +183,14 @@ class Engine:
             finally:
                 self._close(started)
 
+    def _clock(self) -> float:
+        """Seconds. On an accelerator, the sum of the operators' costs, since timing would wait for it."""
+        return time.perf_counter() if self.device.type == "cpu" else self._pool.work
+
     @contextmanager
     def _installed(self) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.enter_context(devices.without_convolution_trials(self.device))
             stack.enter_context(listening_to_steps(self.updates, self._sharing.before_outside_step))
             stack.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(self._handles.pack, self._handles.unpack)
@@ -218,7 +227,7 @@ class Engine:
         self.last_report = Report(
             limit=pool.limit,
             peak=self._ledger.peak,
-            recompute_share=self._replayer.seconds / (time.perf_counter() - started),
+            recompute_share=self._replayer.seconds / (self._clock() - started or 1),
             by_kind={kind.label: self._ledger.by_kind_at_peak[kind] for kind in Kind},
             dropped_by_module=dict(pool.dropped_by_module),
         )._with_details(self._ledger.history, () if self._head is None else tuple(self._head.forced_at))

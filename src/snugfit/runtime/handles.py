@@ -81,11 +81,11 @@ class Handles:
         """Whether a tensor with this history is a result of the very call that is saving it."""
         if grad_fn is None:
             return False
-        call, next_node = self._interceptor.last_function_call, internals.next_node_number()
+        call, next_node = self._interceptor.phase.last_function_call, internals.next_node_number()
         if call is not None and call.next_node == next_node:  # a custom Function is saving it
             return grad_fn is call.node()
         # A view also gets a new node when it is read after a write to its base.
-        may_be_result = not internals.is_view(tensor) or id(tensor) == self._interceptor.last_written
+        may_be_result = not internals.is_view(tensor) or id(tensor) == self._interceptor.phase.last_written
         return may_be_result and internals.node_number(grad_fn) == next_node - 1
 
     def _note_kept(self, tensor: Tensor) -> None:

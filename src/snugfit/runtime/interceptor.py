@@ -18,11 +18,13 @@ from snugfit.runtime import (
     randomness,
     shortage,
 )
-from snugfit.runtime.custom_functions import FunctionCall, may_write_unseen
+from snugfit.runtime.custom_functions import may_write_unseen
 from snugfit.runtime.internals import DispatchMode, OpOverload
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.ledger import Kind
+from snugfit.runtime.meter import Meter, Start
 from snugfit.runtime.operators import Args, Kwargs, Operator, describe
+from snugfit.runtime.phase import Phase
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.recorder import Recorder, dense_parts
 from snugfit.runtime.sizing.footprint import Footprint, Footprints
@@ -39,10 +41,11 @@ from snugfit.runtime.weak import nothing
 
 _INPUTS, _GRADIENTS, _ACTIVATIONS = Kind.INPUTS, Kind.GRADIENTS, Kind.ACTIVATIONS  # quicker to look up
 _FSDP_GATHER = "fsdp::split_with_sizes_copy"
+_ON_OTHER_STREAM = "made or read on another stream than the block's"
 
 
 class Interceptor(DispatchMode):
-    def __init__(self, pool: Pool, leaves: Leaves, footprints: Footprints) -> None:
+    def __init__(self, pool: Pool, leaves: Leaves, footprints: Footprints, meter: Meter) -> None:
         super().__init__()
         self._pool = pool
         self._ledger = pool.ledger
@@ -51,15 +54,11 @@ class Interceptor(DispatchMode):
         self._leaves = leaves
         self._sensitive_input_size: int | None = None
         self.footprints = footprints
-        self.making: Kind | None = None  # what new tensors count as, where the phase does not tell
-        self.is_recording = True
+        self._meter = meter
+        self.phase = Phase()
         self.on_reads: Callable[[list[Tensor]], None] | None = None
         self._before_next_forward: Callable[[], None] = nothing
         self._follows_backward = False
-        self.function_call: FunctionCall | None = None  # the innermost that is running
-        self.last_function_call: FunctionCall | None = None  # the latest to have returned
-        self.last_written = 0  # the identity of the tensor that the latest in-place call wrote
-        self._tallies: tuple[Tally, ...] = ()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -67,7 +66,7 @@ class Interceptor(DispatchMode):
 
     def begin_block(self, before_next_forward: Callable[[], None]) -> None:
         """Forgets any phase that Ctrl-C left. The function is called when a forward follows a backward."""
-        self.making, self.is_recording, self.function_call, self._tallies = None, True, None, ()
+        self.phase = Phase()
         self._before_next_forward, self._follows_backward = before_next_forward, False
 
     def end_block(self) -> None:
@@ -84,12 +83,26 @@ class Interceptor(DispatchMode):
     @contextmanager
     def tallying(self, tally: Tally) -> Iterator[None]:
         """Report each call, and count what it makes as workspace."""
-        before = self.making, self.is_recording, self._tallies
-        self.making, self.is_recording, self._tallies = Kind.WORKSPACE, False, (*self._tallies, tally)
+        phase = self.phase
+        before = phase.making, phase.is_recording, phase.tallies
+        phase.making, phase.is_recording, phase.tallies = Kind.WORKSPACE, False, (*phase.tallies, tally)
         try:
             yield
         finally:
-            self.making, self.is_recording, self._tallies = before
+            phase.making, phase.is_recording, phase.tallies = before
+
+    def is_on_other_stream(self, inputs: list[Tensor]) -> bool:
+        """Whether a call is off the block's stream. If so, its inputs are never dropped from now on.
+
+        Nothing orders that stream with replays, or with the reuse of a dropped tensor's memory.
+        """
+        pool = self._pool
+        if pool.stream is None or devices.current_stream(self._ledger.device) == pool.stream:
+            return False
+        for storage in (storage for tensor in inputs for storage in storages_of(tensor)):
+            if (entry := self._ledger.find(storage)) is not None and entry.value is not None:
+                pool.tape.distrust(entry.value, _ON_OTHER_STREAM)
+        return True
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         if internals.fake_mode() is not None:
@@ -110,78 +123,63 @@ class Interceptor(DispatchMode):
                 if autograd_quirks.may_run_in_place(func, args, ownership, self._pool):
                     operator = describe(autograd_quirks.IN_PLACE_TWINS[func])
         kwargs = kwargs or {}
-        if operator.is_composite:  # these arrive whole under inference mode
+        if operator.is_composite and operator.is_only_composite_for(args):  # as under inference mode
             with self:
                 return internals.call_composite(func, args, kwargs)
         with self._pool.lock, internals.no_torch_function():
             if operator.is_view:
                 self._notice_view(operator, args[0])
                 return operator.kernel(*args, **kwargs)
-            kind = self.making or (_GRADIENTS if is_backward else _ACTIVATIONS)
+            phase = self.phase
+            kind = phase.making or (_GRADIENTS if is_backward else _ACTIVATIONS)
             if is_backward:
                 self._follows_backward = True
             if internals.outside_custom_forward():
                 records = torch.is_grad_enabled()  # which leaves out backward and updates
-                if records and self._follows_backward and not is_backward and self.is_recording:
+                if records and self._follows_backward and not is_backward and phase.is_recording:
                     self._follows_backward = False
                     self._before_next_forward()
             else:
-                records = self.function_call is not None and self.function_call.takes_operator()
-            return self._run(operator, args, kwargs, kind, records and self.is_recording)
+                records = phase.function_call is not None and phase.function_call.takes_operator()
+            return self._run(operator, args, kwargs, kind, records and phase.is_recording)
 
     def _run(self, operator: Operator, args: Args, kwargs: Kwargs, kind: Kind, records: bool) -> Any:
-        pool, ledger, recorder = self._pool, self._ledger, self._recorder
+        pool, ledger, meter = self._pool, self._ledger, self._meter
         footprint, inputs = self.footprints.of(operator, args, kwargs)
         if self.on_reads is not None:
             self.on_reads(inputs)
         is_first_custom_call = operator.is_custom and custom_operators.can_measure(footprint, inputs)
-        for tally in () if is_first_custom_call else self._tallies:
+        for tally in () if is_first_custom_call else self.phase.tallies:
             tally.add(operator, args, kwargs, footprint)
-        read, sources = self._read(
-            operator, args, kwargs, inputs, footprint, records and operator.is_replayable
-        )
-        size = footprint.outputs + footprint.workspace
+        is_off_stream = pool.stream is not None and self.is_on_other_stream(inputs)
+        may_replay = records and operator.is_replayable and not is_off_stream
+        read, sources = self._read(operator, args, kwargs, inputs, footprint, may_replay)
         if is_first_custom_call:  # its size is a guess, and room is made for each operator inside it
-            pool.try_to_make_room(size)
-        else:
-            pool.make_room(size, operator.name)
+            pool.try_to_make_room(footprint.total)
+        size = 0 if is_first_custom_call else meter.make_room(operator, footprint)
         written: list[Tensor] = []
         targets: list[UntypedStorage] = []
         if operator.changes_arguments and (written := operator.written(args, kwargs)):
             targets = [storage for tensor in written for storage in storages_of(tensor)]
-            self._leaves.before_writes(targets, 0 if is_first_custom_call else size)
-            self.last_written = id(written[0])
+            self._leaves.before_writes(targets, size)
+            self.phase.last_written = id(written[0])
             if operator.name == _FSDP_GATHER:
                 ledger.count(written, Kind.WEIGHTS)
-        node = None if sources is None else recorder.draft(operator, args, kwargs, read, sources, footprint)
+        node = None
+        if sources is not None:
+            node = self._recorder.draft(operator, args, kwargs, read, sources, footprint)
 
-        counters = None if footprint.is_measured else devices.allocator_counters(ledger.device)
-        counted = ledger.total
         pool.work += footprint.cost
         started = perf_counter()
         if is_first_custom_call:
             run = functools.partial(self._run_in_sight, operator, args, kwargs, footprint.device)
             result = custom_operators.measure(operator, run, footprint, ledger)
-            node, counted = node if footprint.repeats_itself else None, ledger.total
-            pool.make_room(footprint.outputs, operator.name)  # a survey takes this for the call's moment
+            node, start, size = node if footprint.repeats_itself else None, None, footprint.outputs
+            pool.make_room(size, operator.name)  # a survey takes this for the call's moment
         else:
-            ledger.note_peak(kind, footprint.outputs, footprint.workspace)
-            while True:
-                try:
-                    if operator.is_random:
-                        result = randomness.draw(operator, args, kwargs, footprint.device, node)
-                    elif footprint.has_lazy_signs:
-                        with internals.honouring_lazy_signs():
-                            result = operator.kernel(*args, **kwargs)
-                    else:
-                        result = operator.kernel(*args, **kwargs)
-                    break
-                except RuntimeError as error:
-                    # A call that writes may be half done, and other ranks may have joined a collective.
-                    if not (operator.may_be_retried and shortage.relieve(pool, error, size)):
-                        raise
-                    counters, counted = None, ledger.total
-        seconds = perf_counter() - started
+            ledger.note_peak(kind, min(size, footprint.outputs), max(0, size - footprint.outputs))
+            result, start = self._call(operator, args, kwargs, footprint, node)
+        seconds, counted = perf_counter() - started, ledger.total
 
         outputs = [result] if type(result) is Tensor else tensors_in(result)
         if (node := self._enter_results(outputs, written, targets, node, kind)) is not None:
@@ -189,17 +187,35 @@ class Interceptor(DispatchMode):
             self._guide.note_node(node, storages, seconds)
         is_notable = holders.is_large(footprint.outputs, pool.limit) or (written and kind is _ACTIVATIONS)
         if is_notable and kind in (_ACTIVATIONS, _GRADIENTS):
-            pin = None if node is not None else self._why_kept(operator, kind, records)
+            pin = None if node is not None else self._why_kept(operator, kind, records, is_off_stream)
             if pin is not None or kind is _ACTIVATIONS:
                 holders.note_origin(ledger, pool.limit, outputs, pin)
-        if not footprint.is_measured:
-            self._learn(footprint, ledger.total - counted, counters)
+        if start is not None or not footprint.is_measured:
+            meter.learn(operator, footprint, ledger.total - counted, start)
         if ledger.total - counted > size:
             ledger.note_peak()
             pool.make_room(0, f"{operator.name}, whose size could not be foreseen,")
         if operator.family in autograd_quirks.MODE_SENSITIVE_OPERATORS:
             self._sensitive_input_size = size_in_bytes(inputs[0])
         return result
+
+    def _call(
+        self, operator: Operator, args: Args, kwargs: Kwargs, footprint: Footprint, node: Node | None
+    ) -> tuple[Any, Start | None]:
+        """Run the kernel, again with more dropped if the device runs out. Also gives the meter's start."""
+        while True:
+            start = self._meter.start(footprint)
+            try:
+                if operator.is_random:
+                    return randomness.draw(operator, args, kwargs, footprint.device, node), start
+                if footprint.has_lazy_signs:
+                    with internals.honouring_lazy_signs():
+                        return operator.kernel(*args, **kwargs), start
+                return operator.kernel(*args, **kwargs), start
+            except RuntimeError as error:
+                # A call that writes may be half done, and other ranks may have joined a collective.
+                if not (operator.may_be_retried and shortage.relieve(self._pool, error, footprint.total)):
+                    raise
 
     def _read(
         self,
@@ -258,36 +274,28 @@ class Interceptor(DispatchMode):
         recorder.commit(node, outputs, kind)
         if written:
             recorder.note_recorded_writes(written, node, kind)
-        call = None if internals.outside_custom_forward() else self.function_call
+        call = None if internals.outside_custom_forward() else self.phase.function_call
         if is_shared or call is not None:
             recorder.take_checksums(node, call)
         return node
 
-    def _why_kept(self, operator: Operator, kind: Kind, records: bool) -> str | None:
+    def _why_kept(self, operator: Operator, kind: Kind, records: bool, is_off_stream: bool) -> str | None:
         if kind is _GRADIENTS:
             function = internals.function_in_backward()
             return f"made by the backward of {function.__qualname__}" if may_write_unseen(function) else None
+        if is_off_stream:
+            return _ON_OTHER_STREAM
         if records:
             return f"results of {operator.name}, which cannot be recomputed here"
-        if self.function_call is not None:
-            return f"results of the custom Function {self.function_call.name}"
+        if self.phase.function_call is not None:
+            return f"results of the custom Function {self.phase.function_call.name}"
         return "computed with gradients off"
-
-    def _learn(self, footprint: Footprint, made: int, counters: tuple[int, int] | None) -> None:
-        """Correct a prediction from its first real run."""
-        footprint.is_measured = True
-        footprint.outputs = max(footprint.outputs, made)
-        if counters is not None and (after := devices.allocator_counters(self._ledger.device)) is not None:
-            now, ever = after[0] - counters[0], after[1] - counters[1]
-            if not devices.may_be_tuning(footprint.workspace, ever - now):
-                footprint.workspace = max(0, ever - now)
-            self._ledger.add(Kind.WORKSPACE, max(0, now - made))  # such as cuBLAS keeps for good
 
     def _notice_view(self, operator: Operator, tensor: Tensor) -> None:
         if tensor.layout is not torch.strided:
             return
         if operator.name == "lift_fresh":  # torch.tensor() allocates before any mode hears of it
-            self._ledger.enter(tensor.untyped_storage(), self.making or Kind.ACTIVATIONS)
+            self._ledger.enter(tensor.untyped_storage(), self.phase.making or Kind.ACTIVATIONS)
             self._pool.make_room(0, "a tensor made from Python data")
             self._ledger.note_peak()
         elif operator.name == "detach" and is_dense(tensor):  # unlike a view, it lets its source die

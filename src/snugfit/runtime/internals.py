@@ -43,12 +43,24 @@ KERNEL_SWITCHES: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     (torch.get_num_threads, torch.set_num_threads),
     (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
     (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
+    (torch._C._get_cudnn_deterministic, torch._C._set_cudnn_deterministic),
+    (torch._C._get_cudnn_benchmark, torch._C._set_cudnn_benchmark),
+    (torch._C._get_cublas_allow_fp16_accumulation, torch._C._set_cublas_allow_fp16_accumulation),
+    (
+        torch._C._get_cublas_allow_fp16_reduced_precision_reduction,
+        lambda pair: torch._C._set_cublas_allow_fp16_reduced_precision_reduction(*pair),
+    ),
+    (
+        torch._C._get_cublas_allow_bf16_reduced_precision_reduction,
+        lambda pair: torch._C._set_cublas_allow_bf16_reduced_precision_reduction(*pair),
+    ),
     *(
         (
-            partial(torch._C._get_fp32_precision_getter, backend, "matmul"),
-            partial(torch._C._set_fp32_precision_setter, backend, "matmul"),
+            partial(torch._C._get_fp32_precision_getter, backend, kernels),
+            partial(torch._C._set_fp32_precision_setter, backend, kernels),
         )
         for backend in ("mkldnn", "cuda")
+        for kernels in ("matmul", "conv")
     ),
 )
 
@@ -95,7 +107,7 @@ def read_kernel_switches() -> list[Any]:
 
 
 def is_composite(operator: OpOverload) -> bool:
-    """Whether the operator is only a call of other operators."""
+    """Whether the operator is only a call of other operators, at least on the CPU."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     name = operator.name()
     return (
@@ -103,6 +115,14 @@ def is_composite(operator: OpOverload) -> bool:
         and has_kernel(name, _Key.CompositeImplicitAutograd)
         and not any(has_kernel(name, key) for key in (_Key.CPU, _Key.CompositeExplicitAutograd))
     )
+
+
+def devices_with_kernel(operator: OpOverload) -> frozenset[str]:
+    """The kinds of accelerator on which a composite operator has a kernel of its own."""
+    keys = {"cuda": _Key.CUDA, "xpu": _Key.XPU, "mps": _Key.MPS}
+    keys[torch._C._get_privateuse1_backend_name()] = _Key.PrivateUse1
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return frozenset(kind for kind, key in keys.items() if has_kernel(key))
 
 
 def call_composite(operator: OpOverload, args: Any, kwargs: Any) -> Any:

@@ -39,7 +39,8 @@ _NEVER_REPLAYED = {
 # On an accelerator, atomics or ties let these differ from one run to the next.
 _UNSTABLE_OFF_CPU = {
     "_embedding_bag", "bincount", "cumsum", "histc", "index_add", "index_copy", "index_reduce", "kthvalue",
-    "max_unpool2d", "max_unpool3d", "median", "mode", "nanmedian", "put", "scatter", "scatter_add",
+    "max_unpool2d", "max_unpool3d", "median", "mode", "nanmedian", "nll_loss2d_forward",
+    "put", "scatter", "scatter_add",
     "scatter_reduce", "sort", "topk",
 }  # fmt: skip
 # Their results are memory that nothing has written yet.
@@ -61,6 +62,11 @@ _STATEFUL_NAMESPACES = (
     "debugprims",
     "streams",
 )
+_PRODUCTS = {
+    "_addmm_activation", "_cdist_forward", "_euclidean_dist", "_grouped_mm", "_int_mm",
+    "_native_multi_head_attention", "_scaled_mm", "_transformer_encoder_layer_fwd", "_trilinear", "addbmm",
+    "addmm", "addmv", "affine_grid_generator", "baddbmm", "bmm", "dot", "mm", "mv", "vdot",
+}  # fmt: skip
 _INDEXED_WRITES = {"index_put", "_index_put_impl", "_unsafe_index_put", "put"}
 
 
@@ -74,6 +80,8 @@ class Operator:
     writes: tuple[str, ...]
     is_view: bool
     is_composite: bool
+    devices_with_kernel: frozenset[str]  # where a composite operator is not one after all
+    uses_blas: bool
     is_pointwise: bool
     is_sized_by_numbers: bool  # whether the numbers among its arguments can change what it allocates
     is_random: bool
@@ -87,6 +95,10 @@ class Operator:
     @property
     def may_be_retried(self) -> bool:
         return not self.changes_arguments and "c10d" not in self.name
+
+    def is_only_composite_for(self, args: Args) -> bool:
+        kinds = self.devices_with_kernel
+        return not (kinds and any(tensor.device.type in kinds for tensor in tensors_in(args)))
 
     def argument(self, name: str, args: Args, kwargs: Kwargs, default: Any = None) -> Any:
         position = self.positions.get(name, len(args))
@@ -116,7 +128,12 @@ class Operator:
                 args, kwargs = self.with_argument(name, None, args, kwargs)
         return args, kwargs
 
-    def repeats_itself(self, args: Args, device: torch.device) -> bool:
+    def repeats_itself(self, args: Args, kwargs: Kwargs, device: torch.device) -> bool:
+        if self.family in ("copy", "_to_copy") and self.argument("non_blocking", args, kwargs):
+            # Between devices, the caller waits before reading or refilling either side, and a replay cannot.
+            return all(tensor.device == device for tensor in tensors_in(args))
+        if self.name == "convolution" and device.type != "cpu":
+            return not self.argument("transposed", args, kwargs)  # it is a backward kernel, with atomics
         if self.family in _INDEXED_WRITES:
             # Threads race over repeated indices, which a mask cannot have.
             return all(index.dtype is torch.bool for index in tensors_in(args[1]))
@@ -168,6 +185,10 @@ def _describe(func: OpOverload) -> Operator:
         writes=writes,
         is_view=is_view,
         is_composite=is_composite,
+        devices_with_kernel=internals.devices_with_kernel(func) if is_composite else frozenset(),
+        uses_blas=is_custom
+        or name.removesuffix("_") in _PRODUCTS
+        or "linalg_" in name.replace("linalg_vector", ""),
         is_pointwise=torch.Tag.pointwise in func.tags,
         is_sized_by_numbers=torch.Tag.pointwise not in func.tags
         and not name.startswith(("_foreach_", "_fused_")),

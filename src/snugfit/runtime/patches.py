@@ -3,6 +3,7 @@
 import functools
 import inspect
 import threading
+import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +18,7 @@ _patches: dict[tuple[Any, str], "_Patch"] = {}
 
 
 class _Patch:
-    """Replaces one attribute. A property has two lists of handlers, for reading and for assigning."""
+    """Replaces one attribute. Each use of a property has one handler for reading and one for assigning."""
 
     def __init__(self, owner: Any, name: str) -> None:
         self.uses: list[tuple[Handler, ...]] = []
@@ -27,25 +28,53 @@ class _Patch:
             if name in vars(owner)
             else functools.partial(delattr, owner, name)
         )
-        replacement: Any
-        if hasattr(original, "__set__"):
-            replacement = property(
-                self._through_handlers(original.__get__, 0), self._through_handlers(original.__set__, 1)
-            )
-        else:
-            replacement = self._through_handlers(getattr(owner, name), 0)
-        setattr(owner, name, replacement)
+        is_property = hasattr(original, "__set__")
+        setattr(
+            owner, name, _Property(self, original) if is_property else _Function(self, getattr(owner, name))
+        )
 
-    def _through_handlers(self, original: Callable[..., Any], place: int) -> Callable[..., Any]:
-        @functools.wraps(original, assigned=("__name__", "__qualname__", "__doc__"), updated=())
-        @internals.hidden_from_compiler
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            call = original
-            for handlers in self.uses:
-                call = functools.partial(handlers[place], call)
-            return call(*args, **kwargs)
+    def through_handlers(self, call: Callable[..., Any], place: int) -> Callable[..., Any]:
+        for handlers in self.uses:
+            call = functools.partial(handlers[place], call)
+        return call
 
-        return replacement
+
+class _Function:
+    """It equals the original, so that a `__torch_function__` still finds it in its own tables."""
+
+    def __init__(self, patch: _Patch, original: Callable[..., Any]) -> None:
+        self._patch, self._original = patch, original
+        functools.update_wrapper(self, original, updated=())
+
+    @internals.hidden_from_compiler
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._patch.through_handlers(self._original, 0)(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other == self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+
+class _Property:
+    """The class still shows the original, which is what a `__torch_function__` is then given."""
+
+    def __init__(self, patch: _Patch, original: Any) -> None:
+        self._patch, self._original = patch, original
+
+    @internals.hidden_from_compiler
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self._original
+        return self._patch.through_handlers(self._original.__get__, 0)(instance)
+
+    @internals.hidden_from_compiler
+    def __set__(self, instance: Any, value: Any) -> None:
+        self._patch.through_handlers(self._original.__set__, 1)(instance, value)
 
 
 @contextmanager

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Protocol
 
+import torch
+
 from snugfit.runtime import checksums, holders, internals
 from snugfit.runtime.heap import Heap
 from snugfit.runtime.ledger import Kind, Ledger
@@ -53,6 +55,7 @@ class Pool:
         self.set_aside = 0  # for work that is running unseen
         self.checksum_workspace = 0  # always kept free, since checksums are compared while room is being made
         self.in_block = False
+        self.stream: torch.Stream | None = None  # of an accelerator: the one that the block began on
         self.work = 0.0  # the costs of all that has run, replays included
         self.dropped_by_module: Counter[str] = Counter()
         self.advice: Callable[[], list[str]] = list

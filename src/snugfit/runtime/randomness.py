@@ -25,13 +25,12 @@ def draw(operator: Operator, args: Args, kwargs: Kwargs, device: torch.device, n
     start = generator.clone_state()
     if node is not None:
         node.random_state = start
-    if node is None or "generator" not in operator.positions:
+    if node is None or "generator" not in operator.positions or device.type != "cpu":
         try:
             with internals.honouring_lazy_signs():
                 return operator.func(*args, **kwargs)
         except RuntimeError:
-            with unobserved():
-                generator.set_state(start.get_state())  # so that a second attempt draws the same numbers
+            _set_state(generator, start.clone_state())  # so that a second attempt draws the same numbers
             raise
     # Drawing from a private generator means that a loader thread cannot slip in between state and draw.
     private = start.clone_state()
@@ -49,9 +48,22 @@ def redraw(operator: Operator, args: Args, kwargs: Kwargs, start: torch.Generato
         return operator.func(*args, **kwargs)
     generator = devices.default_generator(start.device)
     assert generator is not None
-    present = generator.get_state()
+    present = generator.graphsafe_get_state() if _shares_state(generator) else generator.clone_state()
     try:
-        generator.set_state(start.get_state())
+        _set_state(generator, start.clone_state())
         return operator.func(*args, **kwargs)
     finally:
-        generator.set_state(present)
+        _set_state(generator, present)
+
+
+def _shares_state(generator: torch.Generator) -> bool:
+    return generator.device.type == "cuda"
+
+
+def _set_state(generator: torch.Generator, source: torch.Generator) -> None:
+    """On CUDA, `set_state` makes cuDNN's RNNs draw a new dropout seed, which shifts the random stream."""
+    if _shares_state(generator):
+        generator.graphsafe_set_state(source)
+    else:
+        with unobserved():
+            generator.set_state(source.get_state())

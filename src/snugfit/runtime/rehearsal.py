@@ -137,7 +137,8 @@ class _Rehearsal(DispatchMode):
             return func(*args, **kwargs)
         footprint, _ = self._footprints.of(operator, args, kwargs)
         self._ledger.collect()
-        self.peak = max(self.peak, self._ledger.total + footprint.total)
+        size = footprint.sure_outputs + (0 if footprint.is_guess else footprint.workspace)
+        self.peak = max(self.peak, self._ledger.total + size)
         if operator.writes:
             target = operator.argument(operator.writes[0], args, kwargs)
             return target if isinstance(target, Tensor) else None

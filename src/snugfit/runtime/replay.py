@@ -4,7 +4,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import UntypedStorage
 from snugfit.runtime import checksums, internals, randomness, shortage
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.ledger import Entry, Kind
+from snugfit.runtime.meter import Meter
 from snugfit.runtime.patience import Patience
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.refusal import Lost
@@ -23,11 +24,12 @@ from snugfit.runtime.witness import Witness
 
 
 class Replayer:
-    def __init__(self, pool: Pool, leaves: Leaves) -> None:
+    def __init__(self, pool: Pool, leaves: Leaves, meter: Meter) -> None:
         self._pool = pool
         self._tape = pool.tape
         self._ledger = pool.ledger
         self._leaves = leaves
+        self._meter = meter
         self.seconds = 0.0
         self._backward_id = -1
         # An estimate replaces these, to replay on fake tensors and give up sooner.
@@ -39,14 +41,17 @@ class Replayer:
         """The storages of some results of one node."""
         if (current := internals.backward_id()) != self._backward_id or current < 0:
             self._backward_id, self._patience = current, Patience(self._pool, self.patience_share)
-        started = time.perf_counter()
+        started, work = time.perf_counter(), self._pool.work
+        stream = self._pool.stream or nullcontext()  # backward may be on another, which nothing waits for
         self._ledger.history.is_replaying = True
         try:
-            with self.unobserved(), torch.enable_grad():  # as most nodes were recorded
+            with stream, self.unobserved(), torch.enable_grad():  # as most nodes were recorded
                 return self._restore(values)
         finally:
             self._ledger.history.is_replaying = False
-            self.seconds += time.perf_counter() - started
+            # An accelerator's kernels run after the host has queued them, so their cost is by formula.
+            is_host = self._ledger.device.type == "cpu"
+            self.seconds += time.perf_counter() - started if is_host else self._pool.work - work
 
     def _restore(self, targets: list[Value]) -> list[UntypedStorage]:
         schedule: list[Node] = []
@@ -103,6 +108,8 @@ class Replayer:
         to_copy = [
             value for value in node.overwritten if uses[value] > 1 or value.node is None or value.claim()
         ]
+        if node.operator.uses_blas:
+            self._meter.before_product(uses)
         outputs = node.footprint.outputs + sum(value.size for value in to_copy)
         self._pool.make_room(outputs + node.footprint.workspace, f"replaying {node.operator.name}", uses)
         self._ledger.note_peak(Kind.ACTIVATIONS, outputs, node.footprint.workspace)

@@ -117,10 +117,10 @@ class Sharing:
             if not is_locked or (storage := entry()) is None:
                 return
             is_own_thread = self._interceptor.is_active()
-            if is_own_thread and self._interceptor.making is Kind.OPTIMIZER_STATE:
+            if is_own_thread and self._interceptor.phase.making is Kind.OPTIMIZER_STATE:
                 self._leaves.before_writes([storage], 0)  # an optimizer's own kernel is about to update it
                 return
-            if is_own_thread and (call := self._interceptor.function_call) is not None:
+            if is_own_thread and (call := self._interceptor.phase.function_call) is not None:
                 if outlives_call:
                     call.shared.pop(entry.key, None)
                 elif not entry.is_shared:
@@ -136,7 +136,7 @@ class Sharing:
         function = internals.function_of(node)
         if function is None or not self._interceptor.is_active():
             return
-        outer, name = self._interceptor.function_call, function.__qualname__
+        outer, name = self._interceptor.phase.function_call, function.__qualname__
         is_tracked = torch.is_grad_enabled() or (outer is not None and outer.records)
         is_foreign = may_write_unseen(function)
         call = FunctionCall(name, weakref.ref(node), is_foreign and is_tracked and name not in self._too_long)
@@ -155,13 +155,13 @@ class Sharing:
     @contextmanager
     def _inside(self, call: FunctionCall, arguments: list[Tensor]) -> Iterator[None]:
         interceptor = self._interceptor
-        outer, interceptor.function_call = interceptor.function_call, call
+        outer, interceptor.phase.function_call = interceptor.phase.function_call, call
         try:
             with self._pool.lock, internals.no_torch_function():
                 self._share_arguments(call, arguments)
             yield
         finally:
-            interceptor.function_call, interceptor.last_function_call = outer, call
+            interceptor.phase.function_call, interceptor.phase.last_function_call = outer, call
             call.next_node = internals.next_node_number()
             if call.is_too_long:
                 self._too_long.add(call.name)

@@ -150,7 +150,7 @@ class Updates:
             return None
 
         def closure_then_prepare() -> Any:
-            self._interceptor.making = self.updating = None
+            self._interceptor.phase.making = self.updating = None
             loss = closure()
             self._prepare(optimizer)
             return loss
@@ -160,14 +160,15 @@ class Updates:
         return args, {**kwargs, "closure": closure_then_prepare}
 
     def _prepare(self, optimizer: Optimizer) -> None:
-        self.before_update()
-        self.count_tensors(optimizer)
-        self.reserve(except_for=optimizer)
-        state, self._temporaries = self._needs(optimizer)
-        self.updating = optimizer
-        self._make_room(optimizer, state + self._temporaries)
-        self._restore_leftovers(optimizer, state + self._temporaries)
-        self._interceptor.making = Kind.OPTIMIZER_STATE
+        with self._pool.lock:  # a step in a hook runs on one of autograd's threads
+            self.before_update()
+            self.count_tensors(optimizer)
+            self.reserve(except_for=optimizer)
+            state, self._temporaries = self._needs(optimizer)
+            self.updating = optimizer
+            self._make_room(optimizer, state + self._temporaries)
+            self._restore_leftovers(optimizer, state + self._temporaries)
+        self._interceptor.phase.making = Kind.OPTIMIZER_STATE
         self._is_under_way = True
 
     def rehearse(self, optimizer: Optimizer) -> int:
@@ -183,11 +184,11 @@ class Updates:
             state, temporaries = self._needs(optimizer)
             self._pool.reserved = max(0, self._pool.reserved - state)
             self._make_room(optimizer, state + temporaries)
-            self._interceptor.making, self._is_in_backward = Kind.OPTIMIZER_STATE, True
+            self._interceptor.phase.making, self._is_in_backward = Kind.OPTIMIZER_STATE, True
             try:
                 bare_step(optimizer)
             finally:
-                self._interceptor.making, self._is_in_backward = None, False
+                self._interceptor.phase.making, self._is_in_backward = None, False
 
     def rehearse_one(self, optimizer: Optimizer, group: Group, parameter: Tensor) -> None:
         """Make room for `step_one` without running it. The room for its state stays reserved."""
@@ -232,7 +233,7 @@ class Updates:
             error.add_note("This was during an optimizer's step, so the update is partial.")
 
     def end(self) -> None:
-        self._interceptor.making = self.updating = self._stepping = None
+        self._interceptor.phase.making = self.updating = self._stepping = None
         self._is_under_way = False
         self._temporaries = 0
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from snugfit.runtime import internals
+from snugfit.runtime.devices import to_device
 from snugfit.runtime.head import tiles
 from snugfit.runtime.head.terms import Index
 from snugfit.runtime.tensors import Geometry
@@ -87,7 +87,7 @@ class Derived(Cell):
         self.at(self._view).copy_(self._compute())
         self._missing = self._missing & ~wanted
         if self._missing.any():  # they came from placeholders, and a NaN among them would survive a mask
-            self.buffer.masked_fill_(torch.tensor(self._missing, device=self.buffer.device), 0)
+            self.buffer.masked_fill_(to_device(self._missing, self.buffer.device), 0)
         else:
             self._links, self._compute = [], None
 

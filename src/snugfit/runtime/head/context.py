@@ -1,8 +1,8 @@
 """What all the deferred logits of one budget share."""
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
@@ -18,6 +18,7 @@ from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.refusal import users_line
+from snugfit.runtime.tensors import unobserved
 from snugfit.runtime.weak import WeakList
 from snugfit.sizes import format_size
 
@@ -41,6 +42,7 @@ class Head:
         self.debts: dict[tuple[int, int], Debt] = {}  # by call of backward and projection
         self.unfinished: WeakList[Contents] = WeakList()
         self.shared_shapes: set[tuple[int, int]] = set()  # of a teacher's logits, or of those that wait
+        self.unobserved: Callable[[], AbstractContextManager[None]] = unobserved  # an estimate replaces it
         handles.on_subclass = note_saved
 
     def begin_block(self, room: int) -> None:
@@ -101,24 +103,25 @@ class Head:
 
     @contextmanager
     def reads(self, sources: list[Source]) -> Iterator[None]:
-        previous, self.reading = self.reading, self.reading + sources
-        try:
-            for source in sources:
-                source.check_readable()
-            with internals.no_autocast():
-                yield
-        finally:
-            self.reading = previous
+        with self.pool.lock:
+            previous, self.reading = self.reading, self.reading + sources
+            try:
+                for source in sources:
+                    source.check_readable()
+                with internals.no_autocast():
+                    yield
+            finally:
+                self.reading = previous
 
     @contextmanager
     def working(self) -> Iterator[None]:
         """For the head's own operators: counted, but with no history and none of the caller's modes."""
-        with ExitStack() as stack:
+        with self.pool.lock, ExitStack() as stack:
             if self.pool.in_block and not self.interceptor.is_active():  # an operator is about to write
                 stack.enter_context(self.interceptor)
             if torch.is_inference_mode_enabled():  # what is made here may be filled after it
                 stack.enter_context(torch.inference_mode(False))
-            previous, self.interceptor.is_recording = self.interceptor.is_recording, False
-            stack.callback(setattr, self.interceptor, "is_recording", previous)
+            previous, self.interceptor.phase.is_recording = self.interceptor.phase.is_recording, False
+            stack.callback(setattr, self.interceptor.phase, "is_recording", previous)
             with internals.no_torch_function(), internals.no_autocast(), torch.no_grad():
                 yield

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from snugfit.runtime import internals
+from snugfit.runtime.devices import to_device
 from snugfit.runtime.head import tiles
 from snugfit.runtime.head.cells import Mask
 from snugfit.runtime.head.deferred import Deferred
@@ -163,7 +164,7 @@ class Job:
         create_graph = torch.is_grad_enabled()
         with internals.no_torch_function(), internals.no_autocast(), torch.enable_grad():
             alias = self.logits.view_as(self.logits)  # so that hooks on the logits do not fire twice
-            rows = torch.tensor(np.flatnonzero(self.counted), device=upstream.device)
+            rows = to_device(np.flatnonzero(self.counted), upstream.device)
             matrix = alias.movedim(self.axis, -1).reshape(len(self.counted), -1)
             if not len(rows):  # zeros, which a derivative of higher order can go through
                 return torch.autograd.grad(matrix[:0].square().sum(), alias, create_graph=create_graph)[0]

@@ -55,7 +55,8 @@ def _of_classes(function: Any, logits: Any, target: Any, ignore_index: int = -10
     with head.working():
         labels = evaluated(target).reshape(-1)
         is_counted = labels != ignore_index
-        counted, count = as_array(is_counted), is_counted.sum()
+        known, count = as_array(labels), is_counted.sum()  # the loss's one wait for the device
+        counted = None if known is None else known != ignore_index
         if weight is not None:
             weight = weight.to(widened(logits.dtype), copy=True)
             count = (weight[labels.clamp(0, len(weight) - 1)] * is_counted).sum()
@@ -70,7 +71,16 @@ def _of_classes(function: Any, logits: Any, target: Any, ignore_index: int = -10
     pick = pick_from(rows, -1) if weight is None and not smoothing else None
     # Beside a teacher or another use of the logits it waits, to share their tiles.
     is_summed = reduction != "none" and head.shape_of(selection.rows) not in head.shared_shapes
-    losses = reduced(logits, selection, of_rows, labels, pick=pick, counted=counted, is_summed=is_summed)
+    losses = reduced(
+        logits,
+        selection,
+        of_rows,
+        labels,
+        pick=pick,
+        counted=counted,
+        known_labels=known,
+        is_summed=is_summed,
+    )
     if losses is None:
         return None
     dtype = _dtype_of_loss(logits)

@@ -64,8 +64,9 @@ class HeadMode(TorchFunctionMode):
         product = None if is_dynamo_compiling() else PRODUCTS.get(func)
         if product is not None and (found := product(*args, **kwargs)) is not None:
             hidden, weight, bias, class_dim = found
-            if self._is_head([hidden, weight, bias], class_dim):
-                return self._defer(hidden, weight, bias, is_transposed=bool(class_dim))
+            with self._pool.lock:
+                if self._is_head([hidden, weight, bias], class_dim):
+                    return self._defer(hidden, weight, bias, is_transposed=bool(class_dim))
         if len(args) == 2 and type(args[1]) in _STAND_INS and getattr(func, "__name__", "") == "__set__":
             args = args[0], with_memory(args[1])  # as in `kept.data = logits`, which no operator carries out
         return func(*args, **kwargs)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from snugfit.runtime import internals
@@ -39,13 +40,14 @@ def reduced(
     *,
     pick: tiles.Pick | None = None,
     counted: Mask | None = None,
+    known_labels: NDArray[Any] | None = None,
     is_summed: bool = False,
     gives_classes: bool = False,
 ) -> Any:
     """`function` of a matrix, applied to all rows, or None if their gradient cannot be tiled.
 
-    `labels` has classes for each row. Rows that are not `counted` give zero. With `is_summed`, the caller
-    does nothing but add the results up.
+    `labels` has classes for each row, and `known_labels` the same if the caller has read them.
+    Rows that are not `counted` give zero. With `is_summed`, the caller does nothing but add them up.
     """
     assert selection.axis is not None
     head, rows = logits.expression.head, selection.rows.flat()
@@ -59,7 +61,9 @@ def reduced(
         return None
     with head.working():
         labels = None if labels is None else evaluated(labels).clone()
-        is_valid = labels is None or _are_classes(labels, counted, selection.width)
+        if labels is not None and known_labels is None:
+            known_labels = as_array(labels)
+        is_valid = known_labels is None or _are_classes(known_labels, counted, selection.width)
         buffers = [part.new_zeros(len(counted), part.numel()) for part in parts]
     reduction = tiles.Reduction(rows, function, labels, pick if is_valid else None)
     results = tiles.Results(buffers, ~counted)
@@ -113,10 +117,9 @@ def _may_tile_gradient(logits: Deferred, rows: Rows) -> bool:
     )
 
 
-def _are_classes(labels: Tensor, counted: Mask, width: int) -> bool:
+def _are_classes(labels: NDArray[Any], counted: Mask, width: int) -> bool:
     """If not, the rows are computed at once, so that PyTorch's error comes from the line at fault."""
-    is_wrong = as_array(((labels < 0) | (labels >= width)).reshape(len(labels), -1).any(1))
-    return is_wrong is None or not (is_wrong & counted).any()
+    return not (((labels < 0) | (labels >= width)).reshape(len(labels), -1).any(1) & counted).any()
 
 
 def _result(head: "Head", cell: Reduced, selection: Selection, sample: Tensor, waits: bool) -> Tensor:

@@ -116,7 +116,7 @@ class Source:
         factor = self.factors[index]
         if not self._is_intact(index) or not self._makes_room_for(_aten.clone.default, (factor,), headroom):
             return False
-        with unobserved():
+        with self.head.unobserved():
             self.factors[index] = self._kept(factor.clone())
         self._aliased.remove(index)
         return True
@@ -197,7 +197,7 @@ class Projection(Source):
         """Keep the factor or the logits, whichever is smaller."""
         if self.row_count * self.class_count >= self.factors[index].numel():
             return super()._preserve(index, headroom)
-        with unobserved():
+        with self.head.unobserved():
             hidden, weight = self.factors[:2]
             # Beside the logits, `rows` holds one more product and its rows of the hidden states.
             headroom += self._height * sum(weight.shape) * weight.element_size() + 16 * self.row_count

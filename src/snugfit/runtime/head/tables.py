@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snugfit.runtime.devices import to_device
 from snugfit.runtime.head.sources import Operand, Projection, Source, project
 from snugfit.runtime.head.terms import Index, Leaf, Rows
 
@@ -21,7 +22,7 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 def _rows_of(matrix: Tensor, index: Index) -> Tensor:
     if (np.diff(index) == 1).all():
         return matrix[int(index[0]) : int(index[-1]) + 1]
-    return matrix.index_select(0, torch.tensor(index, device=matrix.device))
+    return matrix.index_select(0, to_device(index, matrix.device))
 
 
 @dataclass
@@ -63,7 +64,7 @@ class Product:
         if leaf.is_flipped:
             factors = factors[::-1] if len(factors) > 1 else [factors[0].t()]
             self._factors, self._totals = self._factors[::-1], self._totals[::-1]
-        self._rows, self._index = rows, torch.tensor(rows, device=factors[0].device)
+        self._rows, self._index = rows, to_device(rows, factors[0].device)
         is_repeatable = is_compared and not leaf.is_flipped
         self.values = source.rows(self._index) if is_repeatable else project(factors, self._index, out)
         self.is_trained = account is not None
@@ -75,7 +76,7 @@ class Product:
     def add(self, index: Index, slope: Tensor) -> None:
         if self.slope is None:
             self.slope = torch.zeros_like(self.values, dtype=widened(slope.dtype))
-        places = torch.tensor(np.searchsorted(self._rows, index), device=slope.device)
+        places = to_device(np.searchsorted(self._rows, index), slope.device)
         self.slope.index_add_(0, places, slope.to(self.slope.dtype))
 
     def settle(self) -> None:
@@ -113,7 +114,7 @@ class _Given:
         if math.prod(self._shape) == 1:
             return values.reshape(1, -1) if values.dim() else values
         places = np.unravel_index(index, self._shape)
-        return values[tuple(torch.tensor(part, device=values.device) for part in places)]
+        return values[tuple(to_device(part, values.device) for part in places)]
 
     def add(self, index: Index, slope: Tensor) -> None:
         total = self._total
@@ -121,7 +122,7 @@ class _Given:
         if math.prod(self._shape) == 1:
             total.add_(slope.view(total.shape))
         else:
-            places = torch.tensor(index, device=slope.device)
+            places = to_device(index, slope.device)
             total.flatten(0, -2).index_add_(0, places, slope.to(total.dtype))
 
     def settle(self) -> None:
@@ -174,7 +175,8 @@ class Strip:
     def differentiate(self, result: Tensor, upstream: Tensor) -> None:
         self._made.clear()
         leaves = [value for _, _, value in self._learned]
-        slopes = torch.autograd.grad(result, leaves, upstream.to(result.dtype), allow_unused=True)
+        with torch.autograd.set_multithreading_enabled(False):  # this thread holds the pool's lock
+            slopes = torch.autograd.grad(result, leaves, upstream.to(result.dtype), allow_unused=True)
         for (table, index, _), slope in zip(self._learned, slopes, strict=True):
             if slope is not None:
                 table.add(index, slope)

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from snugfit.runtime.devices import to_device
 from snugfit.runtime.head.sources import Projection
 from snugfit.runtime.head.tables import Accounts, Product, Strip, Tile, widened
 from snugfit.runtime.head.terms import Index, Leaf, Rows
@@ -51,8 +52,8 @@ class Results:
         if not (is_new := ~self.done[rows]).any():
             return
         device = self.buffers[0].device
-        places = torch.tensor(rows[is_new], device=device)
-        fresh = None if is_new.all() else torch.tensor(np.flatnonzero(is_new), device=device)
+        places = to_device(rows[is_new], device)
+        fresh = None if is_new.all() else to_device(np.flatnonzero(is_new), device)
         for buffer, part in zip(self.buffers, parts, strict=True):
             part = part.detach().to(buffer.dtype)
             buffer.index_copy_(0, places, part if fresh is None else part.index_select(0, fresh))
@@ -140,7 +141,7 @@ def _run_any(uses: Sequence[Use], accounts: Accounts) -> None:
 
 def _run_strip(strip: Strip, use: Use, rows: Index) -> None:
     results, device = use.results, use.results.buffers[0].device
-    places = torch.tensor(rows, device=device)
+    places = to_device(rows, device)
     with torch.set_grad_enabled(use.upstream is not None):
         matrix = strip.value(use.reduction.rows.take(rows))
         value, *chosen = use.reduction(matrix, places)
@@ -164,7 +165,7 @@ def _run_picks(use: Use, accounts: Accounts) -> None:
         out = None if buffer is None else buffer[: len(rows)]
         product = Product(leaf, pick.logits.index[rows], account, out, is_compared=False)
         buffer = product.values if buffer is None else buffer
-        places = torch.tensor(rows, device=buffer.device)
+        places = to_device(rows, buffer.device)
         labels = all_labels.index_select(0, places).view(-1, 1)
         logits = product.values.to(widened(buffer.dtype))
         torch.log_softmax(logits, 1, out=logits)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from snugfit.runtime import devices
 from snugfit.runtime.operators import Args, Kwargs, Operator
 from snugfit.runtime.sizing.call import Call
 from snugfit.runtime.sizing.cpu import rules as cpu_rules
+from snugfit.runtime.sizing.cuda import rules as cuda_rules
+from snugfit.runtime.sizing.cuda.shapes import ESTIMATED
+from snugfit.runtime.sizing.measurements import Likeness, Measurements
 from snugfit.runtime.sizing.meta import meta_call, meta_result
 from snugfit.runtime.sizing.unknown_shapes import UNKNOWN_SHAPES, sparse_bound
 from snugfit.runtime.sizing.workspace import collective, workspace_bound
@@ -40,10 +43,29 @@ class Footprint:
     geometries: list[Geometry]  # of dense inputs, whose offsets may differ from call to call
     places: list[int] | None  # of the inputs among the arguments, unless some are in lists or named
     signature: int = 0  # as a hash
+    # These three matter only on an accelerator.
+    is_guess: bool = False  # its workspace is neither from a kernel's source nor measured twice alike
+    knows_outputs: bool = True  # rather than a bound on them
+    likeness: Likeness | None = None  # None where the values decide, so that it serves one call
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.is_guess or not (self.is_measured and self.knows_outputs)
+
+    @property
+    def sure_outputs(self) -> int:
+        return self.outputs if self.knows_outputs else 0
 
     @property
     def total(self) -> int:
         return self.outputs + self.workspace
+
+
+class _Sizes(NamedTuple):
+    outputs: int
+    workspace: int
+    knows_outputs: bool = False
+    is_guess: bool = True
 
 
 def scan(items: Any, signature: list[Any], tensors: list[Tensor], keep_numbers: bool) -> None:
@@ -83,8 +105,11 @@ def scan(items: Any, signature: list[Any], tensors: list[Tensor], keep_numbers: 
 class Footprints:
     """Footprints on one device, cached by the signature of the call."""
 
+    are_of_real_calls = True  # an estimate's calls allocate nothing, so there is nothing to measure
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._measurements = Measurements()
         self._known: dict[tuple[Any, ...], Footprint] = {}
 
     def of(self, operator: Operator, args: Args, kwargs: Kwargs) -> tuple[Footprint, list[Tensor]]:
@@ -107,6 +132,16 @@ class Footprints:
                 self._known[key] = footprint
         return footprint, inputs
 
+    def correct(self, footprint: Footprint, outputs: int, workspace: int) -> None:
+        """Take in what the allocator's counters showed of a call."""
+        # More than was expected may be another thread's doing, so the next call is measured too.
+        footprint.is_guess = workspace > footprint.workspace
+        footprint.workspace, footprint.is_measured = workspace, True
+        if footprint.likeness is None:
+            footprint.outputs, footprint.knows_outputs = outputs, True
+        else:
+            self._measurements.add(footprint.likeness, workspace)
+
     def _predict(
         self, operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
     ) -> tuple[Footprint, bool]:
@@ -115,8 +150,17 @@ class Footprints:
         if sizes is None and (rule := UNKNOWN_SHAPES.get(operator.family)):
             sizes = rule(call)
         depends_on_values = sizes is not None
-        outputs, workspace = sizes or self._from_meta_run(call)
-        workspace += _SCALARS + (_RANDOM_STATES if operator.is_random else 0)
+        outputs, workspace, knows_outputs, is_guess = _Sizes(*sizes) if sizes else self._from_meta_run(call)
+        likeness = None
+        if self.device.type == "cpu":
+            workspace += _SCALARS + (_RANDOM_STATES if operator.is_random else 0)
+            knows_outputs, is_guess = True, False  # nothing measures them, so bounds are taken as they are
+        else:
+            workspace = devices.allocated_size(workspace, self.device)
+            if not depends_on_values:
+                family = operator, *((tensor.dtype, tensor.dim()) for tensor in inputs)
+                likeness = Likeness(family, call.input_bytes + outputs, workspace)
+                workspace = self._measurements.workspace(likeness, is_guess)
         cost = devices.rough_seconds(
             _flops(call), call.input_bytes + max(outputs, call.output_bytes), self.device
         )
@@ -134,9 +178,12 @@ class Footprints:
             has_lazy_signs=has_lazy_signs,
             device=device,
             is_dense=are_dense,
-            repeats_itself=device.type != "meta" and operator.repeats_itself(args, device),
+            repeats_itself=device.type != "meta" and operator.repeats_itself(args, kwargs, device),
             geometries=list(map(Geometry.of, inputs)) if are_dense else [],
             places=places if len(places) == len(inputs) else None,
+            is_guess=is_guess,
+            knows_outputs=knows_outputs,
+            likeness=likeness,
         )
         return footprint, depends_on_values
 
@@ -149,20 +196,22 @@ class Footprints:
             not call.inputs and self.device.type == "cpu"
         )
 
-    def _from_meta_run(self, call: Call) -> tuple[int, int]:
+    def _from_meta_run(self, call: Call) -> _Sizes:
         if not all(map(is_dense, call.inputs)):
-            return sparse_bound(call)
+            return _Sizes(*sparse_bound(call))
         if call.operator.name.startswith("c10d::"):
-            return 0, collective(call)
+            return _Sizes(0, collective(call), knows_outputs=True)
         try:
             fresh = _meta_run(call)
         except Exception:
             # No meta kernel, or a bad call that the real kernel is about to explain.
-            return (0 if call.operator.writes else 2 * call.input_bytes), 2 * call.input_bytes
+            return _Sizes(0 if call.operator.writes else 2 * call.input_bytes, 2 * call.input_bytes)
         outputs = sum(devices.allocated_size(size, self.device) for size in fresh)
         if self.device.type == "cpu":
-            return cpu_rules.after_meta_run(call, outputs)
-        return outputs, workspace_bound(call)
+            return _Sizes(*cpu_rules.after_meta_run(call, outputs))
+        is_cuda = self.device.type == "cuda"
+        workspace, is_guess = cuda_rules.workspace_of(call) if is_cuda else (workspace_bound(call), True)
+        return _Sizes(outputs, workspace, call.operator.name not in ESTIMATED, is_guess)
 
 
 def _meta_run(call: Call) -> list[int]:

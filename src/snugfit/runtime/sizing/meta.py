@@ -7,6 +7,7 @@ from torch import Tensor
 
 from snugfit.runtime.operators import Args, Kwargs, Operator
 from snugfit.runtime.sizing.call import Call
+from snugfit.runtime.sizing.cuda.shapes import SHAPES
 from snugfit.runtime.sizing.lstm import saved_for_backward
 from snugfit.runtime.tensors import META, map_items, meta_twin, tensors_in
 
@@ -27,6 +28,8 @@ def meta_result(call: Call) -> Any:
     if call.operator.name == "_grouped_mm":  # its meta kernel takes only the type that GPUs do
         product = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs)
         return product.to(call["out_dtype"] or args[0].dtype)
+    if (shapes := SHAPES.get(call.operator.name)) is not None:
+        return shapes(call)
     result = func(*args, **kwargs)
     if call.operator.name == "mkldnn_rnn_layer" and torch.is_grad_enabled():
         return (*result[:3], torch.empty(saved_for_backward(call), dtype=torch.uint8, device=META))

@@ -1,9 +1,9 @@
 """Bounds on the memory that kernels use inside, which no mode can see.
 
 The CPU allocator has no counter, and the profiler cannot be nested inside the user's, so these are rules.
-The operator sweep in the tests checks them against the profiler. On an accelerator they serve for the
-first call only, after which the allocator's counters take over. On the CPU, where nothing corrects them,
-the closer rules in `cpu/` come first.
+The operator sweep in the tests checks them against the profiler. On an accelerator they are guesses
+for a first call, after which the allocator's counters take over. The closer rules in `cpu/` and `cuda/` come
+first.
 """
 
 import functools
@@ -12,6 +12,7 @@ import math
 import torch
 from torch import Tensor
 
+from snugfit.runtime.operators import Operator
 from snugfit.runtime.sizing.call import INDEX, Call, Rule, by_family, compact_copies, padded_shape, wide
 from snugfit.runtime.sizing.convolution import convolution
 from snugfit.runtime.sizing.lstm import lstm_backward
@@ -19,14 +20,16 @@ from snugfit.runtime.tensors import is_dense, size_in_bytes
 
 
 def workspace_bound(call: Call, rule: Rule | None = None) -> int:
-    operator = call.operator
-    rule = rule or _RULES.get(operator.family)
-    if rule is None and operator.name.startswith("_foreach_"):
-        rule = _per_tensor
-    if rule is None and operator.is_pointwise:
-        rule = casts
     lazy_signs = sum(size_in_bytes(t) for t in call.inputs if t.is_conj() or t.is_neg())
-    return (rule or generous)(call) + lazy_signs
+    return (rule or rule_for(call.operator))(call) + lazy_signs
+
+
+def rule_for(operator: Operator) -> Rule:
+    if operator.family in _RULES:
+        return _RULES[operator.family]
+    return (
+        _per_tensor if operator.name.startswith("_foreach_") else casts if operator.is_pointwise else generous
+    )
 
 
 def collective(call: Call) -> int:
@@ -117,11 +120,17 @@ def _is_blas_ready(matrix: Tensor) -> bool:
     return (column_stride == 1 and row_stride >= columns) or (row_stride == 1 and column_stride >= rows)
 
 
+def _factors(call: Call) -> list[Tensor]:
+    return call.inputs[:2] if "add" not in call.operator.name else call.inputs[1:3]
+
+
+def copies_for_blas(call: Call) -> int:
+    copies = sum(size_in_bytes(t) for t in _factors(call) if not _is_blas_ready(t))
+    return copies + (call.output_bytes if call.operator.writes and not _is_blas_ready(call.outputs[0]) else 0)
+
+
 def matrix_product(call: Call) -> int:
-    factors = call.inputs[:2] if "add" not in call.operator.name else call.inputs[1:3]
-    copies = sum(size_in_bytes(t) for t in factors if not _is_blas_ready(t))
-    if call.operator.writes and not _is_blas_ready(call.outputs[0]):
-        copies += call.output_bytes
+    factors, copies = _factors(call), copies_for_blas(call)
     if call.is_half:  # oneDNN sums in single precision, or repacks a panel of each factor per thread
         depth = factors[0].shape[-1]
         padding = 2**8 * min(depth, 2**10) + 2**14  # AVX-512 fills a thin panel out to whole blocks

@@ -1,0 +1,90 @@
+"""Makes room for a call, and on a device whose allocator has counters, measures what the call really took.
+
+With counters, a prediction is never a reason to refuse. If a predicted workspace does not fit, all that can
+be dropped is dropped and the call runs. The counters then correct the prediction, and if they show that the
+limit was passed, that is a `BudgetError`. Reading them waits for no kernel and resets nothing of the user's.
+"""
+
+import threading
+from collections.abc import Collection
+from typing import NamedTuple
+
+from snugfit.runtime import devices
+from snugfit.runtime.devices import Counters
+from snugfit.runtime.ledger import Kind
+from snugfit.runtime.operators import Operator
+from snugfit.runtime.pool import Pool
+from snugfit.runtime.sizing.footprint import Footprint, Footprints
+from snugfit.runtime.tape import Value
+from snugfit.sizes import format_size
+
+
+class Start(NamedTuple):
+    """The state just before a call that is to be measured."""
+
+    counters: Counters
+    held: int  # by the ledger
+
+
+class Meter:
+    """Keeps each footprint at what was measured, and the ledger aware of what cuBLAS holds."""
+
+    def __init__(self, pool: Pool, footprints: Footprints) -> None:
+        self._pool = pool
+        self._ledger = pool.ledger
+        self._footprints = footprints
+        self._has_counters = devices.allocator_counters(pool.ledger.device) is not None
+        self._blas_workspace = devices.blas_workspace(pool.ledger.device)
+        self._blas_users: set[tuple[int, object]] = set()  # threads, each with a stream
+
+    def make_room(self, operator: Operator, footprint: Footprint) -> int:
+        """Gives the bytes that the call has room for, which may be less than a footprint in doubt."""
+        pool, size = self._pool, footprint.outputs + footprint.workspace
+        if operator.uses_blas:
+            self.before_product()
+        if not (self._has_counters and footprint.is_in_doubt):
+            pool.make_room(size, operator.name)
+        elif not pool.try_to_make_room(size):
+            pool.make_room(footprint.sure_outputs, operator.name)
+            return min(size, max(0, pool.room))
+        return size
+
+    def before_product(self, needed_soon: Collection[Value] = ()) -> None:
+        """cuBLAS takes its workspace for good, at the first product of each thread on each stream."""
+        if not self._blas_workspace:
+            return
+        if (
+            user := (threading.get_ident(), devices.current_stream(self._ledger.device))
+        ) not in self._blas_users:
+            self._pool.make_room(self._blas_workspace, "the workspace of cuBLAS", needed_soon)
+            self._ledger.add(Kind.WORKSPACE, self._blas_workspace)
+            self._blas_users.add(user)
+
+    def start(self, footprint: Footprint) -> Start | None:
+        if not (self._has_counters and footprint.is_in_doubt and self._footprints.are_of_real_calls):
+            return None
+        counters = devices.allocator_counters(self._ledger.device)
+        return None if counters is None else Start(counters, self._ledger.total)
+
+    def learn(self, operator: Operator, footprint: Footprint, made: int, start: Start | None) -> None:
+        """Correct a prediction from a real run, whose results came to `made` bytes."""
+        footprint.outputs = max(footprint.outputs, made)
+        if start is None or (after := devices.allocator_counters(self._ledger.device)) is None:
+            footprint.is_measured = True
+            return
+        before = start.counters
+        # All that the call allocated bounds its peak. So does the device's peak, exactly if the call set it.
+        taken = min(after.ever - before.ever, after.peak - before.now)
+        # What outlives the call is its results, or else a library's or another thread's.
+        workspace = max(0, taken - max(0, after.now - before.now))
+        self._footprints.correct(footprint, made, workspace)
+        self._ledger.note_peak(workspace=workspace)
+        # The ledger rounds each tensor up, and the counters include tensors that the limit does not.
+        reached = min(start.held + made, after.now) + workspace
+        if reached > self._pool.limit:
+            problem = (
+                f"The limit of {format_size(self._pool.limit)} was passed: {operator.name} took "
+                f"{format_size(workspace)} of workspace, which could not be foreseen, and memory reached "
+                f"{format_size(reached)}. The Budget now knows this, and makes room for it where it can."
+            )
+            raise self._pool.explained(problem, self._pool.limit + 1)

@@ -1,0 +1,86 @@
+"""Chooses the rule for a call's workspace on CUDA, and says whether that is known or only a guess.
+
+cuBLAS's workspace is in no rule, since it is allocated once for each thread and stream: see `meter`.
+"""
+
+from snugfit.runtime.sizing import workspace
+from snugfit.runtime.sizing.call import Call, Rule, by_family, compact_copies, copies_into, memory_format_of
+from snugfit.runtime.sizing.cuda import attention
+from snugfit.runtime.sizing.cuda.reductions import reduction
+from snugfit.runtime.sizing.workspace import conversions, no_workspace
+
+_MANY_ROWS = 64 * 1024  # above this, a norm's weight gradient may be summed in two steps
+
+
+def workspace_of(call: Call) -> tuple[int, bool]:
+    """Bytes, and whether they are a guess."""
+    operator = call.operator
+    rule = _KNOWN.get(operator.family)
+    is_elementwise = operator.is_pointwise or operator.name.startswith("_foreach_")
+    if rule is None and (is_elementwise or workspace.rule_for(operator) in (no_workspace, workspace.casts)):
+        rule = no_workspace  # these kernels convert types as they read
+    if rule is None or any(tensor.is_nested for tensor in call.inputs):
+        return workspace.workspace_bound(call, _GUESSED.get(operator.family)), True
+    return workspace.workspace_bound(call, rule), False
+
+
+def _copy(call: Call) -> int:
+    """Between devices, a tensor with gaps or of another type goes through a compact copy on each side."""
+    source = call.inputs[-1]
+    target = call.inputs[0].device if call.operator.writes else call.kwargs.get("device") or source.device
+    is_direct = all(t.is_contiguous() and t.dtype == source.dtype for t in (*call.inputs, *call.outputs))
+    return 0 if target == source.device or is_direct else max(source.nbytes, call.output_bytes)
+
+
+def _row_norm(call: Call) -> int:
+    source, width = call["input"], call.outputs[-1].numel() if call.is_backward and call.outputs else 0
+    rows = source.shape[: source.dim() - len(call["normalized_shape"])].numel()
+    is_summed_twice = call.is_backward and rows > _MANY_ROWS and width < source.numel()
+    return compact_copies(call) + (2 * 4 * width * (rows // 32) if is_summed_twice else 0)
+
+
+def _images_in_one_layout(call: Call) -> int:
+    images = [tensor for tensor in call.inputs if tensor.dim() == call["input"].dim()]
+    return copies_into(memory_format_of(call["input"]), images)
+
+
+def _batch_norm(call: Call) -> int:
+    """With the channels last, up to 128 blocks each stage four numbers for a channel."""
+    source = call["input"]
+    return _images_in_one_layout(call) + 16 * int(source.shape[1]) * (128 if source.stride(1) == 1 else 1)
+
+
+def _group_norm(call: Call) -> int:
+    return compact_copies(call) + 5 * 4 * int(call["N"] * call["C"])
+
+
+def _convolution(call: Call) -> int:
+    """cuDNN picks a plan, and with it the workspace. The usual ones put each tensor into their own layout."""
+    images = [call["input"], call["grad_output"] if call.is_backward else call.outputs[0]]
+    return compact_copies(call) + sum(tensor.nbytes for tensor in (*images, call["weight"]))
+
+
+_KNOWN: dict[str, Rule] = by_family(
+    {
+        no_workspace: """native_dropout bernoulli normal uniform rand rand_like randn randn_like gather
+            _scaled_dot_product_cudnn_attention _thnn_fused_lstm_cell _thnn_fused_gru_cell""",
+        _copy: "copy clone _to_copy",
+        conversions: "cat stack",
+        compact_copies: """embedding index_select nll_loss_forward nll_loss_backward tril triu
+            _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data""",
+        workspace.copies_for_blas: "mm addmm bmm baddbmm mv addmv dot",
+        reduction: """sum nansum mean prod amax amin aminmax argmax argmin max min any all linalg_vector_norm
+            var std var_mean std_mean""",
+        _row_norm: "native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward",
+        _batch_norm: """native_batch_norm native_batch_norm_backward cudnn_batch_norm
+            cudnn_batch_norm_backward batch_norm_stats batch_norm_elemt batch_norm_backward_reduce
+            batch_norm_backward_elemt""",
+        _group_norm: "native_group_norm native_group_norm_backward",
+        attention.flash_forward: "_scaled_dot_product_flash_attention",
+        attention.flash_backward: """_scaled_dot_product_flash_attention_backward
+            _scaled_dot_product_cudnn_attention_backward""",
+        attention.efficient_forward: "_scaled_dot_product_efficient_attention",
+        attention.efficient_backward: "_scaled_dot_product_efficient_attention_backward",
+    }
+)
+_GUESSED: dict[str, Rule] = by_family({_convolution: "convolution convolution_backward"})

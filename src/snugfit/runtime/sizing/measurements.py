@@ -1,0 +1,42 @@
+"""Carries the workspace that was measured for one call over to the same operator at other sizes."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Hashable
+from typing import NamedTuple
+
+_REMEMBERED = 32
+_ALLOWANCE = 1.25
+
+
+class Likeness(NamedTuple):
+    """What makes calls comparable."""
+
+    family: Hashable  # the operator, with its tensors' types and numbers of dimensions
+    size: int  # bytes of its inputs and results
+    predicted: int  # the workspace by rule, before any measurement
+
+
+class Measurements:
+    def __init__(self) -> None:
+        self._seen: defaultdict[Hashable, deque[tuple[Likeness, int]]] = defaultdict(
+            lambda: deque(maxlen=_REMEMBERED)
+        )
+
+    def add(self, call: Likeness, workspace: int) -> None:
+        seen = self._seen[call.family]
+        if seen and seen[-1][0] == call:
+            seen.pop()
+        seen.append((call, workspace))
+
+    def workspace(self, call: Likeness, is_guess: bool) -> int:
+        """A guess gives way to the nearest measurement, and a rule only to one that showed it too low."""
+        if not (seen := self._seen.get(call.family)):
+            return call.predicted
+        nearest, measured = min(seen, key=lambda each: abs(math.log((each[0].size + 1) / (call.size + 1))))
+        growth = (call.size + 1) / (nearest.size + 1)
+        # Workspace may grow with the square of a length, but no measurement says that it passes the rule.
+        linear, squared = (int(_ALLOWANCE * measured * factor) for factor in (growth, growth**2))
+        if measured > nearest.predicted:
+            return max(call.predicted, linear, min(squared, 2 * linear))
+        return min(call.predicted, max(linear, squared)) if is_guess else call.predicted

@@ -6,7 +6,6 @@ import os
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
 # Test processes share the cores, so a waiting thread must not spin on one.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":16:8")  # deterministic, and small beside the tests' limits
 # torch.compile would build a trial program for each vector instruction set.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -14,8 +13,41 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 import pytest
 import torch
 
+from tests import accelerator
+from tests.simulated_device import device as simulated
+from tests.simulated_device import selection
+
 # Workspace grows with threads, and the tests' limits are small.
 torch.set_num_threads(2)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulated-device",
+        choices=["quick", "all"],
+        help="run only tests that use the `device` fixture, on an accelerator that needs no hardware",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "simulated_only: runs only with --simulated-device")
+    config.addinivalue_line("markers", "not_simulated(reason): needs what the simulated device lacks")
+    if config.getoption("simulated_device"):
+        simulated.install(config.cache.mkdir("simulated-device"))
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        found = torch.accelerator.current_accelerator(check_available=True)
+        kinds = ["cpu", *([found.type] if found else [])]
+        metafunc.parametrize("device", [simulated.NAME] if simulated.NAME in kinds else kinds, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    extent = config.getoption("simulated_device")
+    is_chosen = {item: selection.is_chosen(item, extent) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not is_chosen[item]])
+    items[:] = filter(is_chosen.get, items)
 
 
 def pytest_collection_finish():
@@ -28,19 +60,18 @@ def seeded():
     torch.manual_seed(0)
 
 
-_accelerator = torch.accelerator.current_accelerator(check_available=True)
-
-
-@pytest.fixture(params=["cpu", *([_accelerator.type] if _accelerator else [])])
-def device(request):
-    """Runs a test on each kind of device, which is where its new tensors and models then go."""
-    if request.param == "cpu":
-        yield torch.device("cpu")
+@pytest.fixture
+def device(request, monkeypatch):
+    """Runs a test on each kind of device. Its new tensors and models go there, as do its module's tensors."""
+    device = torch.device(request.param)
+    if device.type == "cpu":
+        yield device
         return
-    torch.use_deterministic_algorithms(True, warn_only=True)  # or plain PyTorch would not repeat itself
-    with torch.device(request.param) as chosen:
-        yield chosen
-    torch.use_deterministic_algorithms(False)
+    for name, value in list(vars(request.module).items()):
+        if isinstance(value, torch.Tensor):
+            monkeypatch.setattr(request.module, name, value.to(device))
+    with accelerator.running_on(device):
+        yield device
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ import snugfit
 from snugfit.diagnostics.allocator import allocator_peak
 from snugfit.runtime import internals, patches
 from snugfit.runtime.head.mode import HeadMode
+from tests.simulated_device import device as simulated
 
 MiB = 2**20
 
@@ -17,6 +19,24 @@ MiB = 2**20
 def measured_peak(work):
     """On the device that the test runs on."""
     return allocator_peak(work, torch.get_default_device().type)
+
+
+@contextlib.contextmanager
+def never_waiting():
+    """Fails if the host waits for the device that the test runs on. The CPU is never waited for."""
+    kind = torch.get_default_device().type
+    if kind == simulated.NAME:
+        with simulated.waits() as found:
+            yield
+        assert not found, f"the host waited for the device: {dict(Counter(found))}"
+    elif kind == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    else:
+        yield
 
 
 def in_bf16():
@@ -36,7 +56,9 @@ def assert_nothing_installed():
 
 
 def storage_bytes(tensors):
-    return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
+    """An accelerator's allocator rounds each up to 512 bytes."""
+    storages = {t.untyped_storage().data_ptr(): t.untyped_storage() for t in tensors}.values()
+    return sum(s.nbytes() + (0 if s.device.type == "cpu" else -s.nbytes() % 512) for s in storages)
 
 
 def weight_bytes(model):
@@ -103,7 +125,7 @@ def assert_exact_under_pressure(model, step, share=0.6, *, make_optimizer=adamw,
     limit = fixed + int(share * (plain.peak - fixed))
     ours = train(model, step, limit + outside, steps=steps, make_optimizer=make_optimizer)
     assert_identical(ours, plain)
-    assert ours.peak <= limit < plain.peak
+    assert ours.peak <= limit < plain.peak, f"peak {ours.peak}, limit {limit}, plain peak {plain.peak}"
     assert ours.dropped > 0
     return ours
 

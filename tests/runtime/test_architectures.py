@@ -113,7 +113,7 @@ def lstm():
 def packed(layer):
     def loss(model):
         batch = nn.utils.rnn.pack_padded_sequence(
-            torch.randn(24, 48, 32), torch.arange(48) // 2 + 1, enforce_sorted=False
+            torch.randn(24, 48, 32), torch.arange(48, device="cpu") // 2 + 1, enforce_sorted=False
         )
         return nn.utils.rnn.pad_packed_sequence(model(batch)[0])[0].square().mean()
 
@@ -150,6 +150,11 @@ def build(architecture):
     torch.manual_seed(0)
     model, loss = architecture()
     return model.train(), loss
+
+
+def enable_checkpointing(model, *options):
+    """The method has two names: transformers 5.17 lacks the first, and later releases warn of the second."""
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)(*options)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -189,7 +194,7 @@ def test_with_room_to_spare_nothing_is_replayed(architecture):
 
 def test_the_models_own_checkpointing_works_inside_a_block():
     model, loss = build(llama)
-    model.activation_checkpointing_enable()
+    enable_checkpointing(model)
     plain = train(model, backward_of(loss))
     ours = train(model, backward_of(loss), int(1.3 * plain.peak), exact=False)
     assert_identical(ours, plain)

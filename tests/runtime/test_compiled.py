@@ -25,6 +25,7 @@ from tests.support import (
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler"),
+    pytest.mark.not_simulated("Inductor generates no code for it"),
     pytest.mark.usefixtures("device"),
 ]
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import snugfit
+from snugfit.runtime import checksums
 from tests.support import (
     MiB,
     adamw,
@@ -163,15 +164,16 @@ def test_nothing_is_allocated_past_the_limit_on_the_way_to_a_refusal():
     assert weight_bytes(model) + measured_peak(work) <= 3 * MiB
 
 
-def test_weights_above_the_limit_are_refused_on_entry():
+def test_weights_above_the_limit_are_refused_on_entry(device):
     model = mlp()
     with pytest.raises(snugfit.BudgetError) as refusal, snugfit.Budget(1000, model):
         pytest.fail("the block ran")
-    assert refusal.value.needed == weight_bytes(model)
+    checksum_workspace = checksums.workspace(1000, device)
+    assert refusal.value.needed == weight_bytes(model) + checksum_workspace
 
 
 def test_what_an_earlier_block_made_still_counts():
-    budget, kept = snugfit.Budget(int(3.5 * MiB), nn.Identity()), []
+    budget, kept = snugfit.Budget(int(3.5 * MiB), nn.PReLU()), []
     with pytest.raises(snugfit.BudgetError):
         for _ in range(4):
             with budget:
@@ -180,8 +182,9 @@ def test_what_an_earlier_block_made_still_counts():
 
 
 def test_a_tensor_from_outside_counts_once_it_is_read():
-    budget, outside = snugfit.Budget(MiB, nn.Identity()), torch.zeros(MiB)
-    with pytest.raises(snugfit.BudgetError, match=r"inputs 4\.0 MiB"), budget:
+    budget, outside = snugfit.Budget(MiB, nn.PReLU()), torch.zeros(MiB)
+    # An accelerator's allocator may add 1 MiB to a block this large.
+    with pytest.raises(snugfit.BudgetError, match=r"inputs [45]\.0 MiB"), budget:
         outside.sum()
 
 

@@ -72,7 +72,7 @@ def random_numbers(net, x, drop):
 
 @program
 def an_explicit_generator(net, x, drop):
-    generator = torch.Generator().manual_seed(5)
+    generator = torch.Generator(x.device).manual_seed(5)
     y = net(x) * torch.randn(512, 64, generator=generator) * torch.empty_like(x).uniform_(generator=generator)
     return finish(y, drop), generator.get_state()
 

@@ -10,7 +10,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import snugfit
-from tests.runtime.test_architectures import build, gpt2, language_loss, lstm, resnet
+from tests.runtime.test_architectures import build, enable_checkpointing, gpt2, language_loss, lstm, resnet
 from tests.runtime.test_limit import OPTIMIZERS, mlp, regression
 from tests.support import (
     adamw,
@@ -65,7 +65,7 @@ def test_replays_read_the_old_weights(architecture):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_with_the_models_own_checkpointing(reentrant):
     model, loss = build(gpt2)
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(model, {"use_reentrant": reentrant})
     step = backward_of(loss)
     assert_same_training(train(model, step, "1G", update_in_backward=True), train(model, step))
 

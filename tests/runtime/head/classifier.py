@@ -25,7 +25,8 @@ class Classifier(nn.Module):
 
 def batch(classes, rows):
     """Ids and labels of four sequences, with some labels ignored."""
-    ids, labels = torch.randint(classes, (2, 4, rows // 4), generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
+    ids, labels = torch.randint(classes, (2, 4, rows // 4), generator=generator)
     labels[0, :9] = -100
     return ids.clone(), labels.clone()
 

@@ -27,8 +27,8 @@ def model():
     return Classifier(CLASSES, 16)
 
 
-def loss_of(logits, labels=LABELS):
-    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+def loss_of(logits, labels=None):
+    return F.cross_entropy(logits.flatten(0, 1), (LABELS if labels is None else labels).flatten())
 
 
 class Doubled(torch.autograd.Function):

@@ -16,7 +16,8 @@ IDS, LABELS = batch(CLASSES, 1024)
 CLASS_WEIGHTS = torch.linspace(0.5, 2, CLASSES)
 
 
-def flat(logits, labels=LABELS, **options):
+def flat(logits, labels=None, **options):
+    labels = LABELS if labels is None else labels
     return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels.reshape(-1), **options)
 
 

@@ -3,6 +3,7 @@
 import threading
 import types
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import snugfit
-from snugfit.runtime import devices
+from snugfit.runtime import devices, randomness
+from snugfit.runtime.operators import describe
 from snugfit.sizes import parse_limit
 from tests.runtime.test_limit import mlp, regression
-from tests.support import MiB, assert_exact_under_pressure, assert_identical, train
+from tests.support import MiB, assert_exact_under_pressure, assert_identical, never_waiting, train
 
 CUDA = torch.device("cuda", 1)
 
@@ -148,8 +150,53 @@ def test_each_device_has_its_own_generator(monkeypatch):
 def test_a_step_never_waits_for_the_device(device):
     """Reading a value is what makes the host wait, and neither recording nor replaying reads one."""
     model = mlp()
-    with torch.profiler.profile() as profile, snugfit.Budget(8 * MiB, model) as budget:
+    with torch.profiler.profile() as profile, never_waiting(), snugfit.Budget(8 * MiB, model) as budget:
         regression(2048)(model)
     assert budget.report().dropped_by_module
-    waits = {"aten::item", "aten::equal", "cudaStreamSynchronize", "cudaEventSynchronize"}
-    assert waits.isdisjoint(event.key for event in profile.key_averages())
+    assert {"aten::item", "aten::equal"}.isdisjoint(event.key for event in profile.key_averages())
+
+
+def test_convolution_trials_are_off_inside_a_block_on_cuda(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    with pytest.warns(UserWarning, match="benchmark is off"), devices.without_convolution_trials(CUDA):
+        assert not torch.backends.cudnn.benchmark
+    assert torch.backends.cudnn.benchmark
+
+
+def test_a_replay_on_cuda_swaps_the_generators_state_and_never_sets_it(monkeypatch):
+    """`set_state` would make cuDNN's RNNs draw a new seed, so this generator has none."""
+
+    class Generator:
+        device = CUDA
+
+        def __init__(self, state):
+            self.state = state
+
+        def clone_state(self):
+            return Generator(list(self.state))
+
+        def graphsafe_get_state(self):
+            return Generator(self.state)
+
+        def graphsafe_set_state(self, other):
+            self.state = other.state
+
+    default, start = Generator(present := [9]), Generator([4])
+    monkeypatch.setattr(devices, "default_generator", lambda device: default)
+    operator = replace(describe(torch.ops.aten.native_dropout.default), func=lambda: default.state.pop())
+    assert [randomness.redraw(operator, (), {}, start) for _ in range(2)] == [4, 4]
+    assert default.state is present and present == [9]
+
+
+def test_a_control_group_without_details(tmp_path):
+    (tmp_path / "memory.max").write_text("1000")
+    (tmp_path / "memory.current").write_text("300")
+    (tmp_path / "cgroup").write_text("0::/")
+    assert devices._container_limits(tmp_path, tmp_path / "cgroup") == [(1000, 300)]
+
+
+def test_apples_gpu_is_asked_in_its_own_way(monkeypatch):
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 1000 * MiB)
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 300 * MiB)
+    monkeypatch.setattr(devices, "_host_memory", lambda: (900 * MiB, 2000 * MiB))
+    assert devices.free_and_total(torch.device("mps")) == (700 * MiB, 1000 * MiB)

@@ -222,7 +222,9 @@ def test_a_custom_forward_is_told_from_no_grad():
 @pytest.mark.parametrize(("read", "write"), internals.KERNEL_SWITCHES)
 def test_a_kernel_switch_reads_what_was_written(read, write):
     before = read()
-    other = {tuple: (False, True), bool: not before, int: 1, str: "ieee", torch.dtype: torch.float64}[type(before)]
+    other = {tuple: (False, True), bool: not before, int: 1, str: "ieee", torch.dtype: torch.float64}[
+        type(before)
+    ]
     try:
         write(other)
         assert read() == other != before

@@ -44,7 +44,7 @@ class NarrowState(torch.optim.Optimizer):
             parameter.sub_(parameter.grad, alpha=0.1)
 
 
-DENSE = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD LBFGS NAdam RAdam RMSprop SGD"
+DENSE = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD LBFGS NAdam RAdam RMSprop Rprop SGD"
 FORMS = [form for name in DENSE.split() for form in forms_of(getattr(torch.optim, name))]
 
 
@@ -95,10 +95,11 @@ def test_transformers_adafactor():
     assert_fits_near_the_plain_peak(layers(), dense_loss, pytest.importorskip("transformers").Adafactor)
 
 
-@pytest.mark.parametrize("kind", [torch.optim.SparseAdam, torch.optim.SGD])
-def test_sparse_updates(kind):
+@pytest.mark.parametrize("ids", [256, 8192])
+@pytest.mark.parametrize("kind", [torch.optim.SparseAdam, torch.optim.SGD, torch.optim.Adagrad])
+def test_sparse_updates(kind, ids):
     def loss_of(table):
-        return table(torch.randint(5000, (256,))).square().mean()
+        return table(torch.randint(5000, (ids,))).square().mean()
 
     assert_fits_near_the_plain_peak(nn.Embedding(5000, 64, sparse=True), loss_of, kind)
 

@@ -118,15 +118,13 @@ def multiprocessors(device: torch.device) -> Multiprocessors:
     return Multiprocessors(properties.multi_processor_count, properties.max_threads_per_multi_processor)
 
 
-def blas_workspace(device: torch.device) -> int:
-    """What cuBLAS keeps for each thread and stream, as in `ATen/cuda/CublasHandlePool.cpp`."""
-    if device.type != "cuda":
-        return 0
-    if chosen := re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")):
-        return allocated_size(sum(1024 * int(size) * int(count) for size, count in chosen), device)
+def most_blas_workspace(device: torch.device) -> int:
+    """A bound on what cuBLAS keeps for each thread and stream, from `ATen/cuda/CublasHandlePool.cpp`."""
+    chosen = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
+    if chosen and device.type == "cuda":
+        return allocated_size(sum(1024 * int(size) * int(count) for size, count in chosen), device) + 2**20
     # Hopper and later take 32 MiB, earlier ones 8, and AMD up to 128. cuBLASLt may add 1, or on AMD 76.
-    is_recent = torch.cuda.get_device_capability(device)[0] >= 9
-    return (128 + 76 if torch.version.hip else 33 if is_recent else 9) * 2**20 + 128 * 1024
+    return allocated_size((128 + 76 if torch.version.hip else 32 + 1) * 2**20, device)
 
 
 @contextmanager

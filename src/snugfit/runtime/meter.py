@@ -9,6 +9,8 @@ import threading
 from collections.abc import Collection
 from typing import NamedTuple
 
+import torch
+
 from snugfit.runtime import devices
 from snugfit.runtime.devices import Counters
 from snugfit.runtime.ledger import Kind
@@ -16,6 +18,7 @@ from snugfit.runtime.operators import Operator
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.sizing.footprint import Footprint, Footprints
 from snugfit.runtime.tape import Value
+from snugfit.runtime.tensors import unobserved
 from snugfit.sizes import format_size
 
 
@@ -26,6 +29,16 @@ class Start(NamedTuple):
     held: int  # by the ledger
 
 
+def _kept_by_a_product(device: torch.device) -> int:
+    before = devices.allocator_counters(device)
+    with unobserved():
+        matrix = torch.zeros(8, 8, device=device)
+        torch.addmm(matrix[0], torch.mm(matrix, matrix), matrix)  # a bias takes it through cuBLASLt
+        del matrix
+    after = devices.allocator_counters(device)
+    return max(0, after.now - before.now) if before and after else 0
+
+
 class Meter:
     """Keeps each footprint at what was measured, and the ledger aware of what cuBLAS holds."""
 
@@ -34,7 +47,6 @@ class Meter:
         self._ledger = pool.ledger
         self._footprints = footprints
         self._has_counters = devices.allocator_counters(pool.ledger.device) is not None
-        self._blas_workspace = devices.blas_workspace(pool.ledger.device)
         self._blas_users: set[tuple[int, object]] = set()  # threads, each with a stream
 
     def make_room(self, operator: Operator, footprint: Footprint) -> int:
@@ -50,15 +62,24 @@ class Meter:
         return size
 
     def before_product(self, needed_soon: Collection[Value] = ()) -> None:
-        """cuBLAS takes its workspace for good, at the first product of each thread on each stream."""
-        if not self._blas_workspace:
+        """cuBLAS takes its workspace for good, at the first product of each thread on each stream.
+
+        A tiny product brings that about and shows its size, which is zero if it was there before the block.
+        An estimate counts the whole bound, as a new process would need.
+        """
+        if not self._has_counters:
             return
-        if (
-            user := (threading.get_ident(), devices.current_stream(self._ledger.device))
-        ) not in self._blas_users:
-            self._pool.make_room(self._blas_workspace, "the workspace of cuBLAS", needed_soon)
-            self._ledger.add(Kind.WORKSPACE, self._blas_workspace)
-            self._blas_users.add(user)
+        pool, device = self._pool, self._ledger.device
+        if (user := (threading.get_ident(), devices.current_stream(device))) in self._blas_users:
+            return
+        size = devices.most_blas_workspace(device)
+        pool.try_to_make_room(size, needed_soon)
+        if self._footprints.are_of_real_calls:
+            size = min(size, _kept_by_a_product(device))
+        self._blas_users.add(user)
+        self._ledger.add(Kind.WORKSPACE, size)
+        self._ledger.note_peak()
+        pool.make_room(0, "the workspace of cuBLAS", needed_soon)
 
     def start(self, footprint: Footprint) -> Start | None:
         if not (self._has_counters and footprint.is_in_doubt and self._footprints.are_of_real_calls):

@@ -16,6 +16,7 @@ from snugfit.recipes.bench.catalogue import CATALOGUE, Job
 from snugfit.recipes.bench.workloads import build
 from snugfit.runtime.budget import plans_of
 from snugfit.runtime.planning.guide import Guide
+from snugfit.runtime.planning.trace import StepTrace
 
 MiB = 2**20
 LIMITS = {
@@ -32,18 +33,18 @@ class Watcher:
 
     def __init__(self):
         self.seconds, self.replays = defaultdict(list), []
-        note_replay, end_block = Guide.note_replay, Guide.end_block
+        note_replay, end_step = StepTrace.on_replay, Guide.end_step
 
-        def noting_replay(guide, node):
+        def noting_replay(trace, node):
             self.replays.append(node.footprint.signature)
-            note_replay(guide, node)
+            note_replay(trace, node)
 
         def noting_survey(guide, *arguments):
-            for footprint, seconds in guide.survey.seconds.items() if guide.survey else ():
+            for footprint, seconds in guide.trace.survey.seconds.items() if guide.trace.survey else ():
                 self.seconds[footprint.signature] += seconds
-            end_block(guide, *arguments)
+            end_step(guide, *arguments)
 
-        Guide.note_replay, Guide.end_block = noting_replay, noting_survey
+        StepTrace.on_replay, Guide.end_step = noting_replay, noting_survey
 
     def price(self, replays):
         return sum(statistics.median(self.seconds[signature]) for signature in replays)

@@ -141,5 +141,5 @@ def backward_of(loss_of):
 
 def drop_everything(budget):
     """Drop each saved tensor that can be dropped, as the tightest limit would."""
-    pool = budget._engine._pool
+    pool = budget._engine.pool
     pool.try_to_make_room(pool.limit)

@@ -33,7 +33,7 @@ before = psutil.Process().memory_info().rss
 for rows in (50_000, 60_000, 40_000):
     step(rows)
 print(process_peak() - before)
-budget._engine._pool.heap = None
+budget._engine.pool.heap = None
 for rows in (50_000, 60_000, 40_000):
     step(rows)
 print(process_peak() - before)
@@ -134,7 +134,7 @@ def test_the_heap_is_not_made_too_wide_to_fork(process):
 def test_a_malloc_that_the_user_has_tuned_is_left_alone(monkeypatch, name, value, is_tended):
     monkeypatch.setenv(name, value)
     with snugfit.Budget("1G", torch.nn.Identity()) as budget:
-        assert (budget._engine._pool.heap is not None) == is_tended
+        assert (budget._engine.pool.heap is not None) == is_tended
 
 
 @pytest.mark.skipif(shutil.which("cc") is None, reason="the other malloc has to be compiled")

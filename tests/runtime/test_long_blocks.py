@@ -55,7 +55,7 @@ def test_ctrl_c_at_any_line_leaves_the_budget_as_good_as_new():
     expected = step()
     for countdown in (*range(1, 60), *range(60, 900, 29)):
         with contextlib.suppress(KeyboardInterrupt):
-            step(interrupting(countdown, ("ledger.py", "tape.py", "witness.py")))
+            step(interrupting(countdown, ("ledger.py", "records.py", "tape.py", "witness.py")))
             pytest.fail("the step was not interrupted")
         gc.collect()
         torch.testing.assert_close(step(), expected, rtol=0, atol=0)
@@ -73,7 +73,7 @@ def test_a_block_around_a_whole_loop_stays_flat(updates):
             if number == 100:
                 tracemalloc.start()
             if number in (130, 259):
-                history = budget._engine._ledger.history  # it has a cap of its own, far above this loop
+                history = budget._engine.pool.ledger.history  # it has a cap of its own, far above this loop
                 history._numbers = history._numbers[:0]
                 gc.collect()
                 sys._clear_type_cache()  # it keeps the names that PyTorch looks up

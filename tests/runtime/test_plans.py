@@ -26,21 +26,21 @@ pytestmark = pytest.mark.usefixtures("device")
 
 
 def plans_of(budget):
-    return budget._engine._pool.guide.plans
+    return budget._engine.plans
 
 
 @pytest.fixture
 def blocks(monkeypatch):
     """For each block: whether it kept to a plan, how many operators it replayed, and its online choices."""
     seen, choices = [], []
-    end_block, choose = Guide.end_block, OnlinePolicy.choose
+    end_step, choose = Guide.end_step, OnlinePolicy.choose
 
     def noting_end(guide, *arguments):
-        seen.append((guide.plan is not None, len(guide.replayed), len(choices)))
+        seen.append((guide.plan is not None, len(guide.trace.replayed), len(choices)))
         choices.clear()
-        end_block(guide, *arguments)
+        end_step(guide, *arguments)
 
-    monkeypatch.setattr(Guide, "end_block", noting_end)
+    monkeypatch.setattr(Guide, "end_step", noting_end)
     monkeypatch.setattr(OnlinePolicy, "choose", lambda *arguments: choices.append(1) or choose(*arguments))
     return seen
 

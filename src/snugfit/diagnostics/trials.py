@@ -2,8 +2,8 @@
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 
 import torch
 from torch.nn import Module
@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from snugfit.diagnostics.isolation import Functions, Isolation
 from snugfit.diagnostics.kernels import Kernels
 from snugfit.runtime import internals
-from snugfit.runtime.engine import Engine
-from snugfit.runtime.in_backward import Update
+from snugfit.runtime.backend import Backend
+from snugfit.runtime.engine import Engine, Options
 from snugfit.runtime.refusal import BudgetError
-from snugfit.runtime.sizing.footprint import Footprint, Footprints
+from snugfit.runtime.sizing.footprint import Footprints
 
 UNLIMITED = 2**62
 
@@ -27,44 +27,29 @@ class Trial(NamedTuple):
     final_peak: int = 0  # from the end of backward on, when nothing is left to drop
 
 
-class _Predictions(Footprints):
-    are_of_real_calls = False
+def _on_fake_tensors(kernels: Kernels) -> Callable[[], AbstractContextManager[None]]:
+    """For the runtime's own kernels. A real one would read past the memory behind a fake tensor."""
 
-    def _predict(self, *call: Any) -> tuple[Footprint, bool]:
-        footprint, depends_on_values = super()._predict(*call)
-        footprint.is_measured = True  # there is no real run to learn from
-        return footprint, depends_on_values
+    @contextmanager
+    def unobserved() -> Iterator[None]:
+        with internals.no_torch_function(), internals.no_autocast(), internals.modes_set_aside(), kernels:
+            yield
+
+    return unobserved
 
 
-class _HollowEngine(Engine):
-    def _heap(self) -> None:
-        return None  # fake tensors are not on it
-
-    def _update_of_one(self) -> Update:
-        return self.updates.rehearse_one
-
-    def run(self, work: Callable[[], object], kernels: Kernels, patience: float) -> Trial:
-        pool = self._pool
-
-        @contextmanager
-        def replaying() -> Iterator[None]:
-            with internals.no_torch_function(), internals.no_autocast(), internals.modes_set_aside(), kernels:
-                yield
-
-        self._replayer.unobserved, self._replayer.patience_share = replaying, patience
-        if self._head is not None:  # a real kernel would read past the memory behind a hollow tensor
-            self._head.unobserved = replaying
-        with kernels, self.block():
-            self._interceptor.phase.is_recording = pool.limit < UNLIMITED  # a tape keeps its leaves alive
+def _tried(engine: Engine, work: Callable[[], object]) -> Trial:
+    pool = engine.pool
+    try:
+        with engine.block():
             work()
-            peak, seconds = self._ledger.peak + pool.reserved, pool.work
-            final_peak = max([pool.limit - pool.room, *map(self.updates.rehearse, self._optimizers)])
-        return Trial(True, max(peak, final_peak), seconds, final_peak)
-
-    def _close(self, started: float) -> None:
-        self._pool.in_block = False  # and nothing is preserved for later
-        if self.in_backward is not None:
-            self.in_backward.forget()
+            peak, seconds = pool.ledger.peak + pool.reserved, pool.work
+            updates = map(engine.updates.rehearse, engine.updates.optimizers)
+            final_peak = max([pool.limit - pool.room, *updates])
+    finally:
+        if engine.in_backward is not None:
+            engine.in_backward.forget()
+    return Trial(True, max(peak, final_peak), seconds, final_peak)
 
 
 class Trials:
@@ -79,7 +64,7 @@ class Trials:
     ) -> None:
         self._step, self._models, self._optimizers, self._exact = step, models, optimizers, exact
         self._device, self._replaces_meta = device, replaces_meta
-        self._footprints = _Predictions(device)
+        self._footprints = Footprints(device, are_of_real_calls=False)
         self._isolation = Isolation(models, device)
         self.updates_in_backward = False
 
@@ -93,10 +78,14 @@ class Trials:
 
         # Compiled kernels cannot run on fake tensors, and meeting our mode would leave them off for good.
         with self._isolation(), torch.compiler.set_stance("force_eager"):
-            options = self._exact or limit == UNLIMITED, self.updates_in_backward, self._footprints
-            engine = _HollowEngine(limit, self._device, self._models, self._optimizers, *options)
+            options = Options(self._exact or limit == UNLIMITED, self.updates_in_backward)
+            backend = Backend(
+                self._footprints, _on_fake_tensors(kernels), patience, records=limit < UNLIMITED
+            )
+            engine = Engine(limit, self._device, self._models, self._optimizers, options, backend)
             try:
-                return engine.run(work, kernels, patience)
+                with kernels:
+                    return _tried(engine, work)
             except BudgetError as error:
                 traceback.clear_frames(error.__traceback__)
                 return Trial(False, error.needed, 0.0)

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from snugfit.runtime import internals
 from snugfit.runtime.internals import DispatchMode, OpOverload
-from snugfit.runtime.ledger import Kind
 from snugfit.runtime.operators import Args, describe
 from snugfit.runtime.pool import Pool
+from snugfit.runtime.records import Kind
 from snugfit.runtime.tensors import is_dense, size_in_bytes, storages_of, tensors_in
 
 aten = torch.ops.aten
@@ -112,7 +112,7 @@ def run_without_mode(node: Any, input_size: int, mode: DispatchMode, pool: Pool)
             with pool.lock:
                 pool.make_room(workspace, "the gradient of a product")
                 pool.ledger.note_peak(workspace=workspace)
-                pool.set_aside += workspace  # replays happen inside the node too
+                pool.block.set_aside += workspace  # replays happen inside the node too
             popped.append(internals.pop_dispatch_mode())
             sizes.append(workspace)
 
@@ -120,7 +120,7 @@ def run_without_mode(node: Any, input_size: int, mode: DispatchMode, pool: Pool)
         if popped:
             internals.push_dispatch_mode(popped.pop())
             with pool.lock:
-                pool.set_aside -= sizes.pop()
+                pool.block.set_aside -= sizes.pop()
                 for gradient in tensors_in(gradients):
                     for storage in storages_of(gradient):
                         pool.ledger.enter(storage, Kind.GRADIENTS)

@@ -12,7 +12,8 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from snugfit.runtime.engine import Engine
+from snugfit.runtime.backend import Backend
+from snugfit.runtime.engine import Engine, Options
 from snugfit.runtime.in_backward import require_suitable
 from snugfit.runtime.planning.plans import Plans
 from snugfit.runtime.report import Report, Reports
@@ -35,6 +36,7 @@ class Budget:
     update_in_backward: update each parameter, and drop its gradient, as soon as backward is done with it.
     verify: checksum every tensor, to find writes that snugfit cannot see. It is slow. SNUGFIT_VERIFY=1 in the
         environment turns it on for every budget.
+    explain: note where every tensor was made, so that a report lists the largest at its peak. It is slow.
     """
 
     def __init__(
@@ -46,11 +48,12 @@ class Budget:
         exact: bool = False,
         update_in_backward: bool = False,
         verify: bool = False,
+        explain: bool = False,
     ) -> None:
         self._limit = parse_limit(limit)
         self._models, self._optimizers = models_and_optimizers(model, optimizer)
-        self._options = exact, update_in_backward
-        self._verify = verify or os.environ.get("SNUGFIT_VERIFY", "") not in ("", "0")
+        verify = verify or os.environ.get("SNUGFIT_VERIFY", "") not in ("", "0")
+        self._options = Options(exact, update_in_backward, verify, explain)
         if update_in_backward:
             require_suitable(self._models, self._optimizers)
         self._engine: Engine | None = None
@@ -68,9 +71,7 @@ class Budget:
             raise RuntimeError("a Budget block is already open: blocks cannot be nested")
         device = device_of(self._models)  # not in __init__: trainers move the model later
         if self._engine is None or self._engine.device != device:
-            self._engine = Engine(
-                self._limit, device, self._models, self._optimizers, *self._options, verify=self._verify
-            )
+            self._engine = Engine(self._limit, device, self._models, self._optimizers, self._options)
         block = self._engine.block()
         block.__enter__()
         self._block, _open_block.is_open = block, True
@@ -105,8 +106,9 @@ def plans_of(budget: Budget) -> Plans:
 def resident_bytes(model: Module, optimizer: Optimizer) -> int:
     """What a budget counts for the weights, the buffers and the optimizer's complete state."""
     device = device_of([model])
-    trial = Engine(1, device, [model], [innermost(optimizer)], exact=True, footprints=Footprints(device))
-    return trial.resident_bytes
+    backend = Backend(Footprints(device, are_of_real_calls=False))
+    trial = Engine(1, device, [model], [innermost(optimizer)], Options(exact=True), backend)
+    return trial.given.resident_bytes()
 
 
 def _unguarded_update_hook(budget: "weakref.ref[Budget]") -> Any:

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -16,15 +16,17 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from snugfit.runtime import internals
+from snugfit.runtime.block import Extension
 from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.leaves import Leaves
-from snugfit.runtime.ledger import Kind
 from snugfit.runtime.operators import Operator, compiled_region
+from snugfit.runtime.patches import patched
+from snugfit.runtime.planning.guide import Guide
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.recorder import LARGEST_SNAPSHOT, Recorder
+from snugfit.runtime.records import Kind, Node
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.tally import Tally
-from snugfit.runtime.tape import Node
 from snugfit.runtime.tensors import Geometry, is_dense, storages_of, tensors_in, unobserved
 
 Run = Callable[[list[Any]], Any]  # it empties the list, so that inputs are freed as it goes
@@ -52,31 +54,42 @@ def _replay(run: Run, written: list[int], *args: Any) -> Any:
         return run(inputs)
 
 
-class Regions:
-    def __init__(self, pool: Pool, leaves: Leaves, interceptor: Interceptor) -> None:
+class Regions(Extension):
+    def __init__(self, pool: Pool, leaves: Leaves, interceptor: Interceptor, guide: Guide) -> None:
         self._pool = pool
         self._ledger = pool.ledger
         self._leaves = leaves
         self._recorder = Recorder(pool, leaves)
         self._interceptor = interceptor
+        self._guide = guide
         self._known: dict[int, _Region] = {}
-        self.is_running = False
-        self.largest = 0  # the most that one forward region has made
+        self._is_running = False
+        self._largest = 0  # the most that one forward region has made
         internals.show_inside_wrapped_regions(Interceptor)
 
-    def __call__(self, call: Callable[[Any, list[Any]], Any], graph: Any, inputs: list[Any]) -> Any:
+    def installed(self) -> AbstractContextManager[None]:
+        self._largest = 0
+        return patched(internals.compiled_graph_class(), "__call__", self._call)
+
+    def remedies(self) -> list[str]:
+        if not (self._is_running or self._largest > self._pool.limit // 10):
+            return []
+        return ["compiling smaller parts: a compiled region is recomputed whole, with no tiled loss"]
+
+    def _call(self, call: Callable[[Any, list[Any]], Any], graph: Any, inputs: list[Any]) -> Any:
         if not self._interceptor.is_active():
             return call(graph, inputs)
         run = functools.partial(call, graph)
         region = self._known.get(id(graph)) or self._describe(graph, run)
         with self._pool.lock, internals.no_torch_function():
             self._ledger.enter_all(tensors_in(inputs), Kind.INPUTS)
-            self._interceptor.note_reads(tensors_in(inputs))
-            self.is_running = True
+            for before_reads in self._pool.block.before_reads:
+                before_reads(tensors_in(inputs))
+            self._is_running = True
             try:
                 return self._run(region, run, inputs)
             finally:
-                self.is_running = False
+                self._is_running = False
 
     def _describe(self, graph: Any, run: Run) -> _Region:
         facts = internals.compiled_facts(graph)
@@ -187,13 +200,13 @@ class Regions:
         footprint.outputs, footprint.cost = sum(entry.size for entry in made), tally.cost
         footprint.workspace += max(0, tally.peak - footprint.outputs)
         node.random_state = random_state if tally.is_random else None
-        self.largest = max(self.largest, footprint.outputs)
+        self._largest = max(self._largest, footprint.outputs)
         self._pool.make_room(0, "a compiled region")  # a survey takes this for the region's moment
         for entry in made:
             ledger.forget(entry)
         if tally.is_replayable and not tally.calls_custom_operator and all(map(is_dense, outputs)):
             self._recorder.commit(node, outputs, kind)
-            self._pool.guide.note_node(node, sources, seconds)
+            self._guide.note_node(node, sources, seconds)
         else:
             ledger.enter_all(outputs, kind)
         return result

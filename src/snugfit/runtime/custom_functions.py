@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeGuard
 
-from snugfit.runtime.ledger import Entry
+from snugfit.runtime.records import Entry
 
 # Each result inside a Function costs two checksums. One that runs more operators than this is a
 # checkpoint or a whole block, which keeps few tensors anyway.

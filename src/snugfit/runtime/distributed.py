@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from snugfit.runtime import internals
+from snugfit.runtime.block import Extension
 from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.leaves import Leaves
-from snugfit.runtime.ledger import Kind
+from snugfit.runtime.patches import patched
 from snugfit.runtime.pool import Pool
+from snugfit.runtime.records import Kind
 from snugfit.runtime.tensors import sparse_weights
 from snugfit.runtime.weak import WeakList
 
@@ -91,7 +94,7 @@ def buckets_of(wrapper: DistributedDataParallel) -> list[Tensor] | None:
     return finder.buckets
 
 
-class Resizes:
+class Resizes(Extension):
     """FSDP frees a unit's weights, and makes room to gather them again, by resizing their storages."""
 
     def __init__(self, pool: Pool, leaves: Leaves, interceptor: Interceptor) -> None:
@@ -99,7 +102,10 @@ class Resizes:
         self._leaves = leaves
         self._interceptor = interceptor
 
-    def __call__(self, resize: Any, storage: UntypedStorage, size: int) -> Any:
+    def installed(self) -> AbstractContextManager[None]:
+        return patched(UntypedStorage, "resize_", self._resize)
+
+    def _resize(self, resize: Any, storage: UntypedStorage, size: int) -> Any:
         pool, ledger = self._pool, self._pool.ledger
         if not self._interceptor.is_active() or size == storage.nbytes() or not storage.resizable():
             return resize(storage, size)

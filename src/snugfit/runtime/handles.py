@@ -3,79 +3,57 @@
 import weakref
 from collections.abc import Callable
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from snugfit.runtime import internals
 from snugfit.runtime.custom_functions import may_write_unseen
 from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.leaves import Leaves
+from snugfit.runtime.planning.guide import Guide
 from snugfit.runtime.pool import Pool
+from snugfit.runtime.records import Claim, Handle
 from snugfit.runtime.replay import Replayer
-from snugfit.runtime.tape import Claim
 from snugfit.runtime.tensors import Geometry, has_own_dispatch, is_dense, storages_of, version_counter_of
 from snugfit.runtime.weak import WeakList, nothing
 
 
-class Handle:
-    __slots__ = (
-        "__weakref__",
-        "claim",
-        "cost_so_far",
-        "geometry",
-        "input",
-        "position",
-        "tensor",
-        "version",
-        "watcher",
-    )
-
-    def __init__(self, tensor: Tensor, position: int, cost_so_far: float) -> None:
-        self.tensor: Tensor | None = tensor  # None once a claim stands in for it
-        self.claim: Claim | None = None
-        self.input: Callable[[], Tensor | None] = nothing  # the saved object, if autograd would have kept it
-        self.geometry: Geometry | None = None
-        self.position = position
-        self.cost_so_far = cost_so_far
-        # Hooks switch off autograd's own check for in-place changes, so the handle repeats it.
-        self.watcher = tensor
-        self.version = internals.version(tensor)
-
-
 class Handles:
-    def __init__(self, pool: Pool, leaves: Leaves, replayer: Replayer, interceptor: Interceptor) -> None:
+    def __init__(
+        self, pool: Pool, leaves: Leaves, replayer: Replayer, interceptor: Interceptor, guide: Guide
+    ) -> None:
         self._pool = pool
         self._tape = pool.tape
         self._leaves = leaves
         self._replayer = replayer
         self._of_inputs: WeakList[Handle] = WeakList()
         self._interceptor = interceptor
-        self.module_names: dict[int, str] = {}
-        self.on_subclass: Callable[[Tensor, Handle], None] = lambda tensor, handle: None
-        self.on_weight: Callable[[UntypedStorage, Handle], None] | None = None
+        self._guide = guide
 
     @internals.hidden_from_compiler
     def pack(self, tensor: Tensor) -> Handle:
-        pool = self._pool
-        with pool.lock, internals.no_torch_function():
-            place = self._tape.length, self._tape.cost
-            pool.policy.move_to(*place)
-            # An output kept with its grad_fn would form a cycle.
-            grad_fn = tensor.grad_fn
-            if has_own_dispatch(type(tensor)) or not is_dense(tensor):
-                handle = Handle(tensor if grad_fn is None else tensor.detach(), *place)
-                self._note_kept(tensor)
-                self.on_subclass(tensor, handle)
-                return handle
-            self._interceptor.notice_saved(tensor)
-            handle = Handle(tensor, *place)
-            with internals.no_dispatch_modes():
-                self.hand_to_pool(handle, tensor)
-                if handle.claim is None and grad_fn is not None:
-                    handle.tensor = handle.watcher = tensor.detach()
-            if handle.tensor is not tensor and not self._is_output(tensor, grad_fn):
-                handle.input = weakref.ref(tensor)
-                self._of_inputs.append(handle)
+        with self._pool.lock, internals.no_torch_function():
+            handle = self._handle_for(tensor)
+            for after_save in self._pool.block.after_save:
+                after_save(tensor, handle)
             return handle
+
+    def _handle_for(self, tensor: Tensor) -> Handle:
+        place = self._tape.length, self._tape.cost
+        self._pool.online.move_to(*place)
+        grad_fn = tensor.grad_fn  # a tensor that has one is kept detached, or an output would form a cycle
+        if has_own_dispatch(type(tensor)) or not is_dense(tensor):
+            self._note_kept(tensor)
+            return Handle(tensor if grad_fn is None else tensor.detach(), *place)
+        self._interceptor.notice_saved(tensor)
+        handle = Handle(tensor, *place)
+        with internals.no_dispatch_modes():
+            self.hand_to_pool(handle, tensor)
+            if handle.claim is None and grad_fn is not None:
+                handle.tensor = handle.watcher = tensor.detach()
+        if handle.tensor is not tensor and not self._is_output(tensor, grad_fn):
+            handle.input = weakref.ref(tensor)
+            self._of_inputs.append(handle)
+        return handle
 
     def _is_output(self, tensor: Tensor, grad_fn: object) -> bool:
         """Whether a tensor with this history is a result of the very call that is saving it."""
@@ -116,15 +94,13 @@ class Handles:
         storage = tensor.untyped_storage()
         entry = self._pool.ledger.find(storage)
         if entry is None or entry.value is None or entry.value.node is None:
-            if self.on_weight is not None and entry is not None and entry.is_parameter:
-                self.on_weight(storage, handle)
             return
         claim = entry.value.claim()
         if claim is None:
-            module = self.module_names.get(id(internals.running_module()), "(outside the model)")
+            module = self._pool.block.module_names.get(id(internals.running_module()), "(outside the model)")
             claim = Claim(entry.value, storage, self._pool.ledger.block, module)
             self._tape.claims.append(claim)
-            self._pool.policy.note_resident(claim)
+            self._pool.online.note_resident(claim)
         claim.positions.append(handle.position)
         handle.claim, handle.geometry, handle.tensor = claim, Geometry.of(tensor), None
         if not has_own_dispatch(type(handle.watcher)):
@@ -140,7 +116,7 @@ class Handles:
                     f"operation: it is at version {present}; expected version {handle.version} instead. "
                     "torch.autograd.set_detect_anomaly(True) finds the operation that saved it."
                 )
-            pool.policy.move_to(handle.position, handle.cost_so_far)
+            pool.online.move_to(handle.position, handle.cost_so_far)
             tensor = self._restored(handle) if handle.tensor is None else handle.tensor
             if may_write_unseen(internals.function_in_backward()):
                 for storage in storages_of(tensor):
@@ -151,8 +127,8 @@ class Handles:
     def _restored(self, handle: Handle) -> Tensor:
         pool, claim, geometry, restore = self._pool, handle.claim, handle.geometry, self._replayer.restore
         assert claim is not None and geometry is not None
-        if pool.in_block:
-            storage = pool.guide.read(claim, handle.position, restore, pool.reserved + pool.set_aside)
+        if pool.block.is_open:
+            storage = self._guide.read(claim, handle.position, restore, pool.reserved + pool.block.set_aside)
             # A derivative of higher order reads the result, whose own version counter stands at one.
             claim.value.witness.version = max(1, claim.value.witness.version or 0)
         else:

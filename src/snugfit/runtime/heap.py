@@ -18,7 +18,8 @@ from pathlib import Path
 
 import psutil
 
-from snugfit.runtime.ledger import Kind, Ledger
+from snugfit.runtime.ledger import Ledger
+from snugfit.runtime.records import Kind
 
 _MiB = 2**20
 # Freed memory may stay resident up to a share of the room above the weights, less what a first step loads.

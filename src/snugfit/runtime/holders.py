@@ -1,69 +1,94 @@
-"""Says, for a refusal, which tensors could not be dropped, where they were made and why they stay."""
+"""Answers "why is this in memory?": where each tensor was made, and what keeps it."""
 
-from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch import Tensor
+import torch
 
 from snugfit.runtime import internals
-from snugfit.runtime.ledger import Entry, Kind, Ledger
-from snugfit.runtime.refusal import calling_line
-from snugfit.runtime.tensors import is_dense
+from snugfit.runtime.records import Entry, Kind, Origin
 from snugfit.sizes import format_size
 
-_MOST_NAMED = 3
-_SMALLEST_NAMED, _SMALLEST_NOTED = 1 / 20, 1 / 1024  # shares of the limit
-_IN_USE = "in use, or held by your code"
+SLICED = "an input of which only a slice is read"
+_BY_KIND = {
+    Kind.WEIGHTS: "a weight or buffer",
+    Kind.GRADIENTS: "a gradient",
+    Kind.OPTIMIZER_STATE: "optimizer state",
+    Kind.INPUTS: "an input from outside the block",
+    Kind.WORKSPACE: "workspace",
+}
+_UNKNOWN = Origin(None, None, None, None)
+
+
+@dataclass(frozen=True)
+class LiveTensor:
+    """The memory of one tensor and its views. What is not known of it is None."""
+
+    size: int  # bytes
+    shape: tuple[int, ...] | None
+    dtype: torch.dtype | None
+    module: str | None  # that was running when it was made, or that owns it
+    line: str | None  # that made it, or for an input, that first read it
+    reason: str  # why it was kept
+
+    def __str__(self) -> str:
+        return _described(
+            format_size(self.size), Origin(self.shape, self.dtype, self.module, self.line), self.reason
+        )
 
 
 class Holder(NamedTuple):
-    """Tensors that one line made, and that stay for one reason."""
+    """Tensors that one line made, and that stay for one reason. `origin` is the largest one's."""
 
     size: int
     tensors: int
+    origin: Origin
     reason: str
-    line: str | None
 
     def __str__(self) -> str:
-        what = f"{format_size(self.size)} in {self.tensors} tensor{'s' * (self.tensors > 1)}"
-        return f"{what} made at {self.line}: {self.reason}" if self.line else f"{what}: {self.reason}"
+        several = f" in {self.tensors} tensors" + " such as" * (self.origin.shape is not None)
+        return _described(format_size(self.size) + several * (self.tensors > 1), self.origin, self.reason)
 
 
-def is_large(size: int, limit: int) -> bool:
-    """Whether a tensor is worth the time that it takes to note where it was made."""
-    return size >= limit * _SMALLEST_NOTED
+def _described(size: str, origin: Origin, reason: str) -> str:
+    form = origin.shape is not None and f"{str(origin.dtype).removeprefix('torch.')}{list(origin.shape)}"
+    parts = size, form, origin.module and f"in {origin.module}", origin.line and f"at {origin.line}"
+    return f"{' '.join(part for part in parts if part)}: {reason}"
 
 
-def note_origin(ledger: Ledger, limit: int, outputs: list[Tensor], pin: str | None) -> None:
-    """Remember the running line for each large output, and `pin`, the reason why it cannot be dropped."""
-    for tensor in filter(is_dense, outputs):
-        entry = ledger.find(tensor.untyped_storage())
-        if entry is not None and is_large(entry.size, limit):
-            entry.line, entry.pin = calling_line(), pin
+def largest(entries: Iterable[Entry], count: int) -> tuple[LiveTensor, ...]:
+    by_size = sorted((entry for entry in entries if entry.size), key=lambda entry: -entry.size)
+    return tuple(
+        LiveTensor(entry.size, *(entry.origin or _UNKNOWN), _reason(entry)) for entry in by_size[:count]
+    )
 
 
-def holders(ledger: Ledger) -> list[Holder]:
-    """The largest first."""
-    sizes: Counter[tuple[str, str | None]] = Counter()
-    counts: Counter[tuple[str, str | None]] = Counter()
-    for entry in list(ledger.entries.values()):
-        if entry.size and (reason := _reason(entry)) is not None:
-            sizes[reason, entry.line] += entry.size
-            counts[reason, entry.line] += 1
-    return [Holder(size, counts[key], *key) for key, size in sizes.most_common()]
+def holders(entries: Iterable[Entry]) -> list[Holder]:
+    """Activations, and anything else with a cause of its own, in groups. The largest group comes first."""
+    groups: dict[tuple[str, str | None], Holder] = {}
+    for entry in sorted(entries, key=lambda entry: -entry.size):
+        if entry.size and (entry.kind is Kind.ACTIVATIONS or _has_own_reason(entry)):
+            origin, reason = entry.origin or _UNKNOWN, _reason(entry)
+            size, tensors, first, _ = groups.get((reason, origin.line), (0, 0, origin, reason))
+            groups[reason, origin.line] = Holder(size + entry.size, tensors + 1, first, reason)
+    return sorted(groups.values(), key=lambda holder: -holder.size)
 
 
-def worth_naming(ledger: Ledger, limit: int) -> list[Holder]:
-    return [holder for holder in holders(ledger)[:_MOST_NAMED] if holder.size >= limit * _SMALLEST_NAMED]
+def _has_own_reason(entry: Entry) -> bool:
+    return entry.pin is not None and entry.kind in (Kind.GRADIENTS, Kind.INPUTS)
 
 
-def _reason(entry: Entry) -> str | None:
-    if entry.kind in (Kind.GRADIENTS, Kind.INPUTS):
-        return entry.pin
-    if (storage := entry()) is None or entry.kind is not Kind.ACTIVATIONS:
-        return None
-    value = entry.value
+def _reason(entry: Entry) -> str:
+    if entry.kind is not Kind.ACTIVATIONS:
+        return entry.pin if entry.pin and _has_own_reason(entry) else _BY_KIND[entry.kind]
+    storage, value = entry(), entry.value
+    is_in_use = storage is not None and internals.tensors_on(storage) > 0
     is_replayable = value is not None and value.node is not None
-    if entry.pin is not None and (not is_replayable or internals.tensors_on(storage)):
+    if entry.pin is not None and (is_in_use or not is_replayable):
         return entry.pin
-    return _IN_USE if internals.tensors_on(storage) else "needed to recompute other tensors"
+    if is_in_use:
+        return "in use, or held by your code"
+    if is_replayable and value is not None and value.claim() is not None:
+        return "saved for backward, and kept while there was room"
+    return "needed to recompute other tensors"

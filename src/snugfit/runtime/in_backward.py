@@ -7,28 +7,27 @@ import functools
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from snugfit.runtime import internals
+from snugfit.runtime.block import Extension
 from snugfit.runtime.distributed import is_data_parallel
-from snugfit.runtime.handles import Handle, Handles
 from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.miniature import Group, is_per_parameter
 from snugfit.runtime.patches import patched
 from snugfit.runtime.pool import Pool
+from snugfit.runtime.records import Handle
 from snugfit.runtime.step_code import StepCode
 from snugfit.runtime.tensors import storages_of, unobserved
-from snugfit.runtime.updates import parameters_of
+from snugfit.runtime.updates import Updates, parameters_of
 from snugfit.runtime.weak import WeakList
-
-Update = Callable[[Optimizer, Group, Tensor], None]
 
 _CANNOT = "update_in_backward=True cannot be used with"
 _ALREADY = "Weights have already been updated in backward."
@@ -86,20 +85,13 @@ def _options_of(optimizer: Optimizer) -> list[Group]:
         ]
 
 
-class InBackward:
-    def __init__(
-        self,
-        pool: Pool,
-        interceptor: Interceptor,
-        handles: Handles,
-        optimizers: list[Optimizer],
-        update: Update,
-    ) -> None:
+class InBackward(Extension):
+    def __init__(self, pool: Pool, interceptor: Interceptor, updates: Updates, models: list[Module]) -> None:
         self._pool = pool
         self._interceptor = interceptor
-        self._handles = handles
-        self._optimizers = optimizers
-        self._update = update
+        self._models = models
+        self._optimizers = updates.optimizers
+        self._update = updates.step_one if pool.backend.is_real else updates.rehearse_one
         self._saved: defaultdict[int, WeakList[Handle]] = defaultdict(WeakList)  # by the weight's storage
         # The rest is since the loop last called `optimizer.step()`.
         self._waiting: dict[Tensor, tuple[Optimizer, Group]] = {}
@@ -111,13 +103,9 @@ class InBackward:
         weakref.finalize(self, self._clipping_guard.close)
 
     @contextmanager
-    def installed(self, models: list[Module]) -> Iterator[None]:
-        _require_one_process(models)
+    def installed(self) -> Iterator[None]:
+        _require_one_process(self._models)
         with ExitStack() as stack:
-            # These are set for the block only: a cycle of references would keep the model until a collection.
-            self._handles.on_weight, self._interceptor.on_reads = self._note_saved, self._refuse_new_weights
-            stack.callback(setattr, self._handles, "on_weight", None)
-            stack.callback(setattr, self._interceptor, "on_reads", None)
             for optimizer in self._optimizers:
                 for group in optimizer.param_groups:
                     hook = functools.partial(self._on_gradient, optimizer, group)
@@ -132,8 +120,10 @@ class InBackward:
                 self.forget()
                 raise
 
-    def _note_saved(self, storage: UntypedStorage, handle: Handle) -> None:
-        self._saved[id(storage)].append(handle)
+    def after_save(self, tensor: Tensor, handle: Handle) -> None:
+        for storage in storages_of(tensor) if handle.claim is None else ():
+            if (entry := self._pool.ledger.find(storage)) is not None and entry.is_parameter:
+                self._saved[id(storage)].append(handle)
 
     def after_failed_step(self, optimizer: Optimizer, error: BaseException) -> None:
         if optimizer in self._optimizers:
@@ -156,7 +146,8 @@ class InBackward:
             )
         return scale(scaler, outputs)
 
-    def _refuse_new_weights(self, tensors: list[Tensor]) -> None:
+    def before_reads(self, tensors: list[Tensor]) -> None:
+        """Refuses a backward that reads a weight which it has already updated."""
         if self._changed and not self._is_updating and internals.backward_id() >= 0:
             for tensor in tensors:
                 if not self._changed.isdisjoint(map(id, storages_of(tensor))):

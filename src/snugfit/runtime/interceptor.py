@@ -13,23 +13,22 @@ from snugfit.runtime import (
     autograd_quirks,
     custom_operators,
     devices,
-    holders,
     internals,
+    origins,
     randomness,
-    shortage,
 )
 from snugfit.runtime.custom_functions import may_write_unseen
 from snugfit.runtime.internals import DispatchMode, OpOverload
 from snugfit.runtime.leaves import Leaves
-from snugfit.runtime.ledger import Kind
-from snugfit.runtime.meter import Meter, Start
+from snugfit.runtime.meter import Meter
 from snugfit.runtime.operators import Args, Kwargs, Operator, describe
 from snugfit.runtime.phase import Phase
+from snugfit.runtime.planning.guide import Guide
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.recorder import Recorder, dense_parts
-from snugfit.runtime.sizing.footprint import Footprint, Footprints
+from snugfit.runtime.records import Kind, Node
+from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.tally import Tally
-from snugfit.runtime.tape import Node
 from snugfit.runtime.tensors import (
     has_own_dispatch,
     is_dense,
@@ -37,48 +36,53 @@ from snugfit.runtime.tensors import (
     storages_of,
     tensors_in,
 )
-from snugfit.runtime.weak import nothing
 
 _INPUTS, _GRADIENTS, _ACTIVATIONS = Kind.INPUTS, Kind.GRADIENTS, Kind.ACTIVATIONS  # quicker to look up
 _FSDP_GATHER = "fsdp::split_with_sizes_copy"
 _ON_OTHER_STREAM = "made or read on another stream than the block's"
 
 
+def _first_run(
+    operator: Operator, args: Args, kwargs: Kwargs, footprint: Footprint, node: Node | None
+) -> Callable[[], Any]:
+    if operator.is_random:
+        return functools.partial(randomness.draw, operator, args, kwargs, footprint.device, node)
+    if footprint.has_lazy_signs:
+        return functools.partial(_with_lazy_signs, operator, args, kwargs)
+    return functools.partial(operator.kernel, *args, **kwargs)
+
+
+def _with_lazy_signs(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    with internals.honouring_lazy_signs():
+        return operator.kernel(*args, **kwargs)
+
+
 class Interceptor(DispatchMode):
-    def __init__(self, pool: Pool, leaves: Leaves, footprints: Footprints, meter: Meter) -> None:
+    def __init__(self, pool: Pool, leaves: Leaves, meter: Meter, guide: Guide) -> None:
         super().__init__()
         self._pool = pool
         self._ledger = pool.ledger
-        self._guide = pool.guide
-        self._recorder = Recorder(pool, leaves)
+        self._footprints = pool.backend.footprints
         self._leaves = leaves
-        self._sensitive_input_size: int | None = None
-        self.footprints = footprints
         self._meter = meter
-        self.phase = Phase()
-        self.on_reads: Callable[[list[Tensor]], None] | None = None
-        self._before_next_forward: Callable[[], None] = nothing
+        self._guide = guide
+        self._recorder = Recorder(pool, leaves)
+        self._sensitive_input_size: int | None = None
         self._follows_backward = False
+        self.phase = Phase()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # otherwise compiled modules would run eagerly, and for good
 
-    def begin_block(self, before_next_forward: Callable[[], None]) -> None:
-        """Forgets any phase that Ctrl-C left. The function is called when a forward follows a backward."""
-        self.phase = Phase()
-        self._before_next_forward, self._follows_backward = before_next_forward, False
-
-    def end_block(self) -> None:
-        self._before_next_forward = nothing
+    def begin_block(self) -> None:
+        """Forgets any phase that Ctrl-C left."""
+        self.phase, self._follows_backward = Phase(), False
+        self.phase.is_recording = self._pool.backend.records
 
     def is_active(self) -> bool:
         """Whether this thread is in the block, and not inside an operator."""
         return self in internals.dispatch_modes()
-
-    def note_reads(self, tensors: list[Tensor]) -> None:
-        if self.on_reads is not None:
-            self.on_reads(tensors)
 
     @contextmanager
     def tallying(self, tally: Tally) -> Iterator[None]:
@@ -97,7 +101,7 @@ class Interceptor(DispatchMode):
         Nothing orders that stream with replays, or with the reuse of a dropped tensor's memory.
         """
         pool = self._pool
-        if pool.stream is None or devices.current_stream(self._ledger.device) == pool.stream:
+        if pool.block.stream is None or devices.current_stream(self._ledger.device) == pool.block.stream:
             return False
         for storage in (storage for tensor in inputs for storage in storages_of(tensor)):
             if (entry := self._ledger.find(storage)) is not None and entry.value is not None:
@@ -138,22 +142,25 @@ class Interceptor(DispatchMode):
                 records = torch.is_grad_enabled()  # which leaves out backward and updates
                 if records and self._follows_backward and not is_backward and phase.is_recording:
                     self._follows_backward = False
-                    self._before_next_forward()
+                    for extension in self._pool.block.extensions:
+                        extension.before_next_forward()
             else:
                 records = phase.function_call is not None and phase.function_call.takes_operator()
             return self._run(operator, args, kwargs, kind, records and phase.is_recording)
 
     def _run(self, operator: Operator, args: Args, kwargs: Kwargs, kind: Kind, records: bool) -> Any:
         pool, ledger, meter = self._pool, self._ledger, self._meter
-        footprint, inputs = self.footprints.of(operator, args, kwargs)
-        if self.on_reads is not None:
-            self.on_reads(inputs)
+        footprint, inputs = self._footprints.of(operator, args, kwargs)
+        for before_reads in pool.block.before_reads:
+            before_reads(inputs)
         is_first_custom_call = operator.is_custom and custom_operators.can_measure(footprint, inputs)
         for tally in () if is_first_custom_call else self.phase.tallies:
             tally.add(operator, args, kwargs, footprint)
-        is_off_stream = pool.stream is not None and self.is_on_other_stream(inputs)
+        is_off_stream = pool.block.stream is not None and self.is_on_other_stream(inputs)
         may_replay = records and operator.is_replayable and not is_off_stream
         read, sources = self._read(operator, args, kwargs, inputs, footprint, may_replay)
+        if ledger.explains:
+            origins.note_inputs(pool, inputs)
         if is_first_custom_call:  # its size is a guess, and room is made for each operator inside it
             pool.try_to_make_room(footprint.total)
         size = 0 if is_first_custom_call else meter.make_room(operator, footprint)
@@ -169,7 +176,6 @@ class Interceptor(DispatchMode):
         if sources is not None:
             node = self._recorder.draft(operator, args, kwargs, read, sources, footprint)
 
-        pool.work += footprint.cost
         started = perf_counter()
         if is_first_custom_call:
             run = functools.partial(self._run_in_sight, operator, args, kwargs, footprint.device)
@@ -178,18 +184,20 @@ class Interceptor(DispatchMode):
             pool.make_room(size, operator.name)  # a survey takes this for the call's moment
         else:
             ledger.note_peak(kind, min(size, footprint.outputs), max(0, size - footprint.outputs))
-            result, start = self._call(operator, args, kwargs, footprint, node)
+            call = _first_run(operator, args, kwargs, footprint, node)
+            result, start = meter.run_kernel(call, footprint, operator.may_be_retried)
         seconds, counted = perf_counter() - started, ledger.total
 
         outputs = [result] if type(result) is Tensor else tensors_in(result)
         if (node := self._enter_results(outputs, written, targets, node, kind)) is not None:
-            storages = [] if self._guide.survey is None else [tensor.untyped_storage() for tensor in read]
+            storages = (
+                [] if self._guide.trace.survey is None else [tensor.untyped_storage() for tensor in read]
+            )
             self._guide.note_node(node, storages, seconds)
-        is_notable = holders.is_large(footprint.outputs, pool.limit) or (written and kind is _ACTIVATIONS)
-        if is_notable and kind in (_ACTIVATIONS, _GRADIENTS):
+        if (written and kind is _ACTIVATIONS) or origins.is_notable(pool, footprint.outputs):
             pin = None if node is not None else self._why_kept(operator, kind, records, is_off_stream)
-            if pin is not None or kind is _ACTIVATIONS:
-                holders.note_origin(ledger, pool.limit, outputs, pin)
+            if pin is not None or kind is _ACTIVATIONS or ledger.explains:
+                origins.note_results(pool, outputs, pin)
         if start is not None or not footprint.is_measured:
             meter.learn(operator, footprint, ledger.total - counted, start)
         if ledger.total - counted > size:
@@ -198,24 +206,6 @@ class Interceptor(DispatchMode):
         if operator.family in autograd_quirks.MODE_SENSITIVE_OPERATORS:
             self._sensitive_input_size = size_in_bytes(inputs[0])
         return result
-
-    def _call(
-        self, operator: Operator, args: Args, kwargs: Kwargs, footprint: Footprint, node: Node | None
-    ) -> tuple[Any, Start | None]:
-        """Run the kernel, again with more dropped if the device runs out. Also gives the meter's start."""
-        while True:
-            start = self._meter.start(footprint)
-            try:
-                if operator.is_random:
-                    return randomness.draw(operator, args, kwargs, footprint.device, node), start
-                if footprint.has_lazy_signs:
-                    with internals.honouring_lazy_signs():
-                        return operator.kernel(*args, **kwargs), start
-                return operator.kernel(*args, **kwargs), start
-            except RuntimeError as error:
-                # A call that writes may be half done, and other ranks may have joined a collective.
-                if not (operator.may_be_retried and shortage.relieve(self._pool, error, footprint.total)):
-                    raise
 
     def _read(
         self,
@@ -283,6 +273,8 @@ class Interceptor(DispatchMode):
         if kind is _GRADIENTS:
             function = internals.function_in_backward()
             return f"made by the backward of {function.__qualname__}" if may_write_unseen(function) else None
+        if kind is not _ACTIVATIONS:
+            return None
         if is_off_stream:
             return _ON_OTHER_STREAM
         if records:

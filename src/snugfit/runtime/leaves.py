@@ -7,10 +7,10 @@ from typing import Protocol
 from torch import Tensor, UntypedStorage
 
 from snugfit.runtime import internals
-from snugfit.runtime.ledger import Entry, Kind
-from snugfit.runtime.pool import Pool, Worth
+from snugfit.runtime.pool import Pool
+from snugfit.runtime.protocols import Worth
+from snugfit.runtime.records import Anchor, Entry, Kind, Value
 from snugfit.runtime.refusal import Lost, calling_line
-from snugfit.runtime.tape import Anchor, Value
 from snugfit.runtime.tensors import unobserved
 from snugfit.runtime.weak import WeakList
 from snugfit.runtime.witness import Witness

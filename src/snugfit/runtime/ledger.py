@@ -1,68 +1,24 @@
 """Live bytes, counted per storage and by kind."""
 
-import enum
-import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from snugfit.runtime import devices
+from snugfit.runtime import devices, holders
 from snugfit.runtime.history import History
+from snugfit.runtime.records import Entry, Kind
 from snugfit.runtime.tensors import storages_of
 
-if TYPE_CHECKING:
-    from snugfit.runtime.tape import Value
-
-
-class Kind(enum.IntEnum):
-    WEIGHTS = 0
-    GRADIENTS = 1
-    OPTIMIZER_STATE = 2
-    ACTIVATIONS = 3
-    INPUTS = 4
-    WORKSPACE = 5
-
-    @property
-    def label(self) -> str:
-        return self.name.lower()
-
-
 _WORKSPACE = int(Kind.WORKSPACE)
-SLICED = "an input of which only a slice is read"
-
-
-class Entry(weakref.ref[UntypedStorage]):
-    """One live storage. Calling it gives the storage, or None once that is freed."""
-
-    __slots__ = (
-        "block",
-        "has_aliases",
-        "is_parameter",
-        "is_shared",
-        "key",
-        "kind",
-        "line",
-        "pin",
-        "size",
-        "value",
-    )
-
-    key: int
-    size: int  # zero on another device
-    kind: Kind
-    block: int  # the block that first saw it
-    is_parameter: bool
-    is_shared: bool  # its bytes were handed to code that may write them unseen
-    has_aliases: bool  # when the block began, more than one tensor was on it
-    line: str | None  # the line that made it, if it is large
-    pin: str | None  # why it cannot be dropped, where that is known
-    value: "Value | None"  # what the tape knows of its present contents
+_MOST_EXPLAINED = 20
 
 
 class Ledger:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(
+        self, device: torch.device, on_free: Callable[[Entry], None] | None = None, explains: bool = False
+    ) -> None:
+        """With `explains`, each new peak lists its largest tensors, which takes time."""
         self.device = device
         self._is_cpu = device.type == "cpu"
         self.entries: dict[int, Entry] = {}
@@ -73,9 +29,11 @@ class Ledger:
         self.peak = 0
         self.by_kind_at_peak = list(self.by_kind)
         self.history = History(len(Kind))
-        self.on_forget: Callable[[Entry], None] | None = None
+        self.explains = explains
+        self.largest_at_peak: tuple[holders.LiveTensor, ...] = ()
+        self._on_free = on_free
         self._freed: list[Entry] = []
-        self._on_freed = self._freed.append  # a C method, so no Ctrl-C can be lost in it
+        self._note_freed = self._freed.append  # a C method, so no Ctrl-C can be lost in it
 
     def begin_block(self) -> None:
         """Adds everything up afresh: FSDP resizes storages between blocks, and Ctrl-C can cut a sum short."""
@@ -103,10 +61,10 @@ class Ledger:
             if entry() is storage:
                 return entry
             self.forget(entry)
-        entry = Entry(storage, self._on_freed)
+        entry = Entry(storage, self._note_freed)
         entry.key, entry.kind, entry.block = key, kind, self.block
         entry.is_parameter = entry.is_shared = entry.has_aliases = False
-        entry.value = entry.line = entry.pin = None
+        entry.value = entry.origin = entry.pin = None
         size = entry.size = self.size_of(storage)
         self.entries[key] = entry  # only once it is whole, since Ctrl-C can come between any two lines
         self.by_kind[kind] += size
@@ -120,7 +78,7 @@ class Ledger:
         if entry is None or entry() is not storage:
             entry = self.enter(storage, Kind.INPUTS)
             if 2 * tensor.numel() * tensor.element_size() <= entry.size:
-                entry.pin = SLICED
+                entry.pin = holders.SLICED
         return entry
 
     def enter_all(self, tensors: list[Tensor], kind: Kind) -> None:
@@ -174,8 +132,8 @@ class Ledger:
             self.by_kind[entry.kind] -= entry.size
             self.total -= entry.size
             entry.value = None
-            if self.on_forget is not None:
-                self.on_forget(entry)
+            if self._on_free is not None:
+                self._on_free(entry)
 
     def collect(self) -> None:
         """Take off the books what was freed since the last call."""
@@ -190,3 +148,5 @@ class Ledger:
         self.history.add(by_kind)
         if self.total + outputs + workspace > self.peak:
             self.peak, self.by_kind_at_peak = self.total + outputs + workspace, by_kind
+            if self.explains:
+                self.largest_at_peak = holders.largest(list(self.entries.values()), _MOST_EXPLAINED)

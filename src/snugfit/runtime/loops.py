@@ -1,38 +1,52 @@
 """Keeps a block around a whole training loop from growing, by ending each step as a block would end."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from snugfit.runtime.block import Extension
 from snugfit.runtime.leaves import Leaves
+from snugfit.runtime.planning.guide import Guide
 from snugfit.runtime.pool import Pool
-from snugfit.runtime.replay import Replayer
+from snugfit.runtime.records import Kind
 
 # One step may take turns between this many updates, as a GAN's does, or this many calls of backward.
 _MOST_UPDATES, _MOST_BACKWARDS = 2, 64
 
 
-class Loop:
-    """The steps of one block. It tells the guide where each begins and ends."""
+class Loop(Extension):
+    """The steps of one block. It tells the planned policy where each begins and ends."""
 
-    def __init__(self, pool: Pool, leaves: Leaves, replayer: Replayer) -> None:
+    def __init__(self, pool: Pool, leaves: Leaves, guide: Guide) -> None:
         self._pool = pool
         self._leaves = leaves
-        self._replayer = replayer
+        self._guide = guide
         self._updates = self._backwards = 0
         self._replayed_before = 0.0  # seconds, in the block's earlier steps
 
-    def begin_block(self) -> None:
+    @contextmanager
+    def installed(self) -> Iterator[None]:
         self._updates = self._backwards = 0
         self._leaves.has_written_weights = False
         self._begin_step()
+        try:
+            yield
+        except BaseException:
+            self._guide.end_step(None, 0)
+            raise
+        self._end_step()
 
     def _begin_step(self) -> None:
-        self._replayed_before = self._replayer.seconds
-        self._pool.guide.begin_block(self._pool.setting())
+        pool = self._pool
+        pool.ledger.collect()
+        pool.tape.cost_before_block, self._replayed_before = pool.tape.cost, pool.block.replay_seconds
+        # These two sizes are all of a step's start that changes its best plan.
+        self._guide.begin_step((pool.ledger.by_kind[Kind.GRADIENTS], pool.fixed_bytes))
 
-    def end_step(self, has_failed: bool = False) -> None:
-        seconds = None if has_failed else self._replayer.seconds - self._replayed_before
-        self._pool.guide.end_block(seconds, self._pool.limit - self._pool.margin)
+    def _end_step(self) -> None:
+        pool = self._pool
+        self._guide.end_step(pool.block.replay_seconds - self._replayed_before, pool.limit - pool.margin)
 
     def before_next_forward(self) -> None:
-        """Called before the first recorded operator after each backward."""
         has_updated, self._leaves.has_written_weights = self._leaves.has_written_weights, False
         self._updates += has_updated
         self._backwards = 0 if has_updated else self._backwards + 1
@@ -40,7 +54,6 @@ class Loop:
         if has_updated or is_long:
             self._leaves.forget_inputs()
         if is_long or (has_updated and self._updates > _MOST_UPDATES):
-            self.end_step()
+            self._end_step()
             self._leaves.cut_tape()
-            self._pool.tape.cost_before_block = self._pool.tape.cost
             self._begin_step()

@@ -1,23 +1,23 @@
-"""Makes room for a call, and on a device whose allocator has counters, measures what the call really took.
+"""Runs every kernel, first runs and replays alike: makes room, calls, retries, and measures where it can.
 
-With counters, a prediction is never a reason to refuse. If a predicted workspace does not fit, all that can
-be dropped is dropped and the call runs. The counters then correct the prediction, and if they show that the
-limit was passed, that is a `BudgetError`. Reading them waits for no kernel and resets nothing of the user's.
+On a device whose allocator has counters, a prediction is never a reason to refuse. If a predicted workspace
+does not fit, all that can be dropped is dropped and the call runs. The counters then correct the prediction,
+and if they show that the limit was passed, that is a `BudgetError`. Reading them waits for no kernel and
+resets nothing of the user's.
 """
 
 import threading
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import torch
 
-from snugfit.runtime import devices
+from snugfit.runtime import devices, shortage
 from snugfit.runtime.devices import Counters
-from snugfit.runtime.ledger import Kind
 from snugfit.runtime.operators import Operator
 from snugfit.runtime.pool import Pool
-from snugfit.runtime.sizing.footprint import Footprint, Footprints
-from snugfit.runtime.tape import Value
+from snugfit.runtime.records import Kind, Node, Value
+from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.tensors import unobserved
 from snugfit.sizes import format_size
 
@@ -42,32 +42,59 @@ def _kept_by_a_product(device: torch.device) -> int:
 class Meter:
     """Keeps each footprint at what was measured, and the ledger aware of what cuBLAS holds."""
 
-    def __init__(self, pool: Pool, footprints: Footprints) -> None:
+    def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._ledger = pool.ledger
-        self._footprints = footprints
+        self._footprints = pool.backend.footprints
         self._has_counters = devices.allocator_counters(pool.ledger.device) is not None
         self._blas_users: set[tuple[int, object]] = set()  # threads, each with a stream
 
     def make_room(self, operator: Operator, footprint: Footprint) -> int:
-        """Gives the bytes that the call has room for, which may be less than a footprint in doubt."""
+        """For a first run. Gives the bytes that it has room for: maybe less than a footprint in doubt."""
         pool, size = self._pool, footprint.outputs + footprint.workspace
-        if operator.uses_blas:
-            self.before_product()
-        if not (self._has_counters and footprint.is_in_doubt):
+        if not self._has_counters:
+            pool.make_room(size, operator.name)
+            return size
+        self._count_blas_workspace(operator, ())
+        if not footprint.is_in_doubt:
             pool.make_room(size, operator.name)
         elif not pool.try_to_make_room(size):
             pool.make_room(footprint.sure_outputs, operator.name)
             return min(size, max(0, pool.room))
         return size
 
-    def before_product(self, needed_soon: Collection[Value] = ()) -> None:
+    def make_room_to_replay(self, node: Node, copied: int, needed_soon: Collection[Value]) -> None:
+        """The first run has measured its footprint. `copied` is the bytes of inputs to be copied."""
+        if self._has_counters:
+            self._count_blas_workspace(node.operator, needed_soon)
+        footprint = node.footprint
+        self._pool.make_room(footprint.total + copied, f"replaying {node.operator.name}", needed_soon)
+        self._ledger.note_peak(Kind.ACTIVATIONS, footprint.outputs + copied, footprint.workspace)
+
+    def run_kernel(
+        self,
+        call: Callable[[], Any],
+        footprint: Footprint,
+        may_retry: bool,
+        needed_soon: Collection[Value] = (),
+    ) -> tuple[Any, Start | None]:
+        """Make the call, and again with more dropped if the device runs out. The `Start` is for `learn`."""
+        self._pool.work += footprint.cost
+        while True:
+            start = self._start(footprint) if self._has_counters else None
+            try:
+                return call(), start
+            except RuntimeError as error:
+                if not (may_retry and shortage.relieve(self._pool, error, footprint.total, needed_soon)):
+                    raise
+
+    def _count_blas_workspace(self, operator: Operator, needed_soon: Collection[Value]) -> None:
         """cuBLAS takes its workspace for good, at the first product of each thread on each stream.
 
         A tiny product brings that about and shows its size, which is zero if it was there before the block.
         An estimate counts the whole bound, as a new process would need.
         """
-        if not self._has_counters:
+        if not operator.uses_blas:
             return
         pool, device = self._pool, self._ledger.device
         if (user := (threading.get_ident(), devices.current_stream(device))) in self._blas_users:
@@ -81,8 +108,8 @@ class Meter:
         self._ledger.note_peak()
         pool.make_room(0, "the workspace of cuBLAS", needed_soon)
 
-    def start(self, footprint: Footprint) -> Start | None:
-        if not (self._has_counters and footprint.is_in_doubt and self._footprints.are_of_real_calls):
+    def _start(self, footprint: Footprint) -> Start | None:
+        if not (footprint.is_in_doubt and self._footprints.are_of_real_calls):
             return None
         counters = devices.allocator_counters(self._ledger.device)
         return None if counters is None else Start(counters, self._ledger.total)

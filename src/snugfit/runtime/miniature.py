@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from snugfit.runtime import internals
-from snugfit.runtime.ledger import Kind, Ledger
+from snugfit.runtime.ledger import Ledger
 from snugfit.runtime.operators import describe
+from snugfit.runtime.records import Kind
 from snugfit.runtime.rehearsal import bare_step, own_attributes
 from snugfit.runtime.shared_state import SharedState, comparable
 from snugfit.runtime.sizing.footprint import Footprints

@@ -94,6 +94,7 @@ class Operator:
 
     @property
     def may_be_retried(self) -> bool:
+        """A call that writes may be half done when it fails, and other ranks may have joined a collective."""
         return not self.changes_arguments and "c10d" not in self.name
 
     def is_only_composite_for(self, args: Args) -> bool:

@@ -3,8 +3,8 @@
 from collections import Counter
 
 from snugfit.runtime.pool import Pool
+from snugfit.runtime.records import Node
 from snugfit.runtime.refusal import BudgetError
-from snugfit.runtime.tape import Node
 from snugfit.sizes import format_size
 
 # Near the floor, replays grow with the square of the depth. Backward may replay this many operators for each
@@ -18,16 +18,16 @@ _MOST_PLANS = 64
 
 
 class Patience:
-    def __init__(self, pool: Pool, share: float) -> None:
+    def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._per_operator = _PER_OPERATOR_PASSED * share
-        self._start = self._reached = pool.policy.cursor
+        self._per_operator = _PER_OPERATOR_PASSED * pool.backend.replay_share
+        self._start = self._reached = pool.online.cursor
         self._replayed = 0
         self._distinct: set[int] = set()
         self._plans: Counter[int] = Counter()
 
     def note_restore(self) -> None:
-        cursor = self._pool.policy.cursor
+        cursor = self._pool.online.cursor
         self._start, self._reached = max(self._start, cursor), min(self._reached, cursor)
         self._plans.clear()
 

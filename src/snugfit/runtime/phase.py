@@ -3,7 +3,7 @@
 import threading
 
 from snugfit.runtime.custom_functions import FunctionCall
-from snugfit.runtime.ledger import Kind
+from snugfit.runtime.records import Kind
 from snugfit.runtime.tally import Tally
 
 

@@ -11,7 +11,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Container
 
 from snugfit.runtime import internals
-from snugfit.runtime.tape import Claim, Node, Tape, Value
+from snugfit.runtime.records import Claim, Node, Value
+from snugfit.runtime.tape import Tape
 from snugfit.runtime.weak import WeakList
 
 # With few values kept, the gaps between them are long and every drop scores them all. So a walk through a

@@ -1,20 +1,17 @@
 """Keeps the ledger under the limit by letting go of what can be had again."""
 
-import enum
 import threading
-from collections import Counter
-from collections.abc import Callable, Collection
-from typing import Protocol
-
-import torch
+from collections.abc import Collection
 
 from snugfit.runtime import checksums, holders, internals
+from snugfit.runtime.backend import Backend
+from snugfit.runtime.block import BlockState
 from snugfit.runtime.heap import Heap
-from snugfit.runtime.ledger import Kind, Ledger
-from snugfit.runtime.planning.guide import Guide
 from snugfit.runtime.policy import OnlinePolicy
+from snugfit.runtime.protocols import EvictionPolicy, Observer, Spare, Worth
+from snugfit.runtime.records import Kind, Value
 from snugfit.runtime.refusal import BudgetError
-from snugfit.runtime.tape import Tape, Value
+from snugfit.runtime.tape import Tape
 from snugfit.runtime.weak import WeakList
 from snugfit.sizes import format_size
 
@@ -22,65 +19,73 @@ from snugfit.sizes import format_size
 _MARGIN = 0.01
 # What kept the device from giving its memory may pass, so each block tries for a little of it again.
 _UNUSABLE_KEPT = 63 / 64
+_MOST_NAMED, _SMALLEST_NAMED = 3, 1 / 20  # of the groups of tensors in a refusal; a share of the limit
 _MADE_FROM_FREED_LEAF = "computed from a tensor that could not be recomputed itself"
 
 
-class Worth(enum.Enum):
-    """What giving up a spare costs, cheapest first."""
-
-    TIME = enum.auto()  # it can be computed again
-    LATE_READ = enum.auto()  # reading old logits becomes an error
-    LATE_BACKWARD = enum.auto()  # backward through an old graph becomes an error
-
-
-class Spare(Protocol):
-    """Memory that is kept just in case, and given up when the alternative is to refuse."""
-
-    def give_up(self, needed_soon: Collection[Value]) -> None: ...
+def _checksum_of(value: Value) -> checksums.Checksum | None:
+    storage = value.storage()
+    return None if storage is None else checksums.of_all(storage)
 
 
 class Pool:
-    def __init__(self, ledger: Ledger, tape: Tape, limit: int) -> None:
-        self.ledger = ledger
+    def __init__(
+        self, tape: Tape, online: OnlinePolicy, policy: EvictionPolicy, observer: Observer, backend: Backend
+    ) -> None:
+        self.ledger = tape.ledger
         self.tape = tape
-        self.limit = limit
+        self.online = online  # it follows the tape, and `policy` falls back on it
+        self._policy = policy
+        self.observer = observer
+        self.backend = backend
+        self.limit = 0
         self.margin = 0  # kept free by dropping, but never by refusing
         self.unusable = 0  # of the limit, going by the device's last failure
+        self.reserved = 0  # for optimizer state that does not exist yet
+        self.work = 0.0  # the costs of all that has run, replays included
         self.heap: Heap | None = None
-        self.policy = OnlinePolicy(tape)
-        self.guide = Guide(tape, self.policy)
+        self.block = BlockState()
         self.lock = threading.RLock()  # with an accelerator, backward runs on more than one thread
         self.spares: dict[Worth, WeakList[Spare]] = {worth: WeakList() for worth in Worth}
-        self.reserved = 0  # for optimizer state that does not exist yet
-        self.set_aside = 0  # for work that is running unseen
-        self.checksum_workspace = 0  # always kept free, since checksums are compared while room is being made
-        self.in_block = False
-        self.stream: torch.Stream | None = None  # of an accelerator: the one that the block began on
-        self.work = 0.0  # the costs of all that has run, replays included
-        self.dropped_by_module: Counter[str] = Counter()
-        self.advice: Callable[[], list[str]] = list
-        self.weight_gradient_bytes: Callable[[], int] = int  # the rest of what backward has made is temporary
+        self._checksum_workspace = (
+            0  # always kept free, since checksums are compared while room is being made
+        )
 
     @property
     def room(self) -> int:
         self.ledger.collect()
-        return self.limit - self.reserved - self.set_aside - self.checksum_workspace - self.ledger.total
+        return (
+            self.limit - self.reserved - self.block.set_aside - self._checksum_workspace - self.ledger.total
+        )
 
-    def setting(self) -> tuple[int, int]:
-        """What a step starts with, as far as it changes the best plan."""
-        self.ledger.collect()
-        held = self.ledger.by_kind
-        return held[Kind.GRADIENTS], held[Kind.WEIGHTS] + held[Kind.OPTIMIZER_STATE] + self.reserved
+    @property
+    def fixed_bytes(self) -> int:
+        """Weights, and the optimizers' state that exists or has room kept for it."""
+        return self.ledger.by_kind[Kind.WEIGHTS] + self.ledger.by_kind[Kind.OPTIMIZER_STATE] + self.reserved
+
+    def begin_block(self, state: BlockState) -> None:
+        self.block = state
+        self.ledger.begin_block()
+
+    def end_block(self) -> None:
+        self.block = BlockState()
+        if self.heap is not None:
+            self.heap.end_block()
+
+    def keep_headroom(self, size: int) -> None:
+        """Keep at least this much of the limit free from now on, since the device could not supply it."""
+        self.unusable = max(self.unusable, size)
+        self.margin = max(self.margin, self.unusable)
 
     def set_margin(self) -> None:
-        self.checksum_workspace = checksums.workspace(self.limit, self.ledger.device)
+        self._checksum_workspace = checksums.workspace(self.limit, self.ledger.device)
         self.unusable = int(self.unusable * _UNUSABLE_KEPT)
         self.margin = max(self.unusable, int((self.limit - self.ledger.by_kind[Kind.WEIGHTS]) * _MARGIN))
 
     def make_room(self, size: int, purpose: str, needed_soon: Collection[Value] = ()) -> None:
         """Free memory until `size` more bytes fit, or raise `BudgetError`."""
         # Outside a block nothing is promised, and a backward there should still finish.
-        if self.try_to_make_room(size, needed_soon) or not self.in_block:
+        if self.try_to_make_room(size, needed_soon) or not self.block.is_open:
             return
         if not self._give_up_spares(size, needed_soon):
             raise self.refusal(size, purpose)
@@ -104,10 +109,9 @@ class Pool:
         """Free only what can be restored, and say whether `size` more bytes now fit."""
         fits = self.room >= size + self.margin or self._free(size, needed_soon)
         if fits:
-            if self.heap is not None and self.in_block:
+            if self.heap is not None and self.block.is_open:
                 self.heap.expect(size)
-            if self.guide.survey is not None:
-                self.guide.survey.note_request(size + self.reserved + self.set_aside)
+            self.observer.on_request(size + self.reserved + self.block.set_aside)
         return fits
 
     def _free(self, size: int, needed_soon: Collection[Value]) -> bool:
@@ -115,7 +119,7 @@ class Pool:
         self._release_leaves(wanted, needed_soon, at_any_price=False)
         self._drop_claims(wanted, needed_soon)
         if self.room < size:
-            self.guide.let_go()
+            self._policy.release_holds()
             self._drop_claims(size, needed_soon)
         if self.room < size:
             self._release_leaves(size, needed_soon, at_any_price=True)
@@ -124,18 +128,15 @@ class Pool:
         return self.room >= size
 
     def _drop_claims(self, size: int, needed_soon: Collection[Value]) -> None:
-        stuck: list[Value] = []
-        while self.room < size and (claim := self.guide.choose(needed_soon)) is not None:
-            if self.tape.verifies and claim.value.checksum is None and claim.storage is not None:
-                claim.value.checksum = checksums.of_all(claim.storage)
-            claim.storage = None
-            claim.storage = claim.value.storage()
-            if claim.storage is None:
-                self.dropped_by_module[claim.module] += claim.value.size
-                self.policy.note_drop()
-            else:  # someone holds the storage itself
-                stuck.append(claim.value)
-                needed_soon = {*needed_soon, *stuck}
+        while self.room < size and (victim := self._policy.choose(needed_soon)) is not None:
+            value = victim.value
+            if self.tape.verifies and value.checksum is None:
+                value.checksum = _checksum_of(value)
+            if victim.evict():
+                self.block.dropped_by_module[victim.module] += value.size
+                self.online.note_drop()
+            else:
+                needed_soon = {*needed_soon, value}
 
     def _release_leaves(self, size: int, needed_soon: Collection[Value], at_any_price: bool) -> None:
         """Let go of leaves that only the tape holds, at the price of keeping what was made from them."""
@@ -161,7 +162,7 @@ class Pool:
     def refusal(self, size: int, purpose: str) -> BudgetError:
         needed = max(self.limit - self.room + size, self.limit + 1)
         sizes = {kind.label.replace("_", " "): self.ledger.by_kind[kind] for kind in Kind}
-        sizes["gradients"] = min(sizes["gradients"], self.weight_gradient_bytes())
+        sizes["gradients"] = min(sizes["gradients"], self.block.weight_gradient_bytes())
         sizes["temporaries of backward"] = self.ledger.by_kind[Kind.GRADIENTS] - sizes["gradients"]
         sizes["optimizer state to come"] = self.reserved
         held = ", ".join(f"{name} {format_size(amount)}" for name, amount in sizes.items() if amount)
@@ -170,9 +171,10 @@ class Pool:
             f"The limit of {format_size(self.limit)} cannot be met: {purpose} needs at least "
             f"{format_size(needed)}.\n{on_top} what cannot be dropped: {held or 'nothing'}."
         )
-        named = [f"  - {holder}" for holder in holders.worth_naming(self.ledger, self.limit)]
+        largest = holders.holders(list(self.ledger.entries.values()))[:_MOST_NAMED]
+        named = [f"  - {holder}" for holder in largest if holder.size >= self.limit * _SMALLEST_NAMED]
         return self.explained("\n".join((problem, *(["Among them:", *named] if named else []))), needed)
 
     def explained(self, problem: str, needed: int) -> BudgetError:
-        remedies = (f"  - {remedy}" for remedy in (*self.advice(), "a higher limit"))
+        remedies = (f"  - {remedy}" for remedy in (*self.block.advice(), "a higher limit"))
         return BudgetError("\n".join((problem, "What would help:", *remedies)), needed)

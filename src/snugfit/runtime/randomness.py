@@ -6,7 +6,7 @@ import torch
 
 from snugfit.runtime import devices, internals
 from snugfit.runtime.operators import Args, Kwargs, Operator
-from snugfit.runtime.tape import Node
+from snugfit.runtime.records import Node
 from snugfit.runtime.tensors import unobserved
 
 

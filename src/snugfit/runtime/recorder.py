@@ -9,11 +9,10 @@ from torch import Tensor, UntypedStorage
 from snugfit.runtime import checksums, internals, randomness
 from snugfit.runtime.custom_functions import FunctionCall
 from snugfit.runtime.leaves import Leaves
-from snugfit.runtime.ledger import Entry, Kind
 from snugfit.runtime.operators import Args, Kwargs, Operator
 from snugfit.runtime.pool import Pool
+from snugfit.runtime.records import Entry, Kind, Node, Operand, SparseOperand, Value
 from snugfit.runtime.sizing.footprint import Footprint
-from snugfit.runtime.tape import Node, Operand, SparseOperand, Value
 from snugfit.runtime.tensors import Geometry, is_dense, map_items, sparse_parts, unobserved
 from snugfit.runtime.weak import nothing
 
@@ -147,7 +146,7 @@ class Recorder:
     def commit(self, node: Node, outputs: list[Tensor], kind: Kind) -> None:
         ledger, tape, operator = self._ledger, self._tape, node.operator
         tape.append(node)
-        self._pool.policy.move_to(tape.length, tape.cost)
+        self._pool.online.move_to(tape.length, tape.cost)
         for tensor in outputs:
             storage = tensor.untyped_storage()
             if ledger.find(storage) is not None:

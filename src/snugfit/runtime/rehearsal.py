@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 
 from snugfit.runtime.devices import allocated_size
 from snugfit.runtime.internals import DispatchMode, OpOverload, no_torch_function
-from snugfit.runtime.ledger import Kind, Ledger
+from snugfit.runtime.ledger import Ledger
 from snugfit.runtime.operators import Args, describe
+from snugfit.runtime.records import Kind
 from snugfit.runtime.sizing.footprint import Footprints, scan
 from snugfit.runtime.sizing.meta import meta_call, meta_result
 from snugfit.runtime.step_code import StepCode, is_plain_data

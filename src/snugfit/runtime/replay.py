@@ -1,24 +1,23 @@
 """Restores a dropped value by running part of the tape again."""
 
+import functools
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import UntypedStorage
 
-from snugfit.runtime import checksums, internals, randomness, shortage
+from snugfit.runtime import checksums, internals, randomness
 from snugfit.runtime.leaves import Leaves
-from snugfit.runtime.ledger import Entry, Kind
 from snugfit.runtime.meter import Meter
 from snugfit.runtime.patience import Patience
 from snugfit.runtime.pool import Pool
+from snugfit.runtime.records import Entry, Kind, Node, Operand, SparseOperand, Value
 from snugfit.runtime.refusal import Lost
-from snugfit.runtime.tape import Node, Operand, SparseOperand, Value
-from snugfit.runtime.tensors import map_items, tensors_in, unobserved
+from snugfit.runtime.tensors import map_items, tensors_in
 from snugfit.runtime.weak import nothing
 from snugfit.runtime.witness import Witness
 
@@ -30,28 +29,28 @@ class Replayer:
         self._ledger = pool.ledger
         self._leaves = leaves
         self._meter = meter
-        self.seconds = 0.0
         self._backward_id = -1
-        # An estimate replaces these, to replay on fake tensors and give up sooner.
-        self.unobserved: Callable[[], AbstractContextManager[None]] = unobserved
-        self.patience_share = 1.0
-        self._patience = Patience(pool, self.patience_share)
+        self._patience = Patience(pool)
 
     def restore(self, values: list[Value]) -> list[UntypedStorage]:
         """The storages of some results of one node."""
         if (current := internals.backward_id()) != self._backward_id or current < 0:
-            self._backward_id, self._patience = current, Patience(self._pool, self.patience_share)
+            self._backward_id, self._patience = current, Patience(self._pool)
         started, work = time.perf_counter(), self._pool.work
-        stream = self._pool.stream or nullcontext()  # backward may be on another, which nothing waits for
+        stream = (
+            self._pool.block.stream or nullcontext()
+        )  # backward may be on another, which nothing waits for
         self._ledger.history.is_replaying = True
         try:
-            with stream, self.unobserved(), torch.enable_grad():  # as most nodes were recorded
+            with stream, self._pool.backend.unobserved(), torch.enable_grad():  # as most nodes were recorded
                 return self._restore(values)
         finally:
             self._ledger.history.is_replaying = False
             # An accelerator's kernels run after the host has queued them, so their cost is by formula.
             is_host = self._ledger.device.type == "cpu"
-            self.seconds += time.perf_counter() - started if is_host else self._pool.work - work
+            self._pool.block.replay_seconds += (
+                time.perf_counter() - started if is_host else self._pool.work - work
+            )
 
     def _restore(self, targets: list[Value]) -> list[UntypedStorage]:
         schedule: list[Node] = []
@@ -71,8 +70,7 @@ class Replayer:
                 continue
             node = schedule.pop()
             self._patience.note_replay(node)
-            self._pool.guide.note_replay(node)
-            self._pool.work += node.footprint.cost
+            self._pool.observer.on_replay(node)
             self._run(node, uses, intermediates)
             for value in node.inputs:
                 uses[value] -= 1
@@ -108,11 +106,7 @@ class Replayer:
         to_copy = [
             value for value in node.overwritten if uses[value] > 1 or value.node is None or value.claim()
         ]
-        if node.operator.uses_blas:
-            self._meter.before_product(uses)
-        outputs = node.footprint.outputs + sum(value.size for value in to_copy)
-        self._pool.make_room(outputs + node.footprint.workspace, f"replaying {node.operator.name}", uses)
-        self._ledger.note_peak(Kind.ACTIVATIONS, outputs, node.footprint.workspace)
+        self._meter.make_room_to_replay(node, sum(value.size for value in to_copy), uses)
         for value in node.overwritten:
             if value in to_copy:
                 storages[value] = storages[value].clone()
@@ -121,22 +115,14 @@ class Replayer:
                 self._ledger.enter(storages[value], Kind.ACTIVATIONS).value = None
         if to_copy:
             args, kwargs = self._arguments(node, storages)
-        made = [tensor.untyped_storage() for tensor in tensors_in(self._call(node, args, kwargs, uses))]
+        call = functools.partial(_as_recorded, node, args, kwargs)
+        made = _storages_in(self._meter.run_kernel(call, node.footprint, not node.overwritten, uses)[0])
         made += [storages[value] for value in node.overwritten]
         for index, (result, storage) in enumerate(zip(node.results, made, strict=True)):
             wanted = result()
             if wanted is not None and wanted.node is node and wanted.storage() is None:
                 entry = self._revive(wanted, storage, uses, intermediates)
-                if self._pool.guide.survey is not None:
-                    self._pool.guide.survey.note_revived(node, index, entry)
-
-    def _call(self, node: Node, args: Any, kwargs: Any, uses: Counter[Value]) -> Any:
-        while True:
-            try:
-                return _as_recorded(node, args, kwargs)
-            except RuntimeError as error:
-                if node.overwritten or not shortage.relieve(self._pool, error, node.footprint.total, uses):
-                    raise
+                self._pool.observer.on_restored(node, index, entry)
 
     def _revive(
         self,
@@ -154,7 +140,7 @@ class Replayer:
         value.witness = Witness()
         if (claim := value.claim()) is not None:
             claim.storage = storage
-            self._pool.policy.note_resident(claim)
+            self._pool.online.note_resident(claim)
         elif value in uses:
             intermediates[value] = storage
         return entry
@@ -168,6 +154,10 @@ class Replayer:
         return tuple(
             [item.on(storages) if type(item) is Operand else item for item in node.args]
         ), node.kwargs
+
+
+def _storages_in(result: Any) -> list[UntypedStorage]:
+    return [tensor.untyped_storage() for tensor in tensors_in(result)]
 
 
 def _differs(value: Value) -> Lost:

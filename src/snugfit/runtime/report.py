@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from snugfit.runtime.history import History
+from snugfit.runtime.holders import LiveTensor
 from snugfit.sizes import format_size
 
 _MODULES_SHOWN = 8
@@ -34,9 +35,16 @@ class Report:
         """The lines that needed logits whole, where they would otherwise have been tiled."""
         return getattr(self, "_whole_logits_at", ())
 
-    def _with_details(self, history: History, whole_logits_at: tuple[str, ...]) -> Self:
+    @property
+    def largest_tensors(self) -> tuple[LiveTensor, ...]:
+        """With `Budget(..., explain=True)`, the 20 largest that were alive at the peak. Otherwise none."""
+        return getattr(self, "_largest_tensors", ())
+
+    def _with_details(
+        self, history: History, whole_logits_at: tuple[str, ...], largest: tuple[LiveTensor, ...]
+    ) -> Self:
         # Not fields, so that a report stays five plain values.
-        vars(self).update(_history=history, _whole_logits_at=whole_logits_at)
+        vars(self).update(_history=history, _whole_logits_at=whole_logits_at, _largest_tensors=largest)
         return self
 
     def plot(self, path: str | os.PathLike[str]) -> None:
@@ -68,7 +76,10 @@ class Report:
             rows.append((f"  {len(rest)} more", format_size(sum(size for _, size in rest))))
         width = max(len(name) for name, _ in rows)
         table = [f"{name:<{width}}  {amount:>12}" for name, amount in rows]
-        return "\n".join([*table, *(f"The logits were needed whole at {at}" for at in self.whole_logits_at)])
+        notes = [f"The logits were needed whole at {at}" for at in self.whole_logits_at]
+        if self.largest_tensors:
+            notes += ["The largest tensors at the peak:", *(f"  {each}" for each in self.largest_tensors)]
+        return "\n".join([*table, *notes])
 
 
 class Reports:

@@ -5,37 +5,38 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from snugfit.runtime.interceptor import Interceptor
-from snugfit.runtime.pool import Pool, Worth
-from snugfit.runtime.tape import Value
+from snugfit.runtime.block import Extension
+from snugfit.runtime.pool import Pool
+from snugfit.runtime.protocols import Worth
+from snugfit.runtime.records import Value
 from snugfit.runtime.tensors import storages_of
 
 
-class Reserve:
+class Reserve(Extension):
     """A parameter that is never used gets no state, so its share is given up sooner than refuse.
 
     The share is taken again when an operator reads the parameter.
     """
 
-    def __init__(self, pool: Pool, interceptor: Interceptor) -> None:
+    def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._interceptor = interceptor
         self._unused: dict[int, int] = {}  # bytes of state, by the identity of a parameter's storage
         self._is_given_up = False
         pool.spares[Worth.TIME].append(self)
 
     def watch(self, missing_state: dict[Tensor, int]) -> None:
         """Called when the pool has just reserved this much for each parameter."""
-        self._unused = {id(storages_of(p)[0]): size for p, size in missing_state.items() if p.grad is None}
+        self._unused = {
+            id(storages_of(p)[0]): size for p, size in missing_state.items() if size and p.grad is None
+        }
         self._is_given_up = False
-        self._interceptor.on_reads = self._note_reads if any(self._unused.values()) else None
 
     def give_up(self, needed_soon: Collection[Value]) -> None:
         if not self._is_given_up:
             self._is_given_up = True
             self._pool.reserved -= sum(self._unused.values())
 
-    def _note_reads(self, tensors: list[Tensor]) -> None:
-        if torch.is_grad_enabled():
+    def before_reads(self, tensors: list[Tensor]) -> None:
+        if self._unused and torch.is_grad_enabled():
             used = sum(self._unused.pop(id(each), 0) for tensor in tensors for each in storages_of(tensor))
             self._pool.reserved += used if self._is_given_up else 0

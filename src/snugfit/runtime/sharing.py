@@ -7,7 +7,7 @@ handed out until the call returns. Shared bytes have a checksum, which is compar
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -17,12 +17,14 @@ from torch.autograd.function import BackwardCFunction
 from torch.optim import Optimizer
 
 from snugfit.runtime import internals
+from snugfit.runtime.block import Extension
 from snugfit.runtime.custom_functions import FunctionCall, may_write_unseen
+from snugfit.runtime.handles import Handles
 from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.leaves import Leaves
-from snugfit.runtime.ledger import Entry, Kind
 from snugfit.runtime.patches import patched
 from snugfit.runtime.pool import Pool
+from snugfit.runtime.records import Entry, Kind
 from snugfit.runtime.tensors import is_dense, storages_of, tensors_in
 
 _GIVING_POINTERS = (Tensor, "data_ptr"), (UntypedStorage, "data_ptr")
@@ -36,35 +38,26 @@ _GIVING_ALIASES = (
 _SECONDS_TO_WAIT_FOR_LOCK = 1.0
 
 
-class Sharing:
+class Sharing(Extension):
     """Keeps `Entry.is_shared` true for as long as something may write the storage unseen."""
 
-    def __init__(self, pool: Pool, leaves: Leaves, interceptor: Interceptor) -> None:
+    def __init__(self, pool: Pool, leaves: Leaves, interceptor: Interceptor, handles: Handles) -> None:
         self._pool = pool
         self._ledger = pool.ledger
         self._leaves = leaves
         self._interceptor = interceptor
+        self._handles = handles
         self._forward_patch = ExitStack()  # of the Function that is about to run
         self._too_long: set[str] = set()  # Functions whose operators are not worth recording
 
     @contextmanager
-    def installed(self, before_rebinding: Callable[[Tensor], None]) -> Iterator[None]:
-        """`before_rebinding` hears of each tensor that is about to be given other `.data`."""
-
-        def set_data(assign: Any, tensor: Tensor, data: Tensor) -> None:
-            with self._locked() as is_locked:
-                if is_locked:
-                    before_rebinding(tensor)
-                    if (entry := self._entry_of(tensor)) is not None and (storage := entry()) is not None:
-                        self._leaves.before_rebinding(entry, storage)
-            assign(tensor, data)
-
+    def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
             for method in _GIVING_POINTERS:
                 stack.enter_context(patched(*method, self._give_pointer))
             for function in _GIVING_ALIASES:
                 stack.enter_context(patched(*function, self._give_alias))
-            stack.enter_context(patched(Tensor, "data", self._give_data, set_data))
+            stack.enter_context(patched(Tensor, "data", self._give_data, self._set_data))
             stack.enter_context(patched(BackwardCFunction, "__init__", self._before_function))
             stack.callback(self._forward_patch.close)
             yield
@@ -84,6 +77,14 @@ class Sharing:
         if entry is not None and (entry.kind is Kind.ACTIVATIONS or not self._interceptor.is_active()):
             self._share(tensor, outlives_call=False)
         return give(tensor)
+
+    def _set_data(self, assign: Any, tensor: Tensor, data: Tensor) -> None:
+        with self._locked() as is_locked:
+            if is_locked:
+                self._handles.before_rebinding(tensor)
+                if (entry := self._entry_of(tensor)) is not None and (storage := entry()) is not None:
+                    self._leaves.before_rebinding(entry, storage)
+        assign(tensor, data)
 
     def before_outside_step(self, optimizer: Optimizer) -> None:
         """A fused update moves no version counter, so on another thread it would leave no trace."""

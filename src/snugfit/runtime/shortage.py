@@ -9,8 +9,8 @@ from collections.abc import Collection
 import torch
 
 from snugfit.runtime.pool import Pool
+from snugfit.runtime.records import Value
 from snugfit.runtime.refusal import BudgetError
-from snugfit.runtime.tape import Value
 from snugfit.sizes import format_size
 
 _LEAST_SHARE = 1 / 32  # of what is held, to free at each attempt
@@ -24,7 +24,7 @@ def _is_out_of_memory(error: RuntimeError) -> bool:
 
 def relieve(pool: Pool, error: RuntimeError, size: int, needed_soon: Collection[Value] = ()) -> bool:
     """Whether something was freed, after a call that wanted `size` bytes failed with this error."""
-    if not (pool.in_block and _is_out_of_memory(error)):
+    if not (pool.block.is_open and _is_out_of_memory(error)):
         return False
     room, held = pool.room, pool.ledger.total
     pool.free_at_any_price(room + max(1, size, int(held * _LEAST_SHARE)), needed_soon)
@@ -35,8 +35,7 @@ def relieve(pool: Pool, error: RuntimeError, size: int, needed_soon: Collection[
             f"{format_size(pool.limit)}, and nothing more could be dropped."
         )
         return False
-    pool.unusable = max(pool.unusable, pool.room - size)
-    pool.margin = max(pool.margin, pool.unusable)
+    pool.keep_headroom(pool.room - size)
     warnings.warn(
         "The device ran out of memory below the Budget's limit. snugfit drops more and goes on, with the "
         "same results. A lower limit avoids the failed attempts.",

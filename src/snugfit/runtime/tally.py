@@ -1,8 +1,9 @@
 """Adds up the operators inside a call that goes on the tape whole: a compiled region or a custom operator."""
 
 from snugfit.runtime import devices, randomness
-from snugfit.runtime.ledger import Entry, Kind, Ledger
+from snugfit.runtime.ledger import Ledger
 from snugfit.runtime.operators import Args, Kwargs, Operator
+from snugfit.runtime.records import Entry, Kind
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.tensors import storages_of, tensors_in
 

@@ -9,128 +9,16 @@ leaf that the node holds by an `Anchor`. Before a leaf's bytes go, `sever` turns
 
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 
 from snugfit.runtime import internals
-from snugfit.runtime.checksums import Checksum
-from snugfit.runtime.ledger import Entry, Kind, Ledger
-from snugfit.runtime.operators import Args, Kwargs, Operator
-from snugfit.runtime.sizing.footprint import Footprint
-from snugfit.runtime.tensors import Geometry
+from snugfit.runtime.ledger import Ledger
+from snugfit.runtime.records import Anchor, Claim, Entry, Kind, Node, Value
 from snugfit.runtime.weak import WeakList, nothing
 from snugfit.runtime.witness import Witness
 
 _WRITTEN_UNSEEN = "written by a custom kernel or another thread, or shared with NumPy"
-
-
-class Value:
-    __slots__ = (
-        "__weakref__",
-        "anchor",
-        "checksum",
-        "claim",
-        "error",
-        "node",
-        "size",
-        "storage",
-        "users",
-        "witness",
-    )
-
-    def __init__(
-        self, node: "Node | None", entry: Entry, storage: UntypedStorage, version: int | None = None
-    ) -> None:
-        self.node = node
-        self.size = entry.size
-        self.storage: Callable[[], UntypedStorage | None] = weakref.ref(storage)
-        self.claim: Callable[[], Claim | None] = nothing
-        self.anchor: Callable[[], Anchor | None] = nothing
-        self.users: WeakList[Node] = WeakList()
-        self.witness = Witness(version)  # of the storage that holds it now
-        self.checksum: Checksum | None = None  # what a replay must give, where that is checked
-        self.error: Callable[[], Exception] | None = None  # for a reader, once it cannot be restored
-        entry.value = self
-
-
-class Claim:
-    """Autograd's need for the latest contents of a storage, shared by the handles that were given for it."""
-
-    __slots__ = ("__weakref__", "block", "module", "positions", "storage", "value")
-
-    def __init__(self, value: Value, storage: UntypedStorage, block: int, module: str) -> None:
-        self.value = value
-        self.storage: UntypedStorage | None = storage  # None while dropped
-        self.block = block
-        self.module = module
-        self.positions: list[int] = []  # where on the tape it was saved
-        value.claim = weakref.ref(self)
-
-
-class Anchor:
-    """Keeps a leaf alive for the nodes that read it."""
-
-    __slots__ = ("__weakref__", "is_weighed", "spare", "storage", "value", "verified_in")
-
-    def __init__(self, value: Value, storage: UntypedStorage) -> None:
-        self.value = value
-        self.storage = storage
-        self.verified_in = -1  # the call of backward that last compared its checksum
-        self.is_weighed = False
-        self.spare: Any = None  # a copy of the bytes, which the pool may give up
-        value.anchor = weakref.ref(self)
-
-
-class Operand(NamedTuple):
-    """Stands for a tensor in a node's arguments."""
-
-    value: Value
-    geometry: Geometry
-
-    def on(self, storages: "dict[Value, UntypedStorage]") -> Tensor:
-        return self.geometry.on(storages[self.value])
-
-
-class SparseOperand(NamedTuple):
-    """Stands for a sparse tensor in a node's arguments."""
-
-    parts: list[Operand]
-    layout: torch.layout
-    size: torch.Size
-    is_coalesced: bool
-
-    def on(self, storages: "dict[Value, UntypedStorage]") -> Tensor:
-        parts: list[Any] = [part.on(storages) for part in self.parts]
-        options: dict[str, Any] = {"size": self.size, "check_invariants": False}
-        if self.layout is torch.sparse_coo:
-            return torch.sparse_coo_tensor(*parts, is_coalesced=self.is_coalesced, **options)
-        return torch.sparse_compressed_tensor(*parts, layout=self.layout, **options)
-
-
-@dataclass(slots=True, weakref_slot=True, eq=False)
-class Node:
-    operator: Operator
-    args: Args
-    kwargs: Kwargs
-    inputs: list[Value]
-    overwritten: list[Value]
-    # A value for each returned tensor, then one for each overwritten input.
-    results: list[Callable[[], Value | None]]
-    anchors: list[Anchor]
-    footprint: Footprint
-    position: int
-    switches: list[Any]
-    random_state: torch.Generator | None
-    cost_so_far: float = 0.0  # of the tape up to and including this node
-
-    def live_results(self) -> Iterator[Value]:
-        for result in self.results:
-            value = result()
-            if value is not None and value.node is self:
-                yield value
 
 
 def _made_from(stack: list[Value]) -> Iterator[Value]:
@@ -144,10 +32,10 @@ def _made_from(stack: list[Value]) -> Iterator[Value]:
 
 
 class Tape:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, verifies: bool = False) -> None:
         self.ledger = ledger
         self.length = 0
-        self.verifies = False  # whether every storage counts as shared, and every replay is checked
+        self.verifies = verifies  # whether every storage counts as shared, and every replay is checked
         self.cost = 0.0
         self.cost_before_block = 0.0
         self.claims: WeakList[Claim] = WeakList()

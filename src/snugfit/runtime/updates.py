@@ -17,9 +17,9 @@ from torch.optim import Optimizer
 
 from snugfit.runtime.forecasts import Forecasts, guess_sparse_temporaries
 from snugfit.runtime.interceptor import Interceptor
-from snugfit.runtime.ledger import Kind
 from snugfit.runtime.miniature import Group, narrowed, stored_bytes
 from snugfit.runtime.pool import Pool
+from snugfit.runtime.records import Kind
 from snugfit.runtime.refusal import BudgetError
 from snugfit.runtime.rehearsal import bare_step
 from snugfit.runtime.replay import Replayer
@@ -66,26 +66,21 @@ class Updates:
         interceptor: Interceptor,
         replayer: Replayer,
         optimizers: list[Optimizer],
-        is_trial: bool,
+        reserve: Reserve | None,
     ) -> None:
         self._pool = pool
         self._interceptor = interceptor
         self._replayer = replayer
-        self._optimizers = optimizers
-        self._is_trial = is_trial
-        self._forecasts = Forecasts(interceptor.footprints, may_run_miniatures=is_trial)
-        self._reserve: Reserve | None = None
+        self.optimizers = optimizers
+        self._is_trial = not pool.backend.is_real
+        self._forecasts = Forecasts(pool.backend.footprints, may_run_miniatures=self._is_trial)
+        self._reserve = reserve
         self._has_warned = False
         self._is_in_backward = False
         self._temporaries = 0  # of the update being prepared or run
-        self.before_update: Callable[[], None] = lambda: None
-        self.on_failure: Callable[[Optimizer, BaseException], None] | None = None
         self.updating: Optimizer | None = None  # whose update is being prepared or run
         self._stepping: Optimizer | None = None  # the same, or whose closure is running
         self._is_under_way = False
-
-    def spare_unused_parameters(self) -> None:
-        self._reserve = Reserve(self._pool, self._interceptor)
 
     def _on_device(self, optimizer: Optimizer) -> list[Tensor]:
         device = self._pool.ledger.device
@@ -107,7 +102,7 @@ class Updates:
 
     def full_state(self) -> int:
         """The given optimizers' state once every trainable parameter has been updated, as far as is known."""
-        return sum(map(self._full_state, self._optimizers))
+        return sum(map(self._full_state, self.optimizers))
 
     def _full_state(self, optimizer: Optimizer) -> int:
         parameters = self._on_device(optimizer)
@@ -118,13 +113,13 @@ class Updates:
 
     def reserve(self, except_for: Optimizer | None = None) -> None:
         # After its first update, a parameter still without state is probably unused.
-        waiting = [each for each in self._optimizers if not each.state and each is not except_for]
+        waiting = [each for each in self.optimizers if not each.state and each is not except_for]
         missing: Counter[Tensor] = Counter()
         for each in waiting:
             missing.update(self._missing_by_parameter(each))
         self._pool.reserved = missing.total()
         if self._reserve is not None:
-            self._reserve.watch(missing if self._pool.in_block else {})
+            self._reserve.watch(missing if self._pool.block.is_open else {})
 
     def _needs(self, optimizer: Optimizer, with_guesses: bool = False) -> _Needs:
         """New state and temporaries of an update with the present gradients."""
@@ -161,7 +156,8 @@ class Updates:
 
     def _prepare(self, optimizer: Optimizer) -> None:
         with self._pool.lock:  # a step in a hook runs on one of autograd's threads
-            self.before_update()
+            for extension in self._pool.block.extensions:
+                extension.before_update()
             self.count_tensors(optimizer)
             self.reserve(except_for=optimizer)
             state, self._temporaries = self._needs(optimizer)
@@ -173,7 +169,7 @@ class Updates:
 
     def rehearse(self, optimizer: Optimizer) -> int:
         """Make room for an update without running it, and give its peak."""
-        self._pool.reserved = sum(self._missing_state(each, each is optimizer) for each in self._optimizers)
+        self._pool.reserved = sum(self._missing_state(each, each is optimizer) for each in self.optimizers)
         temporaries = self._needs(optimizer).temporaries
         self._make_room(optimizer, temporaries)
         return self._pool.limit - self._pool.room + temporaries
@@ -224,8 +220,9 @@ class Updates:
         if self._is_in_backward:
             return
         self.note_partial_update(error)
-        if self.on_failure is not None and self._stepping is not None:
-            self.on_failure(self._stepping, error)
+        if self._stepping is not None:
+            for extension in self._pool.block.extensions:
+                extension.after_failed_step(self._stepping, error)
         self.after_step()
 
     def note_partial_update(self, error: BaseException) -> None:
@@ -261,7 +258,7 @@ class Updates:
 
     def warn_if_unguarded(self, optimizer: Optimizer) -> None:
         pool = self._pool
-        if self._has_warned or pool.in_block:
+        if self._has_warned or pool.block.is_open:
             return
         self.count_tensors(optimizer)
         self.reserve(except_for=optimizer)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +11,9 @@ from torch import Tensor
 from snugfit.runtime import internals
 from snugfit.runtime.devices import to_device
 from snugfit.runtime.head import tiles
+from snugfit.runtime.head.context import Head
 from snugfit.runtime.head.terms import Index
 from snugfit.runtime.tensors import Geometry
-
-if TYPE_CHECKING:
-    from snugfit.runtime.head.context import Head
 
 Mask = NDArray[np.bool_]
 
@@ -99,7 +97,7 @@ def needs_tiles(cell: Cell) -> bool:
     return bool(_work_for([(cell, slice(None))])[0])
 
 
-def fill(head: "Head", requests: Requests) -> None:
+def fill(head: Head, requests: Requests) -> None:
     """Compute these elements. All the rows that they need are found first, so that they share tiles."""
     uses, derived = _work_for(requests)
     if uses or derived:

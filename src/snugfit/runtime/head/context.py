@@ -1,30 +1,30 @@
 """What all the deferred logits of one budget share."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Protocol
 
 import torch
 
 from snugfit.runtime import internals
 from snugfit.runtime.handles import Handles
-from snugfit.runtime.head.cells import fill, needs_tiles
-from snugfit.runtime.head.deferred import note_saved
-from snugfit.runtime.head.gradients import Debt
-from snugfit.runtime.head.pending import Contents
-from snugfit.runtime.head.sources import Projection, Source
-from snugfit.runtime.head.terms import Rows
 from snugfit.runtime.interceptor import Interceptor
 from snugfit.runtime.leaves import Leaves
 from snugfit.runtime.pool import Pool
 from snugfit.runtime.refusal import users_line
-from snugfit.runtime.tensors import unobserved
-from snugfit.runtime.weak import WeakList
 from snugfit.sizes import format_size
 
 # Tiles take this share of what weights, gradients and state leave. Taller ones than this are no faster.
 _TILE_SHARE = 1 / 4
 _TALLEST_TILE = 1024
+
+
+class Readable(Protocol):
+    """What tiles are computed from."""
+
+    def check_readable(self) -> None:
+        """Raise if its values are no longer those that the user's code read."""
 
 
 class Head:
@@ -37,13 +37,9 @@ class Head:
         self.forced_at: dict[str, None] = {}  # the lines of this block that needed logits whole
         self._hidden_layer_lines: set[str | None] = set()  # those of them that read no logits after all
         self.tiled_below = math.inf  # the limit that would tile what this block only just left whole
-        self.reading: list[Source] = []
+        self.reading: list[Readable] = []
         self.projection_count = 0
-        self.debts: dict[tuple[int, int], Debt] = {}  # by call of backward and projection
-        self.unfinished: WeakList[Contents] = WeakList()
         self.shared_shapes: set[tuple[int, int]] = set()  # of a teacher's logits, or of those that wait
-        self.unobserved: Callable[[], AbstractContextManager[None]] = unobserved  # an estimate replaces it
-        handles.on_subclass = note_saved
 
     def begin_block(self, room: int) -> None:
         self.room, self.forced_at, self.tiled_below, self.shared_shapes = room, {}, math.inf, set()
@@ -62,31 +58,9 @@ class Head:
         """False inside a user's checkpoint, whose second run would not take the same path."""
         return internals.top_pack_hook() in (None, self.handles.pack) and not internals.inside_transform()
 
-    @staticmethod
-    def shape_of(rows: Rows) -> tuple[int, int]:
-        projection = rows.lead[0].source
-        assert isinstance(projection, Projection)
-        return projection.row_count, projection.class_count
-
     def may_wait(self) -> bool:
         """Whether a result may stay pending: only inside a block is every write to its sources seen."""
-        return self.pool.in_block and internals.backward_id() < 0 and self.interceptor.is_active()
-
-    def finish_results(self, last_projection: float = math.inf) -> None:
-        """Compute the pending results that someone still holds, while their sources are unchanged."""
-        alive = [contents for contents in self.unfinished if not contents.is_real]
-        due = [contents for contents in alive if contents.cell.first_projection <= last_projection]
-        self.unfinished = WeakList(contents for contents in alive if contents not in due)
-        with internals.no_torch_function():
-            fill(self, [(contents.cell, slice(None)) for contents in due])
-            for contents in due:
-                contents.make_real()
-
-    def finish_free_results(self) -> None:
-        """A loss that backward has computed on the way must not keep what it came from until it is read."""
-        for contents in list(self.unfinished):
-            if not needs_tiles(contents.cell):
-                contents.make_real()
+        return self.pool.block.is_open and internals.backward_id() < 0 and self.interceptor.is_active()
 
     def tile_height(self, classes: int, copies: int) -> int:
         height = min(_TALLEST_TILE, int(self.room * _TILE_SHARE) // (4 * classes * copies))
@@ -102,9 +76,9 @@ class Head:
         self._hidden_layer_lines.add(users_line())
 
     @contextmanager
-    def reads(self, sources: list[Source]) -> Iterator[None]:
+    def reads(self, sources: Sequence[Readable]) -> Iterator[None]:
         with self.pool.lock:
-            previous, self.reading = self.reading, self.reading + sources
+            previous, self.reading = self.reading, [*self.reading, *sources]
             try:
                 for source in sources:
                     source.check_readable()
@@ -117,7 +91,7 @@ class Head:
     def working(self) -> Iterator[None]:
         """For the head's own operators: counted, but with no history and none of the caller's modes."""
         with self.pool.lock, ExitStack() as stack:
-            if self.pool.in_block and not self.interceptor.is_active():  # an operator is about to write
+            if self.pool.block.is_open and not self.interceptor.is_active():  # an operator is about to write
                 stack.enter_context(self.interceptor)
             if torch.is_inference_mode_enabled():  # what is made here may be filled after it
                 stack.enter_context(torch.inference_mode(False))

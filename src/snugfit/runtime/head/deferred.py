@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from snugfit.runtime import internals
-from snugfit.runtime.handles import Handle
 from snugfit.runtime.head.expression import Expression, Selection
 from snugfit.runtime.head.stand_in import StandIn
 from snugfit.runtime.operators import Operator
+from snugfit.runtime.records import Handle
 from snugfit.runtime.tensors import Geometry
 
 

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from snugfit.runtime import internals
-from snugfit.runtime.handles import Handle
+from snugfit.runtime.head.results import PendingResults
 from snugfit.runtime.head.sources import Projection
 from snugfit.runtime.head.stand_in import positions
 from snugfit.runtime.head.tables import Strip, Tile
 from snugfit.runtime.head.terms import Leaf, Rows
+from snugfit.runtime.records import Handle
 from snugfit.runtime.tensors import Geometry
 from snugfit.runtime.weak import WeakList
 
@@ -58,10 +59,17 @@ class Watch:
 
 
 class Expression:
-    def __init__(self, selection: Selection, like: Tensor, device: torch.device, watches: set[Watch]) -> None:
+    def __init__(
+        self,
+        selection: Selection,
+        like: Tensor,
+        device: torch.device,
+        watches: set[Watch],
+        results: PendingResults,
+    ) -> None:
         """The storage is laid out as that of the meta tensor `like`."""
         self.dense: Tensor | None = None
-        self.head = selection.rows.lead[0].source.head
+        self.results, self.head = results, results.head
         self.dtype, self.device, self.numel = like.dtype, device, like.numel()
         self.watches = watches
         self.handles: WeakList[Handle] = WeakList()

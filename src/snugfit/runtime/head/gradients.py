@@ -5,8 +5,8 @@ and reaches the projection after every use of it, where one pass over the tiles 
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,24 +16,14 @@ from snugfit.runtime import internals
 from snugfit.runtime.devices import to_device
 from snugfit.runtime.head import tiles
 from snugfit.runtime.head.cells import Mask
+from snugfit.runtime.head.context import Head
 from snugfit.runtime.head.deferred import Deferred
+from snugfit.runtime.head.results import Debt
 from snugfit.runtime.head.sources import Operand, Projection
 from snugfit.runtime.head.stand_in import as_array
 from snugfit.runtime.head.tables import Account, Accounts
-from snugfit.runtime.ledger import Kind
-from snugfit.runtime.pool import Worth
-
-if TYPE_CHECKING:
-    from snugfit.runtime.head.context import Head
-
-
-@dataclass
-class Debt:
-    """What one call of backward has yet to give a projection."""
-
-    projection: Projection
-    account: Account
-    uses: list[tiles.Use] = field(default_factory=list)
+from snugfit.runtime.protocols import Worth
+from snugfit.runtime.records import Kind
 
 
 class Project(torch.autograd.Function):
@@ -45,17 +35,18 @@ class Project(torch.autograd.Function):
             hidden if weight.requires_grad else None, weight if hidden.requires_grad else None
         )
         ctx.set_materialize_grads(False)
-        ctx.head, ctx.number, ctx.is_transposed = projection.head, projection.number, projection.is_transposed
+        ctx.results, ctx.number = logits[0].expression.results, projection.number
+        ctx.is_transposed = projection.is_transposed
         return logits.pop()
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad[2:]
         totals: list[Tensor | None] = [None] * len(wanted)
-        if (debt := ctx.head.debts.pop((internals.backward_id(), ctx.number), None)) is not None:
-            with ctx.head.working():
+        if (debt := ctx.results.debts.pop((internals.backward_id(), ctx.number), None)) is not None:
+            with ctx.results.head.working():
                 tiles.run(debt.uses, {debt.projection: debt.account.open(debt.projection)})
-                ctx.head.finish_free_results()
+                ctx.results.finish_free()
             totals = debt.account.totals
         if slope is not None:  # from the uses that were not tiled
             hidden, weight = ctx.saved_tensors
@@ -133,7 +124,7 @@ class Job:
             prepared = None  # autograd multiplies the old logits' gradient with the factors as they are now
         accounts = self._accounts(saved)
         debts = {
-            source: self.head.debts.setdefault(
+            source: self.logits.expression.results.debts.setdefault(
                 (internals.backward_id(), source.number), Debt(source, account)
             )
             for source, account in accounts.items()

@@ -70,7 +70,7 @@ def _of_classes(function: Any, logits: Any, target: Any, ignore_index: int = -10
     )
     pick = pick_from(rows, -1) if weight is None and not smoothing else None
     # Beside a teacher or another use of the logits it waits, to share their tiles.
-    is_summed = reduction != "none" and head.shape_of(selection.rows) not in head.shared_shapes
+    is_summed = reduction != "none" and selection.rows.lead_shape not in head.shared_shapes
     losses = reduced(
         logits,
         selection,

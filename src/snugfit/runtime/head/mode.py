@@ -11,16 +11,16 @@ from torch.nn import Linear, Module
 from torch.overrides import TorchFunctionMode
 
 from snugfit.runtime import internals
-from snugfit.runtime.head.context import Head
 from snugfit.runtime.head.expression import Expression, Selection, Watch
 from snugfit.runtime.head.gradients import Project
 from snugfit.runtime.head.logits import Logits
 from snugfit.runtime.head.pending import Pending
 from snugfit.runtime.head.products import PRODUCTS
+from snugfit.runtime.head.results import PendingResults
 from snugfit.runtime.head.sources import Projection
 from snugfit.runtime.head.stand_in import with_memory
 from snugfit.runtime.head.terms import Leaf, numbered
-from snugfit.runtime.ledger import Kind
+from snugfit.runtime.records import Kind
 from snugfit.runtime.tensors import PLAIN_TYPES, is_dense, size_in_bytes, unobserved
 
 _STAND_INS = (Logits, Pending)
@@ -41,9 +41,11 @@ def is_head_shaped(classes: int, width: int) -> bool:
 class HeadMode(TorchFunctionMode):
     """For one block."""
 
-    def __init__(self, head: Head, models: list[Module], weights_and_state: int, gradients: int) -> None:
+    def __init__(
+        self, results: PendingResults, models: list[Module], weights_and_state: int, gradients: int
+    ) -> None:
         super().__init__()
-        self._head, self._pool, self._models = head, head.pool, models
+        self._results, self._head, self._pool, self._models = results, results.head, results.head.pool, models
         parameters = {parameter for model in models for parameter in model.parameters()}
         parameters = {parameter for parameter in parameters if not torch.nn.parameter.is_lazy(parameter)}
         self._shape_counts = Counter(tuple(sorted(p.shape)) for p in parameters if p.dim() == 2)
@@ -145,7 +147,7 @@ class HeadMode(TorchFunctionMode):
         factors = [factor.to(_dtype_after_autocast(factor)) for factor in factors]
         self._head.projection_count += 1
         # A teacher's results may wait for its student, but a loop must not pile up hidden states.
-        self._head.finish_results(self._head.projection_count - 2)
+        self._results.finish(self._head.projection_count - 2)
         with unobserved():
             projection = Projection(self._head, factors, is_transposed)
             like = torch.empty(
@@ -153,7 +155,9 @@ class HeadMode(TorchFunctionMode):
             )
         rows = numbered(Leaf(projection), like.shape[:-1])
         selection = Selection(rows, like.dim() - 1, projection.class_count)
-        blank = Logits.on(Expression(selection, like, hidden.device, {Watch()}), like, is_faithful=True)
+        blank = Logits.on(
+            Expression(selection, like, hidden.device, {Watch()}, self._results), like, is_faithful=True
+        )
         logits: Tensor = Project.apply(projection, [blank], *factors)
         return logits
 

@@ -4,7 +4,7 @@ Waiting has two gains. Rows that a mask goes on to discard are never computed, a
 after backward gets its value from the tiles that give its gradient.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from snugfit.runtime import internals
 from snugfit.runtime.head.cells import Cell, Derived, Link, Mask, fill
+from snugfit.runtime.head.results import Contents
 from snugfit.runtime.head.stand_in import (
     StandIn,
     as_array,
@@ -25,27 +26,8 @@ from snugfit.runtime.head.stand_in import (
 from snugfit.runtime.operators import Args, Kwargs, Operator, describe
 from snugfit.runtime.tensors import PLAIN_TYPES, Geometry, is_dense, map_items, tensors_in, unobserved
 
-if TYPE_CHECKING:
-    from snugfit.runtime.head.context import Head
-
 MOST_ELEMENTS = 2**20  # a larger result is computed at once, since each element takes bookkeeping
 _MOVES = ("index", "masked_select", "stack", "cat")
-
-
-class Contents:
-    """What a pending tensor and its views share. It lives only while one of them does."""
-
-    def __init__(self, head: "Head", cell: Cell) -> None:
-        self.head, self.cell = head, cell
-        self.is_real = False
-        head.unfinished.append(self)
-
-    def make_real(self) -> None:
-        """In a copy, since cells that were derived earlier must not see later writes."""
-        if not self.is_real:
-            fill(self.head, [(self.cell, slice(None))])
-            with self.head.working():
-                self.cell, self.is_real = Cell(self.cell.buffer.clone()), True
 
 
 class Pending(StandIn):
@@ -90,7 +72,7 @@ class Pending(StandIn):
             return _in_place(operator, args, kwargs, waiting) if head.may_wait() else None
         if (found := _derived(operator, args, kwargs, waiting)) is None:
             return None
-        result = cls.on(Contents(head, found[0]), found[1])
+        result = cls.on(Contents(waiting[0].contents.results, found[0]), found[1])
         return result if head.may_wait() else result._read()
 
 

@@ -1,7 +1,7 @@
 """Turns a function of each row of deferred logits into tensors, pending or computed, with their history."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,14 +14,12 @@ from snugfit.runtime.head.cells import Mask, Reduced
 from snugfit.runtime.head.deferred import Deferred
 from snugfit.runtime.head.expression import Selection
 from snugfit.runtime.head.gradients import Job, Reduce
-from snugfit.runtime.head.pending import MOST_ELEMENTS, Contents, Pending
+from snugfit.runtime.head.pending import MOST_ELEMENTS, Pending
+from snugfit.runtime.head.results import Contents, PendingResults
 from snugfit.runtime.head.sources import Projection
 from snugfit.runtime.head.stand_in import as_array, evaluated
 from snugfit.runtime.head.terms import Leaf, Rows
 from snugfit.runtime.tensors import Geometry, unobserved
-
-if TYPE_CHECKING:
-    from snugfit.runtime.head.context import Head
 
 
 def pick_from(logits: Rows | None, sign: int) -> tiles.Pick | None:
@@ -80,11 +78,14 @@ def reduced(
                 job.prepare()
             tiles.run([tiles.Use(reduction, results, np.flatnonzero(~results.done))], {})
     elif has_gradient:
-        head.shared_shapes.add(head.shape_of(rows))
+        head.shared_shapes.add(rows.lead_shape)
     first = min(source.number for source in rows.sources if isinstance(source, Projection))
     cells = [Reduced(reduction, results, buffer, first) for buffer in buffers]
     cells[-1].holds_classes = gives_classes or len(cells) == 2
-    tensors = [_result(head, cell, selection, part, waits) for cell, part in zip(cells, parts, strict=True)]
+    tensors = [
+        _result(logits.expression.results, cell, selection, part, waits)
+        for cell, part in zip(cells, parts, strict=True)
+    ]
     if job is not None:
         tensors[0] = Reduce.of(job, tensors[0])
     tensors = [tensor.contiguous() for tensor in tensors]
@@ -122,12 +123,14 @@ def _are_classes(labels: NDArray[Any], counted: Mask, width: int) -> bool:
     return not (((labels < 0) | (labels >= width)).reshape(len(labels), -1).any(1) & counted).any()
 
 
-def _result(head: "Head", cell: Reduced, selection: Selection, sample: Tensor, waits: bool) -> Tensor:
+def _result(
+    results: PendingResults, cell: Reduced, selection: Selection, sample: Tensor, waits: bool
+) -> Tensor:
     assert selection.axis is not None
     with unobserved():
         like = torch.empty(selection.rows.index.shape + sample.shape[1:], dtype=sample.dtype, device="meta")
         like = like.movedim(-1, selection.axis) if sample.dim() > 1 else like
     if waits:
-        return Pending.on(Contents(head, cell), like)
+        return Pending.on(Contents(results, cell), like)
     with internals.no_torch_function():
         return cell.at(Geometry.of(like)).clone()  # backward may read the results, and the caller may write

@@ -2,22 +2,20 @@
 
 import weakref
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from snugfit.runtime import internals
-from snugfit.runtime.ledger import Kind
+from snugfit.runtime.head.context import Head
 from snugfit.runtime.operators import describe
-from snugfit.runtime.pool import Worth
+from snugfit.runtime.protocols import Worth
+from snugfit.runtime.records import Kind
 from snugfit.runtime.refusal import BudgetError
 from snugfit.runtime.tensors import size_in_bytes, unobserved
 from snugfit.runtime.witness import Witness
 from snugfit.sizes import format_size
-
-if TYPE_CHECKING:
-    from snugfit.runtime.head.context import Head
 
 _aten = torch.ops.aten
 _TALLEST_PRODUCT = 256  # of those with a fixed height, since reading a single row costs a whole one
@@ -29,7 +27,7 @@ class Source:
     `factors` alias the originals until something may write those. From then on they are copies, if those fit.
     """
 
-    def __init__(self, head: "Head", originals: list[Tensor], copies: list[Tensor] | None = None) -> None:
+    def __init__(self, head: Head, originals: list[Tensor], copies: list[Tensor] | None = None) -> None:
         self.head = head
         self.factors = copies or [tensor.detach() for tensor in originals]
         self.wanted = [tensor.requires_grad and torch.is_grad_enabled() for tensor in originals]
@@ -81,11 +79,17 @@ class Source:
     def _indices_on(self, storage: UntypedStorage) -> list[int]:
         return [index for index, own in enumerate(self._storages) if own() is storage]
 
+    def _is_read(self, index: int) -> bool:
+        return index not in self._released and (bool(self._originals) or index in self._aliased)
+
+    def reads(self, storage: UntypedStorage) -> bool:
+        """Whether a write to the storage would change a factor, or an original that a gradient needs."""
+        return any(map(self._is_read, self._indices_on(storage)))
+
     def before_write(self, storage: UntypedStorage, headroom: int) -> None:
         for index in self._indices_on(storage):
-            if index in self._released or not (self._originals or index in self._aliased):
+            if not self._is_read(index):
                 continue
-            self.head.finish_results()
             self._originals = []
             if index in self._aliased and not self._preserve(index, headroom):
                 self._lose(size_in_bytes(self.factors[index]))
@@ -96,7 +100,6 @@ class Source:
 
     def before_release(self, storage: UntypedStorage) -> None:
         for index in self._indices_on(storage):
-            self.head.finish_results()
             self._expose(index)
             self._released.add(index)
 
@@ -116,7 +119,7 @@ class Source:
         factor = self.factors[index]
         if not self._is_intact(index) or not self._makes_room_for(_aten.clone.default, (factor,), headroom):
             return False
-        with self.head.unobserved():
+        with self.head.pool.backend.unobserved():
             self.factors[index] = self._kept(factor.clone())
         self._aliased.remove(index)
         return True
@@ -124,7 +127,7 @@ class Source:
     def _makes_room_for(self, func: Any, args: tuple[Tensor, ...], headroom: int) -> bool:
         pool = self.head.pool
         with unobserved():
-            footprint, _ = self.head.interceptor.footprints.of(describe(func), args, {})
+            footprint, _ = pool.backend.footprints.of(describe(func), args, {})
             if fits := pool.try_to_make_room(footprint.total + headroom):
                 pool.ledger.note_peak(Kind.ACTIVATIONS, footprint.outputs, footprint.workspace)
         return fits
@@ -156,7 +159,7 @@ class Source:
 class Projection(Source):
     """`hidden @ weight.T + bias`. Its factors are those, or once preserved, may be the logits alone."""
 
-    def __init__(self, head: "Head", originals: list[Tensor], is_transposed: bool) -> None:
+    def __init__(self, head: Head, originals: list[Tensor], is_transposed: bool) -> None:
         """With `is_transposed`, the original weight has a column for each class."""
         super().__init__(head, originals)
         self.is_transposed = is_transposed
@@ -197,7 +200,7 @@ class Projection(Source):
         """Keep the factor or the logits, whichever is smaller."""
         if self.row_count * self.class_count >= self.factors[index].numel():
             return super()._preserve(index, headroom)
-        with self.head.unobserved():
+        with self.head.pool.backend.unobserved():
             hidden, weight = self.factors[:2]
             # Beside the logits, `rows` holds one more product and its rows of the hidden states.
             headroom += self._height * sum(weight.shape) * weight.element_size() + 16 * self.row_count
@@ -229,7 +232,7 @@ def storage_of(tensor: Tensor) -> UntypedStorage:
 class Operand(Source):
     """An ordinary tensor that meets logits in an operator: a scale, a bias, a mask, soft labels."""
 
-    def __init__(self, head: "Head", tensor: Tensor, copy: Tensor | None, rank: int, axis: int) -> None:
+    def __init__(self, head: Head, tensor: Tensor, copy: Tensor | None, rank: int, axis: int) -> None:
         super().__init__(head, [tensor], None if copy is None else [copy])
         self._shape, self._axis = tensor.shape, axis
         self._padded = (1,) * (rank - tensor.dim()) + tuple(tensor.shape)

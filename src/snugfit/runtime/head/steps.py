@@ -44,7 +44,9 @@ def deferred_result(operator: Operator, args: Args, kwargs: Kwargs) -> Deferred 
     if found is None:
         return None
     selection, like = found
-    expression = Expression(selection, like, sources[0].device, _watches(sources))
+    expression = Expression(
+        selection, like, sources[0].device, _watches(sources), sources[0].expression.results
+    )
     if operator.name == "masked_select":
         with unobserved():
             like = like.view(-1)

@@ -98,6 +98,13 @@ class Rows:
         )
         return leaf, index
 
+    @property
+    def lead_shape(self) -> tuple[int, int]:
+        """The rows and classes of the leading projection."""
+        projection = self.lead[0].source
+        assert isinstance(projection, Projection)
+        return projection.row_count, projection.class_count
+
     def beneath(self, func: Any) -> "Rows | None":
         """The input of the last step if that is `func`, looking through casts that lose nothing."""
         rows = self.uncast()

@@ -8,7 +8,7 @@ from torch import UntypedStorage
 from snugfit.runtime.planning.script import Cue
 from snugfit.runtime.planning.survey import Place
 from snugfit.runtime.policy import OnlinePolicy
-from snugfit.runtime.tape import Claim, Node, Value
+from snugfit.runtime.records import Claim, Node, Value
 
 Restore = Callable[[list[Value]], list[UntypedStorage]]
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from torch import UntypedStorage
 
 from snugfit.runtime import internals
-from snugfit.runtime.ledger import Entry
+from snugfit.runtime.records import Entry, Node, Value
 from snugfit.runtime.sizing.footprint import Footprint
-from snugfit.runtime.tape import Node, Tape, Value
+from snugfit.runtime.tape import Tape
 
 # A value that has been held for n moments is looked at again after n over this, which keeps the work linear.
 _POLLS_PER_AGE = 16

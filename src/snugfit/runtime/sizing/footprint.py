@@ -105,10 +105,9 @@ def scan(items: Any, signature: list[Any], tensors: list[Tensor], keep_numbers: 
 class Footprints:
     """Footprints on one device, cached by the signature of the call."""
 
-    are_of_real_calls = True  # an estimate's calls allocate nothing, so there is nothing to measure
-
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, are_of_real_calls: bool = True) -> None:
         self.device = device
+        self.are_of_real_calls = are_of_real_calls  # an estimate's allocate nothing that could be measured
         self._measurements = Measurements()
         self._known: dict[tuple[Any, ...], Footprint] = {}
 
@@ -174,7 +173,7 @@ class Footprints:
             outputs,
             workspace,
             cost,
-            is_measured=depends_on_values,
+            is_measured=depends_on_values or not self.are_of_real_calls,
             has_lazy_signs=has_lazy_signs,
             device=device,
             is_dense=are_dense,

@@ -1,0 +1,50 @@
+"""Chooses the remedies that a `BudgetError` lists: only those that apply to what is in memory."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from snugfit.runtime.holders import SLICED, Holder
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The moment of a refusal. Sizes are bytes."""
+
+    limit: int
+    fixed: int  # weights, and the optimizers' state that exists or has room kept for it
+    resident: int  # the same once every trainable parameter has been updated
+    state: int
+    gradients: int
+    avoidable_buckets: int
+    holders: list[Holder]
+    is_updating: bool
+    may_update_in_backward: bool
+    may_tile: bool  # exact=True is set, and a weight has the shape of a head
+    has_cache_option: bool
+    for_update: list[str]  # the optimizer's own remedies
+    for_activations: list[str]  # the extensions'
+
+
+def remedies(at: Snapshot) -> list[str]:
+    found, notable = list(at.for_update), at.limit // 10
+    if max(at.fixed, at.resident) + at.gradients > at.limit * 3 // 4:
+        found.append(
+            "fewer trainable weights" + ", or an optimizer with less state" * (at.state > at.limit // 100)
+        )
+    if at.avoidable_buckets > notable:
+        found.append("gradient_as_bucket_view=True for DistributedDataParallel")
+    elif at.gradients > notable and at.fixed < at.limit and at.may_update_in_backward:
+        found.append("update_in_backward=True, which keeps few gradients at a time")
+    if at.fixed >= at.limit or at.is_updating:
+        return found
+    found += at.for_activations
+    if at.may_tile:
+        found.append("dropping exact=True, which lets a loss over many classes be computed in tiles")
+    # A call's own `use_cache` overrules the configuration, so this goes by where held tensors were made.
+    if at.has_cache_option and any("cache" in Path(each.origin.line or "").name for each in at.holders):
+        found.append("use_cache=False while training: a key-value cache cannot be dropped")
+    if sum(holder.size for holder in at.holders if holder.reason == SLICED) > notable:
+        found.append(
+            "cloning batches outside the block: a slice counts as the whole tensor that it is cut from"
+        )
+    return [*found, "smaller or shorter batches, with gradient accumulation"]

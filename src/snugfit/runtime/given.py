@@ -1,0 +1,78 @@
+"""Counts what a Budget was given: the models' and optimizers' own tensors, and DDP's buckets."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from snugfit.runtime import distributed
+from snugfit.runtime.ledger import Ledger
+from snugfit.runtime.records import Kind
+from snugfit.runtime.tensors import dense_gradient_bytes, local_part, size_in_bytes, storages_of
+from snugfit.runtime.updates import Updates
+
+
+class GivenTensors:
+    """The one place that works out a step's fixed bytes, which no eviction changes."""
+
+    def __init__(
+        self, ledger: Ledger, models: list[Module], updates: Updates, updates_in_backward: bool
+    ) -> None:
+        self._ledger = ledger
+        self._models = models
+        self._updates = updates
+        self._updates_in_backward = updates_in_backward
+        self._wrappers = distributed.Wrappers(models)
+        self._bucket_bytes = 0  # besides the gradients
+        self._unseen_bucket_bytes = 0  # on the ledger with no entry
+        self.avoidable_bucket_bytes = 0  # with gradient_as_bucket_view
+
+    def count(self) -> None:
+        ledger = self._ledger
+        ledger.collect()
+        for model in self._models:
+            ledger.count(model.buffers(), Kind.WEIGHTS)
+            ledger.count_parameters(list(model.parameters()))
+        for optimizer in self._updates.optimizers:
+            self._updates.count_tensors(optimizer)
+        self._count_buckets()
+
+    def _count_buckets(self) -> None:
+        self._bucket_bytes = self.avoidable_bucket_bytes = unseen = 0
+        for wrapper in self._wrappers.find():
+            is_view = wrapper.gradient_as_bucket_view
+            if (buckets := distributed.buckets_of(wrapper)) is None:
+                size = dense_gradient_bytes(wrapper)
+                unseen += size
+            else:
+                self._ledger.count(buckets, Kind.GRADIENTS)
+                size = 0 if is_view else sum(map(size_in_bytes, buckets))
+            self._bucket_bytes += size
+            self.avoidable_bucket_bytes += 0 if is_view else size
+        self._ledger.add(Kind.GRADIENTS, unseen - self._unseen_bucket_bytes)
+        self._unseen_bucket_bytes = unseen
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """With several models, each name starts with its model's number."""
+        for number, model in enumerate(self._models):
+            for name, module in model.named_modules(prefix=str(number) if len(self._models) > 1 else ""):
+                yield name or "(model)", module
+
+    def parameters(self) -> set[Tensor]:
+        """Each once, without those that a lazy module has yet to make."""
+        return {p for model in self._models for p in model.parameters() if not torch.nn.parameter.is_lazy(p)}
+
+    def resident_bytes(self) -> int:
+        """Weights, buffers, and the optimizers' state once it is complete."""
+        return self._ledger.by_kind[Kind.WEIGHTS] + self._updates.full_state()
+
+    def expected_gradient_bytes(self) -> int:
+        """The most that backward is expected to hold in gradients of parameters."""
+        sizes = sorted(size_in_bytes(local_part(p)) for p in self.parameters() if p.requires_grad)
+        return sum(sizes[-2:] if self._updates_in_backward else sizes) + self._bucket_bytes
+
+    def held_gradient_bytes(self) -> int:
+        gradients = (p.grad for p in self.parameters() if p.is_leaf and p.grad is not None)
+        storages = {storage for gradient in gradients for storage in storages_of(gradient)}
+        return sum(map(self._ledger.size_of, storages)) + self._bucket_bytes

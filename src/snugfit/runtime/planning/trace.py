@@ -1,0 +1,39 @@
+"""The record of one step that plans are keyed by."""
+
+from collections.abc import Hashable
+
+from snugfit.runtime.planning.survey import Survey
+from snugfit.runtime.records import Entry, Node
+
+
+class StepTrace:
+    """A mark for each recorded call and each read of a saved value, in order. It is the pool's `Observer`.
+
+    Two steps with equal marks can share a plan. Marks are hashes that leave out which value feeds which call,
+    so they may advise, and must never decide a result. In a profiled step, each event also goes to `survey`.
+    """
+
+    def __init__(self) -> None:
+        self.begin(0, None)
+
+    def begin(self, start: int, setting: Hashable, survey: Survey | None = None) -> None:
+        self.start = start  # the position on the tape of the step's first node
+        self.setting = setting
+        self.survey = survey
+        self.marks: list[int] = []
+        self.replayed: list[int] = []  # nodes, counted from `start`
+
+    def on_request(self, size: int) -> None:
+        if self.survey is not None:
+            self.survey.note_request(size)
+
+    def on_replay(self, node: Node) -> None:
+        self.replayed.append(node.position - self.start)
+
+    def on_restored(self, node: Node, result: int, entry: Entry) -> None:
+        if self.survey is not None:
+            self.survey.note_revived(node, result, entry)
+
+    def on_free(self, entry: Entry) -> None:
+        if self.survey is not None:
+            self.survey.note_freed(entry)

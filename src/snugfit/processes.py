@@ -8,9 +8,13 @@ from typing import Any
 
 def start_module(name: str, **options: Any) -> "subprocess.Popen[bytes]":
     """It imports from where this process does. `options` are those of `Popen`."""
+    # Ctrl-C is for the caller, so the process gets a group of its own.
+    if sys.platform == "win32":
+        options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
+    else:
+        options["start_new_session"] = True
     return subprocess.Popen(
         [sys.executable, "-P", "-m", name],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-        start_new_session=True,  # Ctrl-C is for the caller
         **options,
     )

@@ -11,6 +11,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from snugfit.runtime.internals import profiling_only_memory
 
+_STATUS = Path("/proc/self/status")
+
 
 def allocator_peak(work: Callable[[], object], device: str = "cpu") -> int:
     """The most bytes that `work` had allocated at once, above what was there before."""
@@ -45,8 +47,10 @@ def cpu_allocations(work: Callable[[], object]) -> list[tuple[int, int]]:
 
 def process_peak() -> int:
     """The most bytes that this process has had resident."""
-    if sys.platform == "linux":  # its getrusage also counts the process that started this one
-        return 1024 * int(re.findall(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())[0])
+    # Linux's getrusage also counts the process that started this one, so it serves only where the kernel has
+    # no VmHWM, as in gVisor's containers.
+    if sys.platform == "linux" and (found := re.search(rb"VmHWM:\s*(\d+)", _STATUS.read_bytes())):
+        return 1024 * int(found[1])
     elif sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     else:

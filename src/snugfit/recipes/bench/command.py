@@ -17,6 +17,7 @@ from snugfit.training.display import Display, counted, log
 
 
 def race(job: Job, rules: Rules, display: Display, as_json: bool, plot: Path | None) -> None:
+    _require_peaks(job.device)
     results = Race(job, rules, display).run()
     title = f"{job}, {_machine(job)}"
     _print(results.rows, f"{title}\n{race_table(results.rows)}", display, as_json)
@@ -29,6 +30,7 @@ def race(job: Job, rules: Rules, display: Display, as_json: bool, plot: Path | N
 
 
 def largest(job: Job, limit: int | DeviceShare, display: Display, as_json: bool, plot: Path | None) -> None:
+    _require_peaks(job.device)
     device = torch.device(job.device)
     if isinstance(limit, DeviceShare):
         limit = resolve_share(limit, device, 0)
@@ -44,6 +46,18 @@ def largest(job: Job, limit: int | DeviceShare, display: Display, as_json: bool,
             plot_bars(plot, title, job.size_name, {row.method.name: row.job.size for row in results.rows})
             log.info("Drew %s", plot)
     results.raise_failures()
+
+
+def _require_peaks(device: str) -> None:
+    """Refuses an accelerator whose allocator keeps no statistics, such as mps in PyTorch 2.11."""
+    if device == "cpu":
+        return
+    try:
+        torch.accelerator.max_memory_allocated()
+    except RuntimeError as error:
+        raise InputError(
+            f"PyTorch {torch.__version__} cannot measure peak memory on {device}: give --device cpu"
+        ) from error
 
 
 def _print(rows: list[Row], table: str, display: Display, as_json: bool) -> None:

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import snugfit
+
 
 def start_ranks(*arguments, folders=(None, None)):
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -17,9 +19,7 @@ def start_ranks(*arguments, folders=(None, None)):
         "LOCAL_WORLD_SIZE": len(folders),
         "OMP_NUM_THREADS": 1,
         "CUDA_VISIBLE_DEVICES": "",
-        "PYTHONPATH": os.pathsep.join(
-            [str(Path(__file__).parents[1]), *filter(None, [os.getenv("PYTHONPATH")])]
-        ),
+        "PYTHONPATH": os.pathsep.join(str(Path(file).parents[1]) for file in (__file__, snugfit.__file__)),
     }
     return [
         subprocess.Popen(

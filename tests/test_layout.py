@@ -9,6 +9,7 @@ SOURCE = Path(snugfit.__file__).parent
 LAYERS = [
     "sizes",
     "errors",
+    "packages",
     "terminal",
     "atomic",
     "processes",
@@ -41,7 +42,7 @@ def test_imports_point_one_way():
     for file in modules():
         layer = LAYERS.index(file.relative_to(SOURCE).parts[0].removesuffix(".py"))
         for name in imports_of(file):
-            if name.startswith("snugfit."):
+            if name.startswith("snugfit.") and name != "snugfit.__version__":
                 assert LAYERS.index(name.split(".")[1]) <= layer, f"{file} imports {name}"
 
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from snugfit.runtime.refusal import BudgetError
     from snugfit.runtime.report import Report
 
+__version__ = "0.1.0"
 __all__ = ["Budget", "BudgetError", "Report", "check", "estimate"]
 
 # Loaded on first use, so that `snugfit --help` starts without torch.

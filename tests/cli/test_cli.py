@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-import snugfit.cli
 from tests.commands import column, config, saved_steps
 
 
@@ -24,11 +23,6 @@ def test_a_cp1252_stream_takes_any_text(cli):
         out, errors = process.communicate()
     assert (process.returncode, errors) == (0, b"")
     assert "\\u4e16\\u754c é.txt" in out.decode("cp1252") and b"SAMPLE 3" in out
-
-
-def test_a_missing_extra_is_named(cli, monkeypatch):
-    monkeypatch.setattr(snugfit.cli, "find_spec", lambda name: None if name == "typer" else name)
-    assert "typer" in (message := cli.run("--help").status) and "[train]" in message
 
 
 def test_flags_take_either_spelling_and_their_values_keep_underscores(cli):

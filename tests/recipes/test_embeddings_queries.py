@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gensim.models import KeyedVectors
 
 from snugfit.recipes.embeddings.vector_files import open_vectors
 from tests.recipes.corpus import write
@@ -20,7 +19,7 @@ MATRIX = np.random.default_rng(0).normal(size=(len(WORDS), 3)).astype(np.float32
 
 @pytest.fixture
 def theirs(cli):
-    vectors = KeyedVectors(3)
+    vectors = pytest.importorskip("gensim.models").KeyedVectors(3)
     vectors.add_vectors(WORDS, MATRIX)
     vectors.save_word2vec_format("vectors.txt")
     return vectors

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from gensim.models import KeyedVectors
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -26,6 +25,10 @@ from tests.recipes.corpus import read, write
 KINDS = [["one", "two", "three", "four"], ["cats", "dogs", "cafés", "世界"], ["ran", "sat", "ate", "hid"]]
 TRAIN = "embeddings train corpus.txt --out run --device cpu"
 WINDOWS = 1200
+
+
+def loaded_by_gensim(path):
+    return pytest.importorskip("gensim.models").KeyedVectors.load_word2vec_format(path)
 
 
 @pytest.fixture
@@ -51,7 +54,7 @@ def test_words_of_a_kind_become_neighbours_in_a_file_that_gensim_loads(cli, recw
     result = cli.succeed(f"{TRAIN} --epochs 30")
     assert result.out.startswith("Counting the words") and "1,200 windows" in result.out
     assert not result.err and not recwarn.list
-    loaded = KeyedVectors.load_word2vec_format("run/model/vectors.txt")
+    loaded = loaded_by_gensim("run/model/vectors.txt")
     assert loaded.index_to_key == read("run/model/vocab.txt")
     assert loaded.index_to_key[:4] == ["<UNK>", "<S>", "</S>", "<PAD>"]
     assert torch.equal(torch.tensor(loaded.vectors), checkpoint(90)["model/vectors.weight"])
@@ -193,7 +196,7 @@ def test_periods_in_examples_and_epochs(cli):
     assert list(validated()) == [8, 16, 21] and saved_steps() == list(range(3, 22, 3))
     best = json.loads(Path("run/best/validation.json").read_text())
     assert best["val_loss"] == min(validated().values())
-    table = KeyedVectors.load_word2vec_format("run/best/vectors.txt").vectors
+    table = loaded_by_gensim("run/best/vectors.txt").vectors
     cli.succeed(f"{TRAIN} --steps {best['step']} --out then")
     assert torch.equal(torch.tensor(table), checkpoint(best["step"], "then")["model/vectors.weight"])
 

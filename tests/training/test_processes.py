@@ -54,6 +54,20 @@ def test_other_data_on_one_machine_is_refused_by_both(cli, machines):
         assert status == 2 and "the same data" in said and "Traceback" not in said
 
 
+_SLOW_FIRST_PROCESS = """
+import datetime, time, torch
+from snugfit.training.team import joined
+torch.distributed.distributed_c10d.default_pg_timeout = datetime.timedelta(seconds=1)
+with joined("cpu") as team:
+    print(team.from_first(lambda: time.sleep(2) or "sampled"))
+"""
+
+
+def test_the_others_wait_for_the_first_beyond_pytorchs_timeout():
+    for status, said in finish(start_ranks("-c", _SLOW_FIRST_PROCESS)):
+        assert status == 0 and "sampled" in said, said
+
+
 def test_the_process_group_outlives_the_parts_of_ddp_that_would_deadlock_in_freeing_it():
     import torch.distributed.nn  # if DDP were first to load it, its default arguments would keep the group
 

@@ -1,10 +1,10 @@
 """The tree of commands."""
 
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from snugfit import __version__
 from snugfit.cli import embeddings, lm, seq2seq, transformer
 from snugfit.cli.bench import bench
 from snugfit.cli.estimate import estimate
@@ -32,7 +32,7 @@ app.command()(solve)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"snugfit {version('snugfit')}")
+        print(f"snugfit {__version__}")
         raise typer.Exit
 
 

@@ -11,6 +11,7 @@ import typer
 
 import snugfit
 from snugfit.errors import CommandError, LimitNotMet
+from snugfit.packages import advice_on_missing
 from snugfit.terminal import printable
 from snugfit.training.display import Display
 
@@ -38,6 +39,8 @@ def running(stream: TextIO, log_level: str, activity: str = "loading PyTorch") -
 def _explain(error: Exception) -> tuple[str, int]:
     if isinstance(error, CommandError):
         return str(error), error.exit_status
+    if advice := advice_on_missing(error):
+        return advice, 1
     if isinstance(error, OSError):
         return str(error), 1
     if "torch" in sys.modules and isinstance(error, snugfit.BudgetError):

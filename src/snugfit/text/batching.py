@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from snugfit.text.lines import IdPair
 from snugfit.text.pools import visit_at
-from snugfit.text.records import IdPair
 from snugfit.text.spool import Spool
 
 # Examples are sorted a pool at a time. Pool k has every example whose number leaves the remainder k.

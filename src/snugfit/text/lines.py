@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from snugfit.text.decoding import decoded, require_no_nul
 from snugfit.text.files import reading, require_rereadable
 
 TextPair = tuple[str, str]
+IdPair = tuple[Sequence[int], Sequence[int]]
 
 
 def read_lines(path: Path | None, encoding: str | None) -> Iterator[str]:

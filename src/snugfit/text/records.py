@@ -1,7 +1,7 @@
 """TFRecord files of `tf.Example` messages that hold `inputs` and `targets` (docs/formats.md)."""
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from google.protobuf.message import DecodeError
 
 from snugfit.errors import InputError
-
-IdPair = tuple[Sequence[int], Sequence[int]]
+from snugfit.text.lines import IdPair
 
 _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 _HEADER_BYTES = _LENGTH.size + _CHECKSUM.size

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from sacrebleu.metrics import BLEU
-
+# What `bleu` and `rouge` import when they are called.
+BLEU_MODULE, ROUGE_MODULE = "sacrebleu", "rouge_score"
 _ROUGES = ("rouge1", "rouge2", "rougeL")
 
 
 def bleu(outputs: Sequence[str], references: Sequence[str], tokenize: str) -> float:
     """Over the corpus, with case. With no tokenizer and no smoothing, this is Moses' multi-bleu."""
+    from sacrebleu.metrics import BLEU
+
     metric = BLEU(tokenize=tokenize, smooth_method="none", force=True)
     return float(metric.corpus_score(outputs, [references]).score)
 

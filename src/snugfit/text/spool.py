@@ -4,7 +4,7 @@ import struct
 from array import array
 from collections.abc import Iterable
 
-from snugfit.text.records import IdPair
+from snugfit.text.lines import IdPair
 from snugfit.text.temporary import temporary_file, writing_temporary_file
 
 _ENTRY = struct.Struct("=qii")  # where a pair starts, and its two lengths

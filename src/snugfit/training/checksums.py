@@ -5,8 +5,6 @@ import re
 from pathlib import Path
 from typing import BinaryIO
 
-import google_crc32c
-
 from snugfit.errors import InputError
 
 _BLANK = b"00000000"
@@ -41,6 +39,8 @@ def _read_entry(file: BinaryIO) -> re.Match[bytes] | None:
 
 def _checksum(entry: re.Match[bytes], rest: BinaryIO) -> bytes:
     """The file is read and not mapped, since mapped pages count as the process's memory."""
+    import google_crc32c  # only checkpoints need it, and model folders do not
+
     crc = google_crc32c.value(entry.string[: entry.start(1)] + _BLANK + entry.string[entry.end(1) :])
     while piece := rest.read(_PIECE_BYTES):
         crc = google_crc32c.extend(crc, piece)

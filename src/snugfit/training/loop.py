@@ -11,6 +11,7 @@ import torch
 
 from snugfit.atomic import replacing
 from snugfit.errors import CommandError
+from snugfit.packages import require_modules
 from snugfit.sizes import format_size
 from snugfit.training.best import BestModel
 from snugfit.training.checkpoints import Checkpoint, Progress, save_checkpoint
@@ -42,6 +43,7 @@ def train(
 
     `make_task` is given the checkpoint that the run starts from, if any, and the number of processes.
     """
+    require_modules("google_crc32c")  # for the checkpoints
     folder = RunFolder(settings.out)
     with joined(settings.device) as team, ExitStack() as stack:
         if not team.is_first:

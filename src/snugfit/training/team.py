@@ -3,10 +3,10 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-from accelerate import PartialState
 from torch import distributed
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
@@ -20,6 +20,9 @@ from snugfit.training.sparse import average_dense_or_sparse
 T = TypeVar("T")
 
 _OTHER_ENGINES = ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_MEGATRON_LM")
+# How long a process waits for the others in a collective. They all wait while the first one samples, saves or
+# reads a checkpoint, which can outlast PyTorch's defaults: 10 minutes with NCCL, and 30 with gloo.
+_LONGEST_WAIT = timedelta(days=1)
 
 
 class Team:
@@ -75,13 +78,15 @@ class Team:
 @contextmanager
 def joined(device_name: str) -> Iterator[Team]:
     """Meet the other processes that torchrun or `accelerate launch` started, if any."""
+    from accelerate import PartialState  # only training needs it
+
     for name in _OTHER_ENGINES:
         if os.environ.get(name, "").lower() == "true":
             raise InputError(f"Accelerate's configuration sets {name}, but snugfit's commands use only DDP")
     if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no":
         log.warning("Accelerate's configuration asks for torch.compile, which snugfit's commands do not use")
     device = choose_device(device_name)
-    state = PartialState(cpu=device.type == "cpu")
+    state = PartialState(cpu=device.type == "cpu", timeout=_LONGEST_WAIT)
     if state.num_processes == 1:
         if "ACCELERATE_USE_CPU" in os.environ and "MASTER_ADDR" in os.environ:
             log.warning(

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import IO, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from snugfit.errors import CommandError, LimitNotMet, first_line
+from snugfit.packages import advice_on_missing
 from snugfit.processes import start_module
 from snugfit.recipes.bench.catalogue import Job
 from snugfit.recipes.bench.methods import Method
@@ -64,7 +65,7 @@ def _send(message: object, stream: IO[bytes]) -> None:
 def explained(error: Exception) -> CommandError:
     if isinstance(error, BudgetError):
         return LimitNotMet(first_line(error))
-    return CommandError(f"{type(error).__name__}: {first_line(error)}")
+    return CommandError(advice_on_missing(error) or f"{type(error).__name__}: {first_line(error)}")
 
 
 def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from snugfit.errors import InputError
+from snugfit.packages import require_modules
 from snugfit.recipes.seq2seq.settings import RECIPE, SIZES, Sizes, TrainSettings
 from snugfit.recipes.seq2seq.translator import SOURCE_VOCABULARY, TARGET_VOCABULARY, WordTranslator
 from snugfit.recipes.translation.examples import Lengths, encoded, prepare
@@ -17,7 +18,7 @@ from snugfit.recipes.translation.task import SAMPLE_CHOICES, Data, Translation
 from snugfit.recipes.translation.texts import aligned, written
 from snugfit.text.batching import BatchSize
 from snugfit.text.lines import AlignedFiles
-from snugfit.text.scores import bleu
+from snugfit.text.scores import BLEU_MODULE, bleu
 from snugfit.text.spool import Spool
 from snugfit.text.words import UNK, Words
 from snugfit.training import loop
@@ -52,6 +53,8 @@ class Seq2Seq(Translation):
         test = aligned(files.test_source, files.test_target, "--test-source", "--test-target", encoding)
         if test and not validation:
             raise InputError("the test files are scored at each validation, so they need --valid-source too")
+        if validation:
+            require_modules(BLEU_MODULE)
         sizes = _sizes(settings, stored)
         if stored is not None:
             log.info("The vocabularies are those of %s", stored.path)

@@ -10,7 +10,7 @@ from snugfit.recipes.seq2seq.model import AttentionRNN, RecurrentDecoder
 from snugfit.recipes.seq2seq.settings import RECIPE, Sizes
 from snugfit.recipes.translation.stored import Stored, describe
 from snugfit.recipes.translation.translator import Translator
-from snugfit.text.records import IdPair
+from snugfit.text.lines import IdPair
 from snugfit.text.search import Marks
 from snugfit.text.words import BOS, EOS, PAD, Words
 from snugfit.training.task import Batch

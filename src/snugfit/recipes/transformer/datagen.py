@@ -15,8 +15,8 @@ from snugfit.recipes.transformer.problem import Problem
 from snugfit.recipes.transformer.settings import VOCAB_SIZE, DatagenSettings, TextFiles
 from snugfit.recipes.translation.texts import BLANK, aligned, counted_aloud, written
 from snugfit.text import stories
-from snugfit.text.lines import AlignedFiles, TextPair
-from snugfit.text.records import IdPair, write_records
+from snugfit.text.lines import AlignedFiles, IdPair, TextPair
+from snugfit.text.records import write_records
 from snugfit.text.spool import Spool
 from snugfit.text.subword_learning import learn_subwords
 from snugfit.text.subwords import EOS, Subwords

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit.errors import InputError
-from snugfit.text.lines import TextPair
-from snugfit.text.records import IdPair, read_records
+from snugfit.text.lines import IdPair, TextPair
 from snugfit.text.subwords import Subwords
 from snugfit.training.display import counted, log
 
@@ -100,6 +99,8 @@ class Shards:
         return str(self.pattern)
 
     def ids(self) -> Iterator[IdPair]:
+        from snugfit.text.records import read_records  # only shards need protobuf
+
         for file in self.files:
             yield from read_records(file, len(self.subwords))
 

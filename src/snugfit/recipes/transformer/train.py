@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from snugfit.errors import InputError
+from snugfit.packages import require_modules
 from snugfit.recipes.transformer.choice import Choice, choose
 from snugfit.recipes.transformer.datagen import learn_vocabulary, text_splits
 from snugfit.recipes.transformer.hparams import DecodeHparams
@@ -20,7 +21,7 @@ from snugfit.recipes.translation.texts import written
 from snugfit.recipes.translation.translator import Translator
 from snugfit.text.batching import BatchSize
 from snugfit.text.lines import AlignedFiles
-from snugfit.text.scores import bleu, rouge
+from snugfit.text.scores import BLEU_MODULE, ROUGE_MODULE, bleu, rouge
 from snugfit.text.spool import Spool
 from snugfit.text.subwords import Subwords
 from snugfit.training import loop
@@ -58,6 +59,8 @@ class TransformerTask(Translation):
         processes: int,
         display: Display,
     ) -> None:
+        if settings.eval_run_autoregressive:
+            require_modules(BLEU_MODULE, ROUGE_MODULE)
         choice = choose(settings.model, settings.source_prefix, stored)
         self._hparams = hparams = choice.hparams
         display.show("reading the data")

@@ -10,7 +10,7 @@ from snugfit.recipes.transformer.model import CachedDecoder, Transformer
 from snugfit.recipes.transformer.settings import RECIPE
 from snugfit.recipes.translation.stored import Stored, describe
 from snugfit.recipes.translation.translator import ABSENT, Translator
-from snugfit.text.records import IdPair
+from snugfit.text.lines import IdPair
 from snugfit.text.search import Marks
 from snugfit.text.subwords import EOS, PAD, Subwords
 from snugfit.training.task import Batch

@@ -9,10 +9,12 @@ import torch
 
 from snugfit.atomic import replacing
 from snugfit.errors import InputError, WriteError, writing
+from snugfit.packages import require_modules
 from snugfit.recipes.translation.outputs import find_outputs, line_of
 from snugfit.recipes.translation.settings import DecodeSettings
 from snugfit.recipes.translation.translator import Translator
 from snugfit.text.lines import Extent, read_lines
+from snugfit.text.scores import BLEU_MODULE, ROUGE_MODULE, bleu, rouge
 from snugfit.text.search import Output
 from snugfit.training.devices import choose_device
 from snugfit.training.display import Display, counted, log
@@ -34,6 +36,7 @@ class Decode:
         self.lines = [] if settings.line_by_line else list(read_lines(settings.input, settings.encoding))
         self._references = None
         if settings.reference is not None:
+            require_modules(BLEU_MODULE, ROUGE_MODULE)
             self._references = list(read_lines(settings.reference, settings.encoding))
             inputs, references = Extent.of(iter(self.lines)), Extent.of(iter(self._references))
             inputs.require_match(settings.input or "standard input", references, settings.reference)
@@ -84,8 +87,6 @@ class Decode:
                 yield lambda line: file.write(f"{line}\n")
 
     def _print_scores(self, outputs: list[str], references: list[str]) -> None:
-        from snugfit.text.scores import bleu, rouge
-
         self._display.show("scoring")
         pairs = [pair for pair in zip(outputs, references, strict=False) if any(pair)]
         outputs, references = map(list, zip(*pairs, strict=True))

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from snugfit.recipes.translation.texts import BLANK, counted_aloud
 from snugfit.recipes.translation.translator import Translator
-from snugfit.text.lines import TextPair
-from snugfit.text.records import IdPair
+from snugfit.text.lines import IdPair, TextPair
 from snugfit.text.spool import Spool
 
 

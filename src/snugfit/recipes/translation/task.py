@@ -12,8 +12,7 @@ from snugfit.recipes.translation.outputs import find_outputs, line_of
 from snugfit.recipes.translation.settings import Decoding
 from snugfit.recipes.translation.translator import Translator
 from snugfit.text.batching import Batcher, BatchSize
-from snugfit.text.lines import TextPair
-from snugfit.text.records import IdPair
+from snugfit.text.lines import IdPair, TextPair
 from snugfit.text.spool import Spool
 from snugfit.training.task import Batch, Guard, Task
 from snugfit.training.team import Team

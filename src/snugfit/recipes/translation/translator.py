@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import Module
 
-from snugfit.text.records import IdPair
+from snugfit.text.lines import IdPair
 from snugfit.text.search import Decoder, Marks
 from snugfit.training.task import Batch
 

@@ -1,6 +1,6 @@
 """One SGD step of GPT-2 1.5B on 1,024 tokens in fp32, measured by the allocator.
 
-python benchmarks/gpt2_xl.py [LIMIT] [--device cuda]
+python benchmarks/gpt2_xl.py [LIMIT] [--device cuda] [--layers N] [--tokens N]
 """
 
 import argparse
@@ -15,12 +15,16 @@ from snugfit.diagnostics.allocator import allocator_peak, process_peak
 parser = argparse.ArgumentParser()
 parser.add_argument("limit", nargs="?", default="8GB")
 parser.add_argument("--device", default="cpu")
+parser.add_argument("--layers", type=int, default=48)
+parser.add_argument("--tokens", type=int, default=1024)
 arguments = parser.parse_args()
 
 torch.manual_seed(0)
 with torch.device(arguments.device):
-    model = GPT2LMHeadModel(GPT2Config(n_layer=48, n_embd=1600, n_head=25, use_cache=False)).train()
-    ids = torch.randint(model.config.vocab_size, (1, 1024))
+    model = GPT2LMHeadModel(
+        GPT2Config(n_layer=arguments.layers, n_embd=1600, n_head=25, use_cache=False)
+    ).train()
+    ids = torch.randint(model.config.vocab_size, (1, arguments.tokens))
 optimizer = torch.optim.SGD(model.parameters(), lr=6e-4)
 budget = snugfit.Budget(arguments.limit, model, optimizer, update_in_backward=True)
 

@@ -15,7 +15,6 @@ from snugfit.recipes.bench.models import densenet, resnet, vnet
 from snugfit.recipes.bench.models.words import State, WordModel
 from snugfit.recipes.bench.post_training import Contrastive, Distillation, Instructions, Preferences
 
-_CHUNK_ROWS = 256
 _TIME_CHUNKS = 4
 _LABELS = 2  # transformers' default
 
@@ -34,6 +33,8 @@ class Segmenter(Workload):
 
 
 class LanguageModel(Workload):
+    chunk_rows = 256
+
     @abstractmethod
     def before_head(self) -> tuple[Tensor, nn.Module, Tensor]:
         """A row of features for each prediction, the layer that turns them into logits, and their labels."""
@@ -42,10 +43,10 @@ class LanguageModel(Workload):
         """Each chunk of logits is differentiated at once, so none is kept and none is computed twice."""
         features, head, labels = self.before_head()
         slope = torch.empty_like(features)
-        for start in range(0, len(labels), _CHUNK_ROWS):
-            part = slice(start, start + _CHUNK_ROWS)
+        for start in range(0, len(labels), self.chunk_rows):
+            part = slice(start, start + self.chunk_rows)
             rows = features[part].detach().requires_grad_()
-            loss = functional.cross_entropy(head(rows), labels[part], reduction="sum")
+            loss = functional.cross_entropy(head(rows).float(), labels[part], reduction="sum")
             (loss / len(labels)).backward()
             assert rows.grad is not None
             slope[part] = rows.grad

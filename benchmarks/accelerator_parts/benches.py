@@ -1,0 +1,66 @@
+"""The parts that run `snugfit bench` and `gpt2_xl.py`, and check what they measure."""
+
+import json
+import runpy
+import subprocess
+import sys
+from functools import partial
+
+from accelerator_parts.case import Case, Part
+from accelerator_parts.supervisor import CHECKOUT
+
+# Of a gradient in fp32, where the peers show no greater one.
+_ROUNDING_ERROR = 1e-4
+_SMALL = {
+    "llama": "--seq-len 256",
+    "vit": "--batch-size 2 --resolution 64",
+    "words": "--batch-size 8 --seq-len 32",
+    "dpo": "--seq-len 16",
+    "gpt2": "--seq-len 16",
+    "resnet": "--batch-size 2 --resolution 64",
+}
+
+
+def bench(name: str, flags: str, case: Case) -> None:
+    size = case.size("--rounds 3", f"--quick --rounds 1 {_SMALL[name]}")
+    command = f"-m snugfit bench {name} {flags} {size} --device {case.device} --json"
+    finished = subprocess.run([sys.executable, *command.split()], stdout=subprocess.PIPE, check=False)
+    case.check("the command succeeds", finished.returncode == 0, command=f"python {command}")
+    rows = json.loads(finished.stdout or "[]")
+    for row in rows:
+        case.note(**row)
+    errors = {row["method"]: row["gradient_error"] for row in rows}
+    allowed = max(_ROUNDING_ERROR, 4 * errors.get("checkpoint", 0))
+    for row in rows:
+        if (limit := row["limit_bytes"]) is None:
+            continue
+        method = f"{row['method']} in {limit:,} bytes"
+        case.check(f"{method}: the limit holds", row["peak_bytes"] <= limit)
+        # Compiled blocks draw other random numbers than the plain step, with or without a budget.
+        expected = errors.get(row["method"].removeprefix("snugfit").removeprefix("+"), 0)
+        is_same = abs(row["gradient_error"] - expected) <= allowed
+        case.check(f"{method}: the gradients are as without a budget", is_same, allowed_error=allowed)
+
+
+def gpt2_xl(case: Case) -> None:
+    script = str(CHECKOUT / "benchmarks/gpt2_xl.py")
+    sys.argv = [script, "--device", case.device, *case.size("8GB", "1200MB --layers 1 --tokens 64").split()]
+    found = runpy.run_path(script)
+    peak, limit = found["peak"], found["budget"].report().limit
+    case.check("the limit holds", peak <= limit, peak_bytes=peak, limit_bytes=limit)
+
+
+# Each limit takes a process and a search for a plan, so these race at fewer limits than the command's own.
+EAGER = Part(
+    {
+        "gpt2-xl": gpt2_xl,
+        **{name: partial(bench, name, "--room checkpoint") for name in ("llama", "vit", "words", "dpo")},
+    },
+    case_seconds=180,
+    is_timed=True,
+)
+COMPILED = Part(
+    {name: partial(bench, name, "--room 80% --compile-blocks") for name in ("gpt2", "resnet")},
+    case_seconds=300,
+    is_timed=True,
+)

@@ -8,6 +8,7 @@ from functools import partial
 
 from accelerator_parts.case import Case, Part
 from accelerator_parts.supervisor import CHECKOUT
+from snugfit.errors import LimitNotMet
 
 # Of a gradient in fp32, where the peers show no greater one.
 _ROUNDING_ERROR = 1e-4
@@ -21,12 +22,17 @@ _SMALL = {
 }
 
 
-def bench(name: str, flags: str, case: Case) -> None:
-    size = case.size("--rounds 3", f"--quick --rounds 1 {_SMALL[name]}")
-    command = f"-m snugfit bench {name} {flags} {size} --device {case.device} --json"
+def bench(name: str, room: str, flags: str, case: Case) -> None:
+    # A small step is nearly all gradients, and has nothing to drop.
+    size = case.size(f"--rounds 3 --room {room}", f"--quick --rounds 1 --room 200% {_SMALL[name]}")
+    command = f"-m snugfit bench {name} {size} --device {case.device} --json {flags}".strip()
     finished = subprocess.run([sys.executable, *command.split()], stdout=subprocess.PIPE, check=False)
-    case.check("the command succeeds", finished.returncode == 0, command=f"python {command}")
     rows = json.loads(finished.stdout or "[]")
+    # The leanest peer may be below snugfit's floor, which is a result and not a failure.
+    is_refused = finished.returncode == LimitNotMet.exit_status
+    has_raced = any(row["method"] == "snugfit" for row in rows)
+    has_succeeded = finished.returncode == 0 or (is_refused and has_raced and room == "checkpoint")
+    case.check("the command succeeds", has_succeeded, command=command, a_limit_was_refused=is_refused)
     for row in rows:
         case.note(**row)
     errors = {row["method"]: row["gradient_error"] for row in rows}
@@ -54,13 +60,13 @@ def gpt2_xl(case: Case) -> None:
 EAGER = Part(
     {
         "gpt2-xl": gpt2_xl,
-        **{name: partial(bench, name, "--room checkpoint") for name in ("llama", "vit", "words", "dpo")},
+        **{name: partial(bench, name, "checkpoint", "") for name in ("llama", "vit", "words", "dpo")},
     },
     case_seconds=180,
     is_timed=True,
 )
 COMPILED = Part(
-    {name: partial(bench, name, "--room 80% --compile-blocks") for name in ("gpt2", "resnet")},
+    {name: partial(bench, name, "60%", "--compile-blocks") for name in ("gpt2", "resnet")},
     case_seconds=300,
     is_timed=True,
 )

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -36,6 +37,8 @@ def allocator_peak(work: Callable[[], object], device: str = "cpu") -> int:
 
 def cpu_allocations(work: Callable[[], object]) -> list[tuple[int, int]]:
     """The address and size of each block that `work` allocates, in order. Freeing gives a negative size."""
+    # PyTorch 2.11 warns of this in any first profile, even one that has a single cycle.
+    warnings.filterwarnings("ignore", "Warning: Profiler clears events at the end of each cycle")
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler, profiling_only_memory():
         work()
     events = profiler.profiler.kineto_results.experimental_event_tree()  # the flat list has no addresses

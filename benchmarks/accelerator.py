@@ -49,7 +49,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="run the cases whose names have this text; a,b gives several",
     )
     add("--minutes", type=float, default=7.5, help="stop each part after this long  [default: 7.5]")
-    jobs = min(max(1, (os.cpu_count() or 1) // 2), _MOST_JOBS)
+    jobs = min(os.cpu_count() or 1, _MOST_JOBS)
     add("--jobs", type=int, default=jobs, metavar="N", help=f"untimed cases at once  [default: {jobs}]")
     return parser
 
@@ -57,6 +57,8 @@ def make_parser() -> argparse.ArgumentParser:
 def prepare_environment() -> None:
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)  # the limit must hold with cuBLAS's real workspace
+    # For the CPU, torch.compile would build a trial program for each vector instruction set.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
     if sys.platform == "linux":  # a single rank needs no other interface
         os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
 

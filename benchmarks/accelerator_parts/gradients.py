@@ -96,8 +96,9 @@ def train(scenario: Scenario, case: Case, limit: int | None = None) -> Outcome:
 
 
 def _use_an_empty_compiler_cache(case: Case) -> None:
-    """Inductor stores what its autotuning chose, and would not tune again."""
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(case.findings.with_name(f"inductor-{os.getpid()}"))
+    """Inductor stores what its autotuning chose for a GPU, and would not tune again."""
+    if case.device != "cpu":
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(case.findings.with_name(f"inductor-{os.getpid()}"))
 
 
 def _limit_in_a_fresh_process(name: str, case: Case) -> int:

@@ -41,13 +41,16 @@ class Supervisor:
     def run(self, deadline: float, jobs: int) -> None:
         """Returns when the cases have ended, or when `time.monotonic()` reaches the deadline."""
         waiting, running = deque(self._results), []
+        jobs = 1 if self._part.is_timed else jobs
+        threads = max(1, (os.cpu_count() or 1) // jobs)
         self._write()
         with tempfile.TemporaryDirectory() as scratch:
             try:
                 while (waiting or running) and time.monotonic() < deadline:
-                    if waiting and len(running) < (1 if self._part.is_timed else jobs):
+                    if waiting and len(running) < jobs:
                         folder = Path(tempfile.mkdtemp(dir=scratch))
-                        running.append(_CaseProcess(self._address, waiting.popleft(), self._device, folder))
+                        name = waiting.popleft()
+                        running.append(_CaseProcess(self._address, name, self._device, folder, threads))
                     time.sleep(_POLL_SECONDS)
                     for process in list(running):
                         if process.has_ended or process.seconds > self._part.case_seconds:
@@ -71,11 +74,12 @@ class Supervisor:
 
 
 class _CaseProcess:
-    def __init__(self, part: str, name: str, device: str, folder: Path) -> None:
+    def __init__(self, part: str, name: str, device: str, folder: Path, threads: int) -> None:
         self.name, self._started = name, time.monotonic()
         self._findings, self._output = folder / "findings.jsonl", folder / "output.txt"
         self._findings.touch()
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1"}
+        environment.setdefault("OMP_NUM_THREADS", str(threads))
         arguments = ["-X", "faulthandler", "-m", "accelerator_parts.case", part, name, device, self._findings]
         with self._output.open("wb") as output:
             self._process = subprocess.Popen(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from torch.nn import functional as F
-from torch.utils._device import DeviceContext, _device_constructors
+from torch.utils._device import DeviceContext
 
 import snugfit
 from tests.simulated_device import device as simulated
@@ -19,16 +19,22 @@ class DefaultForTests(DeviceContext):
     the CPU. So it does for a user who calls `model.to(device)`, and a default would hide that fault.
     """
 
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func in _device_constructors() and _caller_of(func).startswith(_UNHELPED):
-            return func(*args, **(kwargs or {}))
-        return super().__torch_function__(func, types, args, kwargs)
+    # Overriding `__torch_function__` would put this file in place of the user's line in snugfit's messages.
+    @property
+    def device(self):
+        reader = sys._getframe(1)
+        is_for_a_call = reader.f_code is DeviceContext.__torch_function__.__code__
+        return None if is_for_a_call and _caller(reader).startswith(_UNHELPED) else self._device
+
+    @device.setter
+    def device(self, device):
+        self._device = device
 
 
-def _caller_of(func):
-    """The file that called the function. Modes that only pass the call on hold it in a variable."""
-    frame = sys._getframe(1)
-    while any(value is func for value in frame.f_locals.values()) and frame.f_code.co_name.startswith("_"):
+def _caller(frame):
+    """The file that made the call which the mode in this frame has. Other modes may have passed it on."""
+    func = frame.f_locals["func"]
+    while frame.f_code.co_name.startswith("_") and any(value is func for value in frame.f_locals.values()):
         frame = frame.f_back
     return frame.f_code.co_filename
 

@@ -30,6 +30,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu_only(reason): the `device` fixture gives only the CPU")
     config.addinivalue_line("markers", "simulated_only: runs only with --simulated-device")
     config.addinivalue_line("markers", "not_simulated(reason): needs what the simulated device lacks")
     if config.getoption("simulated_device"):
@@ -39,8 +40,8 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         found = torch.accelerator.current_accelerator(check_available=True)
-        kinds = ["cpu", *([found.type] if found else [])]
-        metafunc.parametrize("device", [simulated.NAME] if simulated.NAME in kinds else kinds, indirect=True)
+        is_cpu_only = found is None or metafunc.definition.get_closest_marker("cpu_only")
+        metafunc.parametrize("device", ["cpu"] if is_cpu_only else ["cpu", found.type], indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):

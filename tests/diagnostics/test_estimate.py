@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import snugfit
 from snugfit.diagnostics.allocator import allocator_peak
+from tests.accelerator import free_product_workspaces
 from tests.runtime import test_architectures as models
 from tests.support import MiB, adamw, backward_of, train
 
@@ -51,6 +52,20 @@ def wide_head():
 def test_the_tiled_loss_lowers_the_floor():
     tiled, exact = (checked_estimate(*wide_head(), exact=exact).floor for exact in (False, True))
     assert tiled < 512 * 4000 * 4 < exact
+
+
+@pytest.mark.simulated_only
+@pytest.mark.parametrize("architecture", [models.gpt2, models.resnet, wide_head])
+def test_on_an_accelerator_it_holds_for_a_new_process(architecture, device):
+    model, loss = models.build(architecture)
+    step = backward_of(loss)
+    found = snugfit.estimate(lambda: step(model), model, adamw(model))
+    peaks = []
+    for limit in (None, found.floor):
+        free_product_workspaces(device)
+        peaks.append(train(model, step, limit, steps=2, exact=False).peak)
+    assert found.plain_peak == pytest.approx(peaks[0], rel=0.1)
+    assert peaks[1] <= found.floor < found.plain_peak
 
 
 @pytest.mark.parametrize("make_optimizer", [None, adamw, lambda model: torch.optim.SGD(model.parameters())])

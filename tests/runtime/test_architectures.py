@@ -149,7 +149,7 @@ ARCHITECTURES = [
 def build(architecture):
     torch.manual_seed(0)
     model, loss = architecture()
-    return model.train(), loss
+    return model.to(torch.get_default_device()).train(), loss  # `torch.Tensor(size)` ignores the default
 
 
 def enable_checkpointing(model, *options):

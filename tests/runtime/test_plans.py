@@ -89,7 +89,7 @@ def test_a_step_that_strays_falls_back(where, instant_plans, blocks):
         if number == 12 and where == "forward":
             return stream.sin().sin().sin()
         if number == 22 and where == "backward":
-            stream.register_hook(lambda slope: slope + torch.zeros(14, *slope.shape).sum(0))
+            stream.register_hook(lambda slope: slope + slope.new_zeros(14, *slope.shape).sum(0))
         if number == 23 and where == "unrecorded":
             with torch.no_grad():
                 torch.zeros(14, *stream.shape)
@@ -134,6 +134,7 @@ class ScribblesBackward(torch.autograd.Function):
         return slope
 
 
+@pytest.mark.cpu_only("its kernels write through a host pointer")
 @pytest.mark.parametrize("kernel", [Scribbles, ScribblesBackward])
 def test_a_plan_keeps_nothing_that_a_custom_kernel_may_have_written(
     kernel, instant_plans, blocks, monkeypatch
@@ -196,6 +197,7 @@ def test_a_plan_that_does_worse_than_online_is_dropped(instant_plans, blocks, mo
     assert plans_of(ours.budget).searches == 1
 
 
+@pytest.mark.cpu_only("an accelerator's plans are priced by the formula")
 def test_a_plan_is_priced_by_the_clock(monkeypatch):
     ticks, graphs = itertools.count(step=7), []
 

@@ -10,11 +10,15 @@ namespace simulated {
 
 using Key = c10::DispatchKey;
 
-// A tensor with the geometry, dtype and lazy signs of `like`, on the device that the storage is on.
-at::Tensor view_of(c10::Storage storage, const at::Tensor& like) {
-  auto keys = like.key_set() & c10::DispatchKeySet({Key::Conjugate, Key::Negative, Key::ZeroTensor});
-  keys = keys.add(storage.device().is_cpu() ? Key::CPU : Key::PrivateUse1);
-  auto view = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, like.dtype());
+// A tensor with the geometry, dtype and lazy signs of `like`, on the device that the storage is on. With a
+// `base`, it is an inference tensor only if that is one.
+at::Tensor view_of(c10::Storage storage, const at::Tensor& like, const at::Tensor& base = {}) {
+  c10::DispatchKeySet lazy = c10::DispatchKeySet({Key::Conjugate, Key::Negative, Key::ZeroTensor});
+  auto keys = (like.key_set() & lazy).add(storage.device().is_cpu() ? Key::CPU : Key::PrivateUse1);
+  auto view = base.defined()
+                  ? at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, std::move(storage),
+                                                             keys | (base.key_set() - lazy), like.dtype())
+                  : at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, like.dtype());
   view.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
   return view;
 }
@@ -78,13 +82,17 @@ class Aliases {
   }
 
   at::Tensor on_device(const at::Tensor& result) {
+    at::Tensor base;
     for (auto& pair : tensors_) {
       if (pair.host.is_same(result)) {
         return pair.device;
       }
+      if (!base.defined() && pair.host.has_storage() && result.has_storage() && pair.host.is_alias_of(result)) {
+        base = pair.device;
+      }
     }
     return result.is_sparse() ? sparse_on_device(empty_sparse(Key::SparsePrivateUse1, result), result)
-                              : view_of(on_device(result.storage()), result);
+                              : view_of(on_device(result.storage()), result, base);
   }
 
   // Gives the device's tensors any storage or geometry that the kernel gave their aliases.

@@ -2,8 +2,8 @@
 
 Its tensors are plain ones. As on CUDA, mixing devices raises, backward runs on autograd's own thread, the
 allocator has counters, and autocast, dropout, recurrent cells and optimizers take an accelerator's paths.
-Kernels run at once, so a race between streams does not show. Installing it changes `torch.accelerator` for the
-rest of the process, and must come before the first backward.
+Kernels run at once, so a race between streams does not show. Installing it changes `torch.accelerator` for
+the rest of the process, and must come before the first backward.
 """
 
 import contextlib

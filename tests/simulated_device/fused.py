@@ -52,6 +52,11 @@ def _thnn_fused_gru_cell_backward(slope, saved, has_bias):
     return *of_gates, slope * keep, *(each.sum(0) if has_bias else None for each in of_gates)
 
 
+def histc(x, bins=100, min=0, max=0):
+    """The CPU's kernel takes no integers."""
+    return torch.histc(x.double(), bins, min, max, out=x.new_empty(bins, dtype=torch.float64)).to(x.dtype)
+
+
 def record_stream(tensor, stream):
     """No memory is freed under a kernel, since each has run by the time that it returns."""
 
@@ -64,5 +69,6 @@ KERNELS = [
     _thnn_fused_lstm_cell_backward_impl,
     _thnn_fused_gru_cell,
     _thnn_fused_gru_cell_backward,
+    histc,
     record_stream,
 ]

@@ -1,5 +1,7 @@
 """`torch.simulated`, which has the form of `torch.cuda`."""
 
+import contextlib
+
 import torch
 from torch import Event, Stream
 from torch.accelerator import (
@@ -13,10 +15,9 @@ from torch.accelerator import (
     set_stream,
     synchronize,
 )
-from torch.accelerator import device_index as device
 
 __all__ = [
-    "Event", "Stream", "current_stream", "device", "empty_cache", "max_memory_allocated", "memory_allocated",
+    "Event", "Stream", "current_stream", "empty_cache", "max_memory_allocated", "memory_allocated",
     "memory_reserved", "memory_stats", "reset_peak_memory_stats", "set_stream", "synchronize",
 ]  # fmt: skip
 
@@ -41,6 +42,10 @@ def device_count():
 
 def current_device():
     return 0
+
+
+def device(device):
+    return contextlib.nullcontext()  # there is only one to choose
 
 
 def get_amp_supported_dtype():

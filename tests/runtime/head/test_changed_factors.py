@@ -12,6 +12,8 @@ import snugfit
 from snugfit.runtime.head.deferred import Deferred
 from tests.support import MiB
 
+pytestmark = pytest.mark.usefixtures("device")
+
 PRODUCTS = {
     "linear": lambda head, h: head(h),
     "three dimensions": lambda head, h: head(h.view(4, -1, 16)).flatten(0, 1),

@@ -8,6 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.runtime.head.classifier import Pair, assert_close_to_plain, batch
 from tests.support import MiB, backward_of, train
 
+pytestmark = pytest.mark.usefixtures("device")
+
 CLASSES, WIDTH = 4096, 19
 IDS, TARGETS = (each.clamp(min=0) for each in batch(CLASSES, 512))
 KEPT = torch.arange(128).expand(4, 128) >= 110  # 86% are prompts

@@ -230,6 +230,7 @@ def test_evaluation_is_tiled(model, context):
     torch.testing.assert_close(seen[0], expected)
 
 
+@pytest.mark.cpu_only("on a GPU this is an assertion in a kernel, after which nothing runs")
 def test_a_label_out_of_range_is_pytorchs_error(model):
     with pytest.raises(IndexError, match="out of bounds"), snugfit.Budget(TIGHT, model):
         loss_of(model(IDS), LABELS + CLASSES)

@@ -183,6 +183,7 @@ def test_weights_changed_before_backward_are_pytorchs_error(model):
         loss.backward()
 
 
+@pytest.mark.cpu_only("on a GPU this is an assertion in a kernel, after which nothing runs")
 def test_an_index_out_of_range_fails_on_its_own_line(model):
     with snugfit.Budget(64 * MiB, model):
         logits = model(IDS).log_softmax(-1)

@@ -12,6 +12,8 @@ from snugfit.runtime.head.context import Head
 from tests.runtime import writers
 from tests.runtime.head.classifier import Pair
 
+pytestmark = pytest.mark.usefixtures("device")
+
 CLASSES = 512
 
 
@@ -102,7 +104,10 @@ def run(seed, is_budgeted):
 
     def maybe_write_the_head():
         if choose.random() < 0.3:
-            choose.choice(WRITES)(choose.choice([model.student.head.weight, model.teacher.head.weight]))
+            write = choose.choice(WRITES)
+            weight = choose.choice([model.student.head.weight, model.teacher.head.weight])
+            if weight.is_cpu or write not in (writers.numpy, writers.dlpack):
+                write(weight)
 
     with snugfit.Budget("1GiB", model, optimizer) if is_budgeted else contextlib.nullcontext():
         known = [model(ids), choose.choice([model.student, model.teacher])(ids)]

@@ -152,6 +152,7 @@ def test_a_loss_of_more_copies_than_expected_is_told_the_limit_that_tiles_it():
     compare(jensen_shannon, limit=(int(re.search(r"a limit under (\d+)", str(refusal.value))[1]) - 1) * MiB)
 
 
+@pytest.mark.cpu_only("an accelerator's estimate is mostly the workspace of cuBLAS")
 def test_the_estimated_floor_works():
     model, ids = Pair(CLASSES, 8), IDS[:, :8].clone()
 

@@ -46,9 +46,11 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     extent = config.getoption("simulated_device")
-    is_chosen = {item: selection.is_chosen(item, extent) for item in items}
-    config.hook.pytest_deselected(items=[item for item in items if not is_chosen[item]])
-    items[:] = filter(is_chosen.get, items)
+    chosen = selection.chosen(items, extent)
+    if extent and config.args_source is pytest.Config.ArgsSource.TESTPATHS:
+        selection.refuse_stale_patterns(chosen)
+    config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
+    items[:] = chosen
 
 
 def pytest_collection_finish():

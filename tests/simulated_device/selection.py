@@ -1,10 +1,50 @@
 """Which tests a run takes, by the value of `--simulated-device`."""
 
+import re
+
+import pytest
+
 from tests.simulated_device.device import NAME
 
+# What `quick` takes beside the tests that run on no other device: by file, patterns found in a test's name.
+QUICK = {
+    "test_accelerators.py": [""],
+    "test_architectures.py": [r"three_steps.*-(gpt2|llama|resnet)\]", "autocast.*gpt2"],
+    "test_limit.py": ["update", "clipping", "sparse", "backward_takes", "refusal", "counts"],
+    "test_plans.py": ["planned_steps.*llama", "online_policy_idle"],
+    "test_random_programs.py": [r"program\[.*-[0-3]\]"],
+    "test_replay.py": [""],
+    "test_update_in_backward.py": ["it_fits.*AdamW", "tiled_head", "loss_scaling", "would_differ"],
+    "test_changed_factors.py": ["weights_swapped", "higher_order", "bias_changed"],
+    "test_logits.py": ["other_uses", "names", "evaluation"],
+    "test_pending.py": ["any_read.*update", "accuracy", "backward"],
+    "test_row_wise.py": ["without_gradients.*topk", "with_gradients.*rows by a mask"],
+    "test_spellings.py": [r"spelling.*-(flattened|per-token|weighted and smoothed)\]"],
+}
 
-def is_chosen(item, extent):
+
+def chosen(items, extent):
     if extent is None:
-        return not item.get_closest_marker("simulated_only")
-    is_on_it = hasattr(item, "callspec") and item.callspec.params.get("device") == NAME
-    return is_on_it and not item.get_closest_marker("not_simulated")
+        return [item for item in items if not item.get_closest_marker("simulated_only")]
+    items = [
+        item for item in items if _device_of(item) == NAME and not item.get_closest_marker("not_simulated")
+    ]
+    return items if extent == "all" else list(filter(_is_quick, items))
+
+
+def _device_of(item):
+    return item.callspec.params.get("device") if hasattr(item, "callspec") else None
+
+
+def _is_quick(item):
+    patterns = QUICK.get(item.path.name, [])
+    return item.get_closest_marker("simulated_only") or any(re.search(each, item.name) for each in patterns)
+
+
+def refuse_stale_patterns(items):
+    """Given the whole suite, fails if a test that `quick` took has been renamed or removed."""
+    for file, patterns in QUICK.items():
+        names = [item.name for item in items if item.path.name == file]
+        for pattern in patterns:
+            if not any(re.search(pattern, name) for name in names):
+                raise pytest.UsageError(f"{__file__} lists {pattern!r}, which matches no test in {file}")

@@ -109,10 +109,12 @@ def test_the_bias_changed_before_backward(reduction):
 
 
 @pytest.mark.parametrize("mebibytes", [21, 22, 24, 30])
-def test_old_logits_after_a_fused_update_outside_the_block(mebibytes):
+def test_old_logits_after_a_fused_update_outside_the_block(mebibytes, device):
+    # An accelerator's allocator may add 1 MiB to the weight, its gradient, its two moments and each copy.
+    limit = (mebibytes + (0 if device.type == "cpu" else 6)) * MiB
     head, h, labels = nn.Linear(128, 8192), torch.randn(1024, 128), torch.randint(8192, (1024,))
     optimizer = torch.optim.AdamW(head.parameters(), 0.1, fused=True)
-    expected, budget, kept = head(h)[:4].detach(), snugfit.Budget(mebibytes * MiB, head, optimizer), []
+    expected, budget, kept = head(h)[:4].detach(), snugfit.Budget(limit, head, optimizer), []
     for _ in range(2):
         with budget:
             optimizer.zero_grad()

@@ -37,6 +37,11 @@ def pytest_configure(config):
         simulated.install(config.cache.mkdir("simulated-device"))
 
 
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("simulated_device") == "quick" and collection_path.match("test_*.py"):
+        return selection.has_no_quick_tests(collection_path) or None  # None leaves it to other rules
+
+
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         found = torch.accelerator.current_accelerator(check_available=True)

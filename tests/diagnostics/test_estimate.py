@@ -54,8 +54,13 @@ def test_the_tiled_loss_lowers_the_floor():
     assert tiled < 512 * 4000 * 4 < exact
 
 
+def drawing_its_batch():
+    model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Dropout(), nn.Linear(64, 64))
+    return model, lambda model: model(torch.randn(16384, 64)).square().mean()
+
+
 @pytest.mark.simulated_only
-@pytest.mark.parametrize("architecture", [models.resnet, wide_head])
+@pytest.mark.parametrize("architecture", [drawing_its_batch, wide_head])
 def test_on_an_accelerator_it_holds_for_a_new_process(architecture, device):
     model, loss = models.build(architecture)
     step = backward_of(loss)

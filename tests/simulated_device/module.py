@@ -32,6 +32,10 @@ def is_initialized():
     return True
 
 
+def _lazy_init():
+    """Without this, torch 2.11 takes the device as never used, and skips `synchronize`."""
+
+
 def _is_in_bad_fork():
     return False
 

@@ -12,15 +12,20 @@ QUICK = {
     "test_architectures.py": [r"three_steps.*-(gpt2|llama|resnet)\]", "autocast.*gpt2"],
     "test_limit.py": ["update", "clipping", "sparse", "backward_takes", "refusal", "counts"],
     "test_plans.py": ["planned_steps.*llama", "online_policy_idle"],
-    "test_random_programs.py": [r"program\[.*-[0-3]\]"],
+    "test_random_programs.py": [r"program\[.*-[0-2]\]"],
     "test_replay.py": [""],
-    "test_update_in_backward.py": ["it_fits.*AdamW", "tiled_head", "loss_scaling", "would_differ"],
+    "test_update_in_backward.py": ["it_fits.*AdamW", "loss_scaling", "would_differ"],
     "test_changed_factors.py": ["weights_swapped", "higher_order", "bias_changed"],
     "test_logits.py": ["other_uses", "names", "evaluation"],
     "test_pending.py": ["any_read.*update", "accuracy", "backward"],
     "test_row_wise.py": ["without_gradients.*topk", "with_gradients.*rows by a mask"],
     "test_spellings.py": [r"spelling.*-(flattened|per-token|weighted and smoothed)\]"],
 }
+
+
+def has_no_quick_tests(file):
+    """Such a file is not even imported, which saves seconds."""
+    return file.name not in QUICK and "simulated_only" not in file.read_text(encoding="utf-8")
 
 
 def chosen(items, extent):

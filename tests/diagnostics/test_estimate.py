@@ -69,7 +69,7 @@ def test_on_an_accelerator_it_holds_for_a_new_process(architecture, device):
     for limit in (None, found.floor):
         free_product_workspaces(device)
         peaks.append(train(model, step, limit, steps=2, exact=False).peak)
-    assert found.plain_peak == pytest.approx(peaks[0], rel=0.1)
+    assert peaks[0] <= found.plain_peak <= 1.25 * peaks[0]  # it bounds rounding and unmeasured workspace
     assert peaks[1] <= found.floor <= 1.01 * found.plain_peak
 
 

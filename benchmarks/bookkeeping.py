@@ -55,11 +55,11 @@ def measure(layers: int) -> None:
     for share in (0.6, 0.3):
         online, planned = (snugfit.Budget(int(loose.report().peak * share), model) for _ in range(2))
         plans_of(online).search_seconds = math.inf
-        with plans_of(planned).hurried():
+        with plans_of(planned).plan_immediately():
             for _ in range(2):
                 seconds(planned)
         methods[f"{share:.0%} of the peak, online"] = online
-        if any(plan.script for plan in plans_of(planned).known):  # or the online policy was as good
+        if any(plan.schedule for plan in plans_of(planned).known):  # or the online policy was as good
             methods[f"{share:.0%} of the peak, planned"] = planned
     plain, added = contextlib.nullcontext(), {name: [] for name in methods}
     for _ in range(max(5, 744 // layers)):

@@ -10,9 +10,9 @@ import time
 import torch
 
 import snugfit
+from snugfit.bench.catalogue import CATALOGUE, Job
+from snugfit.bench.workloads import build
 from snugfit.diagnostics.allocator import allocator_peak
-from snugfit.recipes.bench.catalogue import CATALOGUE, Job
-from snugfit.recipes.bench.workloads import build
 
 MiB = 2**20
 

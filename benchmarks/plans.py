@@ -11,11 +11,11 @@ import sys
 from collections import defaultdict
 
 import snugfit
+from snugfit.bench.catalogue import CATALOGUE, Job
+from snugfit.bench.workloads import build
 from snugfit.diagnostics.allocator import allocator_peak
-from snugfit.recipes.bench.catalogue import CATALOGUE, Job
-from snugfit.recipes.bench.workloads import build
 from snugfit.runtime.budget import plans_of
-from snugfit.runtime.planning.guide import Guide
+from snugfit.runtime.planning.planned_policy import PlannedPolicy
 from snugfit.runtime.planning.trace import StepTrace
 
 MiB = 2**20
@@ -33,18 +33,20 @@ class Watcher:
 
     def __init__(self):
         self.seconds, self.replays = defaultdict(list), []
-        note_replay, end_step = StepTrace.on_replay, Guide.end_step
+        note_replay, end_step = StepTrace.on_replay, PlannedPolicy.end_step
 
         def noting_replay(trace, node):
             self.replays.append(node.footprint.signature)
             note_replay(trace, node)
 
-        def noting_survey(guide, *arguments):
-            for footprint, seconds in guide.trace.survey.seconds.items() if guide.trace.survey else ():
+        def noting_survey(planned_policy, *arguments):
+            for footprint, seconds in (
+                planned_policy.trace.profile.seconds.items() if planned_policy.trace.profile else ()
+            ):
                 self.seconds[footprint.signature] += seconds
-            end_step(guide, *arguments)
+            end_step(planned_policy, *arguments)
 
-        StepTrace.on_replay, Guide.end_step = noting_replay, noting_survey
+        StepTrace.on_replay, PlannedPolicy.end_step = noting_replay, noting_survey
 
     def price(self, replays):
         return sum(statistics.median(self.seconds[signature]) for signature in replays)
@@ -64,7 +66,7 @@ def measure(name, watcher):
     rows = []
     for limit in LIMITS[name]:
         budget, planned = snugfit.Budget(held + limit * MiB, model), []
-        with plans_of(budget).hurried():
+        with plans_of(budget).plan_immediately():
             online = [step(budget) for _ in range(2)][-1]
         peak = allocator_peak(lambda budget=budget, planned=planned: planned.extend(step(budget)))
         rows.append((limit, peak, online, planned))

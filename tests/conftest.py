@@ -111,23 +111,23 @@ def pairs(cli):
 @pytest.fixture
 def untimed_plans(monkeypatch):
     """Any route that repeats is searched for, with costs from the formula, so no clock decides a test."""
-    from snugfit.runtime.planning import plans
-    from snugfit.runtime.planning.survey import Survey
+    from snugfit.runtime.planning import cache
+    from snugfit.runtime.planning.profile import StepProfile
 
-    note_node = Survey.note_node
+    note_node = StepProfile.note_node
     monkeypatch.setattr(
-        Survey,
+        StepProfile,
         "note_node",
-        lambda survey, node, sources, _: note_node(survey, node, sources, node.footprint.cost),
+        lambda profile, node, sources, _: note_node(profile, node, sources, node.footprint.cost),
     )
-    monkeypatch.setattr(plans, "SEARCH_SECONDS", 0)
+    monkeypatch.setattr(cache, "SEARCH_SECONDS", 0)
 
 
 @pytest.fixture
 def instant_plans(untimed_plans, monkeypatch):
     """Searches run in this process, in time for the next block."""
     from snugfit.planner.search import plan
-    from snugfit.runtime.planning import plans
+    from snugfit.runtime.planning import cache
 
     class Search:
         is_done = True
@@ -138,4 +138,4 @@ def instant_plans(untimed_plans, monkeypatch):
         def schedule(self):
             return self.found.schedule if self.found.fits else None
 
-    monkeypatch.setattr(plans, "BackgroundSearch", Search)
+    monkeypatch.setattr(cache, "BackgroundSearch", Search)

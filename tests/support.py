@@ -9,8 +9,8 @@ import torch
 
 import snugfit
 from snugfit.diagnostics.allocator import allocator_peak
-from snugfit.runtime import internals, patches
-from snugfit.runtime.head.mode import HeadMode
+from snugfit.runtime.pytorch import internals, patches
+from snugfit.runtime.rowwise.loss.detect import HeadMode
 from tests.simulated_device import device as simulated
 
 MiB = 2**20

@@ -13,10 +13,10 @@ import torch
 
 from accelerator_parts.case import Case, Part
 from snugfit import Budget, BudgetError
+from snugfit.bench.catalogue import CHECKPOINT, CHECKPOINT_CHUNKED
+from snugfit.bench.methods import PLAIN, SNUGFIT, Method, forward_and_backward
+from snugfit.bench.workloads import Decoder
 from snugfit.diagnostics.allocator import allocator_peak
-from snugfit.recipes.bench.catalogue import CHECKPOINT, CHECKPOINT_CHUNKED
-from snugfit.recipes.bench.methods import PLAIN, SNUGFIT, Method, forward_and_backward
-from snugfit.recipes.bench.workloads import Decoder
 from snugfit.runtime.budget import plans_of
 
 _FULL = {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 128_256}
@@ -113,7 +113,7 @@ class Race:
         if budget is not None:
             plans_of(budget).search_seconds = math.inf  # a search would run beside timed steps
             row["seconds_without_plan"] = seconds()
-            with plans_of(budget).hurried():
+            with plans_of(budget).plan_immediately():
                 seconds(), seconds()
         row["peak_bytes"] = peak()
         row["gradient_error"] = self._error([weight.grad for weight in workload.model.parameters()])

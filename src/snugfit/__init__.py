@@ -6,18 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from snugfit.diagnostics.checks import check
     from snugfit.diagnostics.estimates import estimate
-    from snugfit.runtime.budget import Budget
-    from snugfit.runtime.refusal import BudgetError
-    from snugfit.runtime.report import Report
+    from snugfit.runtime import Budget, BudgetError, Report
 
 __version__ = "0.1.0"
 __all__ = ["Budget", "BudgetError", "Report", "check", "estimate"]
 
 # Loaded on first use, so that `snugfit --help` starts without torch.
 _HOMES = {
-    "Budget": "runtime.budget",
-    "BudgetError": "runtime.refusal",
-    "Report": "runtime.report",
+    "Budget": "runtime",
+    "BudgetError": "runtime",
+    "Report": "runtime",
     "check": "diagnostics.checks",
     "estimate": "diagnostics.estimates",
 }

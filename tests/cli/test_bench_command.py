@@ -10,11 +10,11 @@ import psutil
 import pytest
 import torch
 
+from snugfit.bench import largest, race, worker, workloads
+from snugfit.bench.catalogue import CATALOGUE
+from snugfit.bench.models.words import WordModel
+from snugfit.bench.runner import Runner
 from snugfit.errors import CommandError
-from snugfit.recipes.bench import largest, race, worker, workloads
-from snugfit.recipes.bench.catalogue import CATALOGUE
-from snugfit.recipes.bench.models.words import WordModel
-from snugfit.recipes.bench.runner import Runner
 
 MiB = 2**20
 

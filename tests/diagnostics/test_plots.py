@@ -7,13 +7,13 @@ from matplotlib.figure import Figure
 from torch import nn
 
 import snugfit
-from snugfit.runtime import history
+from snugfit.runtime.tape import timeline
 from tests.support import MiB
 
 
 @pytest.fixture
 def report(monkeypatch):
-    monkeypatch.setattr(history, "MOST_SAMPLES", 64)
+    monkeypatch.setattr(timeline, "MOST_SAMPLES", 64)
     model = nn.Sequential(*(layer for _ in range(20) for layer in (nn.Linear(64, 64), nn.GELU())))
     with snugfit.Budget(4 * MiB, model) as budget:
         model(torch.ones(1024, 64)).sum().backward()
@@ -32,7 +32,7 @@ def test_a_report_draws_its_kinds_its_limit_and_its_replays(report, tmp_path, mo
     assert {"weights", "gradients", "activations", "replays"} < set(parts)
     assert list(parts["limit"].get_ydata()) == [4, 4]
     outline = parts["workspace"].get_paths()[0].vertices
-    assert outline[:, 1].max() * MiB == report.peak and len(outline) < 5 * history.MOST_SAMPLES
+    assert outline[:, 1].max() * MiB == report.peak and len(outline) < 5 * timeline.MOST_SAMPLES
 
 
 def test_a_report_is_still_five_plain_values(report):

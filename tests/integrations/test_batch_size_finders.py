@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 import snugfit
 from snugfit.integrations import lightning as for_lightning
 from snugfit.integrations import transformers as for_transformers
-from snugfit.runtime import shortage
+from snugfit.runtime.memory import oom
 from tests.support import MiB, assert_nothing_installed, measured_peak
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -54,7 +54,7 @@ def test_a_refusal_reads_and_pickles_as_it_was_made_and_is_no_shortage():
     copy = pickle.loads(pickle.dumps(error))
     assert str(copy) == str(error) == "The limit cannot be met."
     assert (copy.needed, copy.args, copy.__notes__) == (5, error.args, ["a note"])
-    assert not shortage.relieve(mock.Mock(spec=["in_block"], in_block=True), error, 1)
+    assert not oom.relieve(mock.Mock(spec=["in_block"], in_block=True), error, 1)
 
 
 def test_accelerate_finds_a_batch_for_a_bare_budget():

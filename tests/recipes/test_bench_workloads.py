@@ -9,13 +9,13 @@ from transformers import GPT2LMHeadModel
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
 from snugfit import Budget
+from snugfit.bench import post_training, workloads
+from snugfit.bench.catalogue import CATALOGUE, Job, Shape
+from snugfit.bench.methods import Method, forward_and_backward
+from snugfit.bench.models import densenet, resnet
+from snugfit.bench.runner import Runner, relative_error
+from snugfit.bench.workloads import Classifier, Decoder, build
 from snugfit.diagnostics.allocator import allocator_peak
-from snugfit.recipes.bench import post_training, workloads
-from snugfit.recipes.bench.catalogue import CATALOGUE, Job, Shape
-from snugfit.recipes.bench.methods import Method, forward_and_backward
-from snugfit.recipes.bench.models import densenet, resnet
-from snugfit.recipes.bench.runner import Runner, relative_error
-from snugfit.recipes.bench.workloads import Classifier, Decoder, build
 from tests.commands import tiny_gpt2
 
 

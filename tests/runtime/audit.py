@@ -7,10 +7,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from snugfit.runtime.internals import profiling_only_memory
-from snugfit.runtime.operators import describe
+from snugfit.runtime.pytorch.internals import profiling_only_memory
+from snugfit.runtime.pytorch.operators import describe
+from snugfit.runtime.pytorch.tensors import is_dense
 from snugfit.runtime.sizing.footprint import Footprints
-from snugfit.runtime.tensors import is_dense
 
 
 class _Marker(TorchDispatchMode):

@@ -18,9 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import snugfit
 from snugfit.diagnostics.allocator import cpu_allocations
-from snugfit.runtime import internals
-from snugfit.runtime.distributed import buckets_of
-from snugfit.runtime.tensors import local_part
+from snugfit.runtime.capture.distributed import buckets_of
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.tensors import local_part
 from tests.support import adamw, drop_everything, storage_bytes
 
 ROWS, WIDTH, CLASSES = 1024, 64, 4096

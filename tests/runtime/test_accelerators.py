@@ -13,8 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import snugfit
-from snugfit.runtime import devices, randomness
-from snugfit.runtime.operators import describe
+from snugfit.runtime.memory import rng
+from snugfit.runtime.pytorch import devices
+from snugfit.runtime.pytorch.operators import describe
 from snugfit.sizes import parse_limit
 from tests.runtime.test_limit import mlp, regression
 from tests.support import MiB, assert_exact_under_pressure, assert_identical, never_waiting, train
@@ -58,7 +59,7 @@ def test_running_out_inside_an_operator_drops_more_and_tries_again():
 
 
 def test_running_out_inside_a_replay(monkeypatch):
-    from snugfit.runtime import replay
+    from snugfit.runtime.memory import replay
 
     failures, as_recorded = [RuntimeError("DefaultCPUAllocator: can't allocate memory")], replay._as_recorded
 
@@ -184,7 +185,7 @@ def test_a_replay_on_cuda_swaps_the_generators_state_and_never_sets_it(monkeypat
     default, start = Generator(present := [9]), Generator([4])
     monkeypatch.setattr(devices, "default_generator", lambda device: default)
     operator = replace(describe(torch.ops.aten.native_dropout.default), func=lambda: default.state.pop())
-    assert [randomness.redraw(operator, (), {}, start) for _ in range(2)] == [4, 4]
+    assert [rng.redraw(operator, (), {}, start) for _ in range(2)] == [4, 4]
     assert default.state is present and present == [9]
 
 

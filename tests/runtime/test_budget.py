@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import snugfit
-from snugfit.runtime import devices
+from snugfit.runtime.pytorch import devices
 from tests.runtime.test_limit import mlp, regression
 from tests.support import MiB, adamw, gradient_bytes, train, weight_bytes
 

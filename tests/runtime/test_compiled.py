@@ -12,9 +12,9 @@ from torch._dynamo.utils import counters
 from torch.nn import functional as F
 
 import snugfit
-from snugfit.runtime import internals
-from snugfit.runtime.interceptor import Interceptor
-from snugfit.runtime.patches import patched
+from snugfit.runtime.capture.dispatch_mode import Interceptor
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.patches import patched
 from tests.support import (
     assert_exact_under_pressure,
     assert_identical,

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from snugfit.runtime import devices
-from snugfit.runtime.operators import describe
+from snugfit.runtime.pytorch import devices
+from snugfit.runtime.pytorch.operators import describe
+from snugfit.runtime.pytorch.tensors import tensors_in
 from snugfit.runtime.sizing.footprint import Footprints
 from snugfit.runtime.sizing.meta import meta_call, meta_result
-from snugfit.runtime.tensors import tensors_in
 from tests.support import MiB
 
 aten = torch.ops.aten

@@ -243,7 +243,8 @@ def test_a_refusal_names_a_hook_that_keeps_outputs():
     for block in model:
         block.register_forward_hook(lambda _, __, output: kept.append(output))
     assert re.search(
-        r"in \d\d tensors such as float32.1024, 64. in .* at .*test_floors.py.*held by your code", refusal(model, mean_of, 4 * MiB)
+        r"in \d\d tensors such as float32.1024, 64. in .* at .*test_floors.py.*held by your code",
+        refusal(model, mean_of, 4 * MiB),
     )
 
 

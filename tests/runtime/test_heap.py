@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.runtime import heap
-from snugfit.runtime.ledger import Ledger
+from snugfit.runtime.memory import malloc
+from snugfit.runtime.tape.ledger import Ledger
 
-pytestmark = pytest.mark.skipif(heap.glibc() is None, reason="other allocators are left alone")
+pytestmark = pytest.mark.skipif(malloc.glibc() is None, reason="other allocators are left alone")
 
 MiB = 2**20
 PROGRAM = """
@@ -33,7 +33,7 @@ before = psutil.Process().memory_info().rss
 for rows in (50_000, 60_000, 40_000):
     step(rows)
 print(process_peak() - before)
-budget._engine.pool.heap = None
+budget._engine.pool.trimmer = None
 for rows in (50_000, 60_000, 40_000):
     step(rows)
 print(process_peak() - before)
@@ -67,7 +67,7 @@ def test_the_process_grows_by_little_more_than_the_limit():
     assert tended <= 1.15 * 200 * MiB < left_alone
 
 
-@pytest.mark.skipif(heap._huge_page_mode() != "madvise", reason="only then is the heap marked")
+@pytest.mark.skipif(malloc._huge_page_mode() != "madvise", reason="only then is the heap marked")
 def test_large_tensors_are_on_huge_pages_in_a_block_and_malloc_is_as_ever_after_it():
     ended = subprocess.run([sys.executable, "-c", LATER_TENSORS], capture_output=True, check=True, text=True)
     inside, after, faults = ended.stdout.splitlines()
@@ -79,9 +79,9 @@ def test_large_tensors_are_on_huge_pages_in_a_block_and_malloc_is_as_ever_after_
 def process(monkeypatch):
     """A heap under a limit of 100 MiB, in a made-up process whose trims free nothing."""
     process = SimpleNamespace(resident=500 * MiB, library=mock.Mock())
-    monkeypatch.setattr(heap, "_resident", lambda: process.resident)
-    monkeypatch.setattr(heap, "_huge_page_mode", lambda: "madvise")
-    process.heap = heap.Heap(process.library, Ledger(torch.device("cpu")), 100 * MiB)
+    monkeypatch.setattr(malloc, "_resident", lambda: process.resident)
+    monkeypatch.setattr(malloc, "_huge_page_mode", lambda: "madvise")
+    process.heap = malloc.MallocTrimmer(process.library, Ledger(torch.device("cpu")), 100 * MiB)
     process.library.sbrk.return_value = process.heap._start + 64 * MiB
     process.library.malloc.return_value = process.heap._start
     process.advice = lambda: [call.args[2] for call in process.library.madvise.call_args_list]
@@ -97,7 +97,7 @@ def test_malloc_is_left_alone_while_the_process_is_within_the_limit_and_tensors_
 
 def test_a_large_tensor_goes_on_huge_pages_with_no_trim(process):
     process.heap.expect(64 * MiB)
-    assert process.advice() == [heap._MADV_HUGEPAGE]
+    assert process.advice() == [malloc._MADV_HUGEPAGE]
     assert process.library.malloc_trim.call_count == 0
 
 
@@ -134,7 +134,7 @@ def test_the_heap_is_not_made_too_wide_to_fork(process):
 def test_a_malloc_that_the_user_has_tuned_is_left_alone(monkeypatch, name, value, is_tended):
     monkeypatch.setenv(name, value)
     with snugfit.Budget("1G", torch.nn.Identity()) as budget:
-        assert (budget._engine.pool.heap is not None) == is_tended
+        assert (budget._engine.pool.trimmer is not None) == is_tended
 
 
 @pytest.mark.skipif(shutil.which("cc") is None, reason="the other malloc has to be compiled")
@@ -145,4 +145,4 @@ def test_another_malloc_is_left_alone(tmp_path, monkeypatch):
     )
     load = ctypes.PyDLL  # given None, it loads the whole program, in which a preloaded library comes first
     monkeypatch.setattr(ctypes, "PyDLL", lambda name: load(name or str(tmp_path / "other.so")))
-    assert heap._load_glibc.__wrapped__() is None
+    assert malloc._load_glibc.__wrapped__() is None

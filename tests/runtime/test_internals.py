@@ -12,7 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from snugfit.runtime import internals
+from snugfit.runtime.pytorch import internals
 
 aten = torch.ops.aten
 
@@ -263,9 +263,9 @@ def test_lazy_signs_can_be_set_and_are_honoured_inside_a_mode():
 def test_references_to_a_tensors_bytes_are_counted():
     x = torch.ones(4)
     alone = internals.ownership(x)
-    assert internals.tensors_on(x.untyped_storage()) == 1
+    assert internals.tensor_count(x.untyped_storage()) == 1
     alias = x.detach()
-    assert internals.tensors_on(x.untyped_storage()) == 2
+    assert internals.tensor_count(x.untyped_storage()) == 2
     del alias
     unchanged = internals.ownership(x)
     saver = x * torch.ones(4, requires_grad=True)

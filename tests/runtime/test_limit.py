@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import snugfit
-from snugfit.runtime import checksums
+from snugfit.runtime.pytorch import checksums
 from tests.support import (
     MiB,
     adamw,

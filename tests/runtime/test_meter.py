@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import snugfit
 from snugfit.runtime.sizing import footprint
 from tests import accelerator
-from tests.runtime.head.classifier import Classifier, batch
+from tests.runtime.rowwise.classifier import Classifier, batch
 from tests.runtime.test_limit import mlp, regression
 from tests.simulated_device import device as simulated
 from tests.support import MiB, assert_identical, backward_of, drop_everything, measured_peak, train

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import snugfit
-from snugfit.runtime.tensors import size_in_bytes
+from snugfit.runtime.pytorch.tensors import size_in_bytes
 from tests.support import MiB, assert_identical, backward_of, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")

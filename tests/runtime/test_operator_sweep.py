@@ -8,8 +8,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import snugfit
-from snugfit.runtime.operators import describe
-from snugfit.runtime.tensors import is_dense, tensors_in
+from snugfit.runtime.pytorch.operators import describe
+from snugfit.runtime.pytorch.tensors import is_dense, tensors_in
 from tests.runtime.audit import audit, underestimates
 from tests.support import drop_everything
 

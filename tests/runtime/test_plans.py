@@ -14,11 +14,11 @@ import torch
 from torch import nn
 
 import snugfit
-from snugfit.runtime.planning import plans
-from snugfit.runtime.planning.guide import Guide
-from snugfit.runtime.planning.script import Cue, Translation
-from snugfit.runtime.planning.survey import Place
-from snugfit.runtime.policy import OnlinePolicy
+from snugfit.runtime.memory.policy import OnlinePolicy
+from snugfit.runtime.planning import cache
+from snugfit.runtime.planning.lowering import Action, GraphLowering
+from snugfit.runtime.planning.planned_policy import PlannedPolicy
+from snugfit.runtime.planning.profile import ValueRef
 from tests.runtime import test_architectures as models
 from tests.support import assert_exact_under_pressure, assert_identical, backward_of, train, weight_bytes
 
@@ -33,14 +33,14 @@ def plans_of(budget):
 def blocks(monkeypatch):
     """For each block: whether it kept to a plan, how many operators it replayed, and its online choices."""
     seen, choices = [], []
-    end_step, choose = Guide.end_step, OnlinePolicy.choose
+    end_step, choose = PlannedPolicy.end_step, OnlinePolicy.choose
 
-    def noting_end(guide, *arguments):
-        seen.append((guide.plan is not None, len(guide.trace.replayed), len(choices)))
+    def noting_end(planned_policy, *arguments):
+        seen.append((planned_policy.plan is not None, len(planned_policy.trace.replayed), len(choices)))
         choices.clear()
-        end_step(guide, *arguments)
+        end_step(planned_policy, *arguments)
 
-    monkeypatch.setattr(Guide, "end_step", noting_end)
+    monkeypatch.setattr(PlannedPolicy, "end_step", noting_end)
     monkeypatch.setattr(OnlinePolicy, "choose", lambda *arguments: choices.append(1) or choose(*arguments))
     return seen
 
@@ -139,14 +139,16 @@ class ScribblesBackward(torch.autograd.Function):
 def test_a_plan_keeps_nothing_that_a_custom_kernel_may_have_written(
     kernel, instant_plans, blocks, monkeypatch
 ):
-    make_script = Translation.script
-    monkeypatch.setattr(Translation, "script", lambda *given: keeps_small(make_script(*given)))
+    make_schedule = GraphLowering.schedule
+    monkeypatch.setattr(GraphLowering, "schedule", lambda *given: keeps_small(make_schedule(*given)))
 
-    def keeps_small(script):
+    def keeps_small(schedule):
         """The first node's result stays to the end, and all others may go."""
-        small = Place(0, 0)
-        cues = {node + 1: [Cue((), (Place(node, 0),))] for node in range(len(script.costs))}
-        return replace(script, cues=cues | {1: [Cue((small,), ())]}, planned_seconds=0, online_seconds=1e9)
+        small = ValueRef(0, 0)
+        actions = {node + 1: [Action((), (ValueRef(node, 0),))] for node in range(len(schedule.costs))}
+        return replace(
+            schedule, actions=actions | {1: [Action((small,), ())]}, planned_seconds=0, online_seconds=1e9
+        )
 
     def loss(model):
         small = model.weight * 2
@@ -183,14 +185,14 @@ def test_shapes_that_take_turns_each_keep_their_plan(instant_plans, blocks):
 
 
 def test_the_cache_is_bounded(instant_plans, monkeypatch):
-    monkeypatch.setattr(plans, "MOST_PLANS", 2)
+    monkeypatch.setattr(cache, "MOST_PLANS", 2)
     found = run_lengths(sorted([*range(4)] * 20))
     assert found.searches > len(found.known) == 2
 
 
 def test_a_plan_that_does_worse_than_online_is_dropped(instant_plans, blocks, monkeypatch):
-    make_script, promise = Translation.script, {"planned_seconds": 0, "online_seconds": 1e-9}
-    monkeypatch.setattr(Translation, "script", lambda *given: replace(make_script(*given), **promise))
+    make_schedule, promise = GraphLowering.schedule, {"planned_seconds": 0, "online_seconds": 1e-9}
+    monkeypatch.setattr(GraphLowering, "schedule", lambda *given: replace(make_schedule(*given), **promise))
     model = Residual()
     ours = train(model, backward_of(lambda model: model()), residual_limit(model), steps=8)
     assert [block[0] for block in blocks[2:]] == [False, True, True, True, False, False]
@@ -206,14 +208,14 @@ def test_a_plan_is_priced_by_the_clock(monkeypatch):
         return mock.Mock(is_done=False)
 
     monkeypatch.setattr("snugfit.runtime.interceptor.perf_counter", lambda: next(ticks))
-    monkeypatch.setattr(plans, "SEARCH_SECONDS", 0)
-    monkeypatch.setattr(plans, "BackgroundSearch", search)
+    monkeypatch.setattr(cache, "SEARCH_SECONDS", 0)
+    monkeypatch.setattr(cache, "BackgroundSearch", search)
     run_lengths([0] * 3)
     assert {round(op.cost) for op in graphs[0].ops if op.outputs} == {7}
 
 
 def test_replays_that_take_no_time_start_no_search(monkeypatch):
-    monkeypatch.setattr(plans, "SEARCH_SECONDS", 1000)
+    monkeypatch.setattr(cache, "SEARCH_SECONDS", 1000)
     assert run_lengths([0] * 5).searches == 0
 
 
@@ -224,7 +226,7 @@ def test_the_search_has_its_own_process_which_ends_with_the_budget(untimed_plans
         [process] = set(psutil.Process().children()) - before
         if is_awaited:
             plans_of(budget).collect(wait=True)
-            assert plans_of(budget).known[0].script is not None
+            assert plans_of(budget).known[0].schedule is not None
         del budget
         gc.collect()
         assert not process.is_running()

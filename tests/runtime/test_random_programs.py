@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import snugfit
-from snugfit.runtime.planning.script import Translation
+from snugfit.runtime.planning.lowering import GraphLowering
 from tests.runtime import writers
 from tests.support import assert_identical, gradient_bytes, in_bf16, train, weight_bytes
 
@@ -151,17 +151,21 @@ def test_random_program_by_plan(seed, instant_plans):
 
 @pytest.mark.parametrize("seed", SEEDS[1::3])
 def test_random_program_by_a_senseless_plan(seed, instant_plans, monkeypatch):
-    rng, make_script = random.Random(seed), Translation.script
+    rng, make_schedule = random.Random(seed), GraphLowering.schedule
 
     def senseless(translation, schedule):
-        script = make_script(translation, schedule)
-        cues = [cue for clock in script.cues.values() for cue in clock]
-        for clock, own in script.cues.items():
-            due = [cue for cue in cues if all(place.node < clock for place in (*cue.keep, *cue.release))]
+        schedule = make_schedule(translation, schedule)
+        actions = [action for clock in schedule.actions.values() for action in clock]
+        for clock, own in schedule.actions.items():
+            due = [
+                action
+                for action in actions
+                if all(place.node < clock for place in (*action.keep, *action.release))
+            ]
             own[:] = rng.sample(due, min(len(due), rng.randrange(3)))
-        return replace(script, online_seconds=math.inf)
+        return replace(schedule, online_seconds=math.inf)
 
-    monkeypatch.setattr(Translation, "script", senseless)
+    monkeypatch.setattr(GraphLowering, "schedule", senseless)
     check_program(seed, steps=8)
 
 

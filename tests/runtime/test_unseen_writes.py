@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import snugfit
-from snugfit.runtime import checksums
-from snugfit.runtime.head.mode import HeadMode
+from snugfit.runtime.pytorch import checksums
+from snugfit.runtime.rowwise.loss.detect import HeadMode
 from tests.runtime import writers
 from tests.runtime.writers import halve, through_extension, through_pointer
 from tests.support import MiB, assert_identical, backward_of, drop_everything, train

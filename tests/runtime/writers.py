@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import torch
 
-from snugfit.runtime import internals
+from snugfit.runtime.pytorch import internals
 
 
 def floats_at(address, count):

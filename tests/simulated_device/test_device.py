@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import snugfit
-from snugfit.runtime import devices, tensors
-from snugfit.runtime.interceptor import Interceptor
+from snugfit.runtime.capture.dispatch_mode import Interceptor
+from snugfit.runtime.pytorch import devices, tensors
 from tests.accelerator import free_product_workspaces
 from tests.runtime.test_limit import mlp, regression
 from tests.simulated_device import device as simulated

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from snugfit.training.team import Team
+from snugfit.training.ranks import Ranks
 from tests.commands import column, config, metrics, save_tiny_model, saved_steps, tiny_gpt2, weights
 from tests.launch import finish, start_ranks
 
@@ -56,7 +56,7 @@ def test_other_data_on_one_machine_is_refused_by_both(cli, machines):
 
 _SLOW_FIRST_PROCESS = """
 import datetime, time, torch
-from snugfit.training.team import joined
+from snugfit.training.ranks import joined
 torch.distributed.distributed_c10d.default_pg_timeout = datetime.timedelta(seconds=1)
 with joined("cpu") as team:
     print(team.from_first(lambda: time.sleep(2) or "sampled"))
@@ -74,7 +74,7 @@ def test_the_process_group_outlives_the_parts_of_ddp_that_would_deadlock_in_free
     distributed = torch.distributed
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:
-        shared = Team(torch.device("cpu"), size=2).averaging(torch.nn.Linear(2, 2))
+        shared = Ranks(torch.device("cpu"), size=2).averaging(torch.nn.Linear(2, 2))
     finally:
         distributed.destroy_process_group()
     freed = []

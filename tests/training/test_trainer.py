@@ -3,8 +3,8 @@ import torch
 from torch.nn import functional
 
 from snugfit.training.precision import Precision
+from snugfit.training.ranks import Ranks
 from snugfit.training.task import Batch, Task
-from snugfit.training.team import Team
 from snugfit.training.trainer import Trainer
 
 
@@ -28,7 +28,7 @@ def outcome(sizes):
     task = Regression(sizes)
     optimizer = torch.optim.SGD(task.model.parameters(), lr=0.1)
     cpu = torch.device("cpu")
-    trainer = Trainer(task, optimizer, Team(cpu), Precision("fp32", cpu), seed=0)
+    trainer = Trainer(task, optimizer, Ranks(cpu), Precision("fp32", cpu), seed=0)
     trainer.keep_within(2**20, update_in_backward=False)
     loss, _ = trainer.update(1, lambda done, total: None)
     return [loss, trainer.validate(1, lambda done, total: None), *task.model.weight[0].tolist()]
@@ -45,7 +45,7 @@ def test_the_tasks_rate_and_clipping_set_the_size_of_a_step():
     cpu = torch.device("cpu")
     precision = Precision("fp32", cpu)
     precision.scaler = torch.amp.GradScaler("cpu", init_scale=64)
-    trainer = Trainer(task, torch.optim.SGD(task.model.parameters()), Team(cpu), precision, seed=0)
+    trainer = Trainer(task, torch.optim.SGD(task.model.parameters()), Ranks(cpu), precision, seed=0)
     trainer.update(4, lambda done, total: None)
     moved = torch.nn.utils.parameters_to_vector(task.model.parameters()) - before
     assert moved.norm().item() == pytest.approx(0.02, rel=1e-3)

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from snugfit.bench import limits
+from snugfit.bench.catalogue import CATALOGUE, Job, Shape
 from snugfit.cli import flags
 from snugfit.cli.flags import checked_by, one_of, refuse_both
 from snugfit.cli.running import running
 from snugfit.errors import InputError
-from snugfit.recipes.bench import limits
-from snugfit.recipes.bench.catalogue import CATALOGUE, Job, Shape
 from snugfit.sizes import parse_limit
 
 _ROUNDS, _QUICK_ROUNDS = 7, 3
@@ -87,8 +87,8 @@ def bench(
         shape = _shape(name, quick, largest is not None, batch_size, seq_len=seq_len, resolution=resolution)
         Job(name, shape, device, seed).check()
 
-        from snugfit.recipes.bench import command
-        from snugfit.recipes.bench.race import Rules
+        from snugfit.bench import command
+        from snugfit.bench.race import Rules
         from snugfit.training.devices import choose_device
 
         job = Job(name, shape, str(choose_device(device)), seed)

@@ -10,7 +10,7 @@ import psutil
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from snugfit.runtime.internals import profiling_only_memory
+from snugfit.runtime.pytorch.internals import profiling_only_memory
 
 _STATUS = Path("/proc/self/status")
 

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
-from snugfit.runtime import miniature
-from snugfit.runtime.budget import models_and_optimizers
-from snugfit.runtime.tensors import is_sparse_table
+from snugfit.runtime import accepts_gradient, models_and_optimizers
+from snugfit.runtime.pytorch.tensors import is_sparse_table
 
 _CONTAINERS = (list, tuple, set, frozenset, deque, Mapping)
 _BOOKKEEPING = frozenset(vars(Module()))
@@ -199,10 +198,12 @@ def _unsuitable_gradients(parts: _Parts, optimizers: list[Optimizer]) -> Iterato
             has_sparse = any(True in uses[parameter] for parameter in group["params"])
             if not (has_sparse or isinstance(optimizer, torch.optim.SparseAdam)):
                 continue
-            takes = {sparse: miniature.takes(optimizer, group, sparse=sparse) for sparse in (False, True)}
+            accepts_gradient = {
+                sparse: accepts_gradient(optimizer, group, sparse=sparse) for sparse in (False, True)
+            }
             for parameter in (p for p in group["params"] if p.requires_grad and p in parts.parameters):
                 is_sparse = all(uses[parameter])
-                if takes[not is_sparse] and not takes[is_sparse]:
+                if accepts_gradient[not is_sparse] and not accepts_gradient[is_sparse]:
                     yield Finding(
                         parts.parameters[parameter],
                         f"gets {'sparse' if is_sparse else 'dense'} gradients, which {name} cannot take with "

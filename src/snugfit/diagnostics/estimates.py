@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from snugfit.diagnostics.isolation import off_the_meta_device
 from snugfit.diagnostics.trials import UNLIMITED, Trial, Trials
-from snugfit.runtime.budget import device_of, is_in_block, models_and_optimizers
-from snugfit.runtime.tensors import own_tensors
+from snugfit.runtime import device_of, is_in_block, models_and_optimizers
+from snugfit.runtime.pytorch.tensors import own_tensors
 from snugfit.sizes import format_size
 
 _POINTS = 6

@@ -13,11 +13,11 @@ from torch.nn import Module, Parameter
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from snugfit.diagnostics.hollow import hollow_like
+from snugfit.diagnostics.fake import fake_like
 from snugfit.diagnostics.kernels import LARGEST_INDICES, Kernels, NeedsValues
-from snugfit.runtime import internals
-from snugfit.runtime.devices import forked_random_state
-from snugfit.runtime.tensors import (
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.devices import forked_random_state
+from snugfit.runtime.pytorch.tensors import (
     PLAIN_TYPES,
     has_own_dispatch,
     map_items,
@@ -34,7 +34,7 @@ def _stand_in(tensor: Tensor, device: torch.device) -> Tensor:
     """For a tensor on the meta device. Ones serve as token ids, as labels and as a mask."""
     with unobserved():
         if tensor.is_floating_point() or tensor.is_complex() or tensor.nbytes > LARGEST_INDICES:
-            return hollow_like(tensor, device).requires_grad_(tensor.requires_grad)
+            return fake_like(tensor, device).requires_grad_(tensor.requires_grad)
         return torch.ones_like(tensor, device=device)
 
 

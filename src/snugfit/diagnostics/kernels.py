@@ -11,14 +11,12 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, UntypedStorage
 
-from snugfit.diagnostics.hollow import HollowStorage, hollow_like
-from snugfit.runtime import internals
-from snugfit.runtime.internals import DispatchMode, OpOverload
-from snugfit.runtime.operators import Args, Kwargs, Operator, describe
-from snugfit.runtime.refusal import users_line
-from snugfit.runtime.sizing.footprint import scan
-from snugfit.runtime.sizing.meta import meta_call, meta_result
-from snugfit.runtime.tensors import (
+from snugfit.diagnostics.fake import FakeStorage, fake_like
+from snugfit.runtime import users_line
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.internals import DispatchMode, OpOverload
+from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator, describe
+from snugfit.runtime.pytorch.tensors import (
     META,
     device_of_call,
     has_own_dispatch,
@@ -27,6 +25,8 @@ from snugfit.runtime.tensors import (
     storages_of,
     tensors_in,
 )
+from snugfit.runtime.sizing.footprint import scan
+from snugfit.runtime.sizing.meta import meta_call, meta_result
 
 LARGEST_INDICES = 16 * 2**20  # bytes of integers or booleans that are really computed
 _LARGEST_NUMBERS = 2**18  # some masks are floats
@@ -60,7 +60,7 @@ class Kernels(DispatchMode):
         self.is_after_backward = False
 
     def is_known(self, tensor: Tensor) -> bool:
-        return not any(isinstance(s, HollowStorage) or s in self.unknown for s in storages_of(tensor))
+        return not any(isinstance(s, FakeStorage) or s in self.unknown for s in storages_of(tensor))
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         if types and any(map(has_own_dispatch, types)):
@@ -94,7 +94,7 @@ class Kernels(DispatchMode):
             return self._packed(operator, *args)
         if operator.name == "clone" and args[0].is_sparse and not is_known:  # an embedding's gradient
             indices, values = internals.sparse_coo_parts(args[0])
-            parts = hollow_like(indices, device), hollow_like(values, device)
+            parts = fake_like(indices, device), fake_like(values, device)
             return torch.sparse_coo_tensor(*parts, args[0].shape, check_invariants=False)
         if operator.name == "index" and not may_run:
             args, key = self._without_masks(args, key)
@@ -110,7 +110,7 @@ class Kernels(DispatchMode):
         if device == META or (may_run and all(map(_is_small, tensors_in(shapes)))):
             return self._really(operator, args, kwargs)
         self.unknown.update(storage for storage in written if storage in self._own)
-        result = map_items(shapes, Tensor, lambda like: hollow_like(like, device))
+        result = map_items(shapes, Tensor, lambda like: fake_like(like, device))
         return map_items(result, _Given, lambda given: given.pick(inputs))
 
     def _really(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -124,7 +124,7 @@ class Kernels(DispatchMode):
     ) -> tuple[Tensor, Tensor]:
         rows, batch_sizes = operator.func(torch.empty(padded.shape[:2], device="cpu"), lengths, *rest)
         like = torch.empty(len(rows), *padded.shape[2:], dtype=padded.dtype, device=META)
-        return hollow_like(like, padded.device), batch_sizes
+        return fake_like(like, padded.device), batch_sizes
 
     def _without_masks(self, args: Args, key: Any) -> tuple[Args, Any]:
         indices: list[Tensor | None] = []
@@ -153,7 +153,7 @@ class _Given:
     def pick(self, inputs: list[Tensor]) -> Tensor:
         tensor = inputs[self._place]
         if tensor.shape != self._like.shape:  # an empty `out=`, or a resize
-            storage = hollow_like(self._like, tensor.device).untyped_storage()
+            storage = fake_like(self._like, tensor.device).untyped_storage()
             tensor.set_(storage, 0, self._like.shape, self._like.stride())
         return tensor
 

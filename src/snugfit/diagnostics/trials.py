@@ -11,10 +11,8 @@ from torch.optim import Optimizer
 
 from snugfit.diagnostics.isolation import Functions, Isolation
 from snugfit.diagnostics.kernels import Kernels
-from snugfit.runtime import internals
-from snugfit.runtime.backend import Backend
-from snugfit.runtime.engine import Engine, Options
-from snugfit.runtime.refusal import BudgetError
+from snugfit.runtime import Backend, BudgetError, Engine, Options
+from snugfit.runtime.pytorch import internals
 from snugfit.runtime.sizing.footprint import Footprints
 
 UNLIMITED = 2**62
@@ -43,9 +41,9 @@ def _tried(engine: Engine, work: Callable[[], object]) -> Trial:
     try:
         with engine.block():
             work()
-            peak, seconds = pool.ledger.peak + pool.reserved, pool.work
-            updates = map(engine.updates.rehearse, engine.updates.optimizers)
-            final_peak = max([pool.limit - pool.room, *updates])
+            peak, seconds = pool.ledger.peak + pool.future_state_bytes, pool.work
+            updates = map(engine.updates.dry_run, engine.updates.optimizers)
+            final_peak = max([pool.limit - pool.free_bytes, *updates])
     finally:
         if engine.in_backward is not None:
             engine.in_backward.forget()

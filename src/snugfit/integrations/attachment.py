@@ -7,9 +7,7 @@ from typing import Any
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from snugfit.runtime.budget import Budget, is_in_block
-from snugfit.runtime.refusal import BudgetError
-from snugfit.runtime.report import Report, Reports
+from snugfit.runtime import Budget, BudgetError, Report, Reports, is_in_block
 from snugfit.sizes import parse_limit
 
 

@@ -10,9 +10,8 @@ from torch.nn import Module
 from transformers import Trainer, TrainerCallback
 
 from snugfit.integrations.attachment import Attachment
-from snugfit.runtime.head.stand_in import evaluated
-from snugfit.runtime.refusal import BudgetError
-from snugfit.runtime.tensors import map_items
+from snugfit.runtime import BudgetError, evaluated
+from snugfit.runtime.pytorch.tensors import map_items
 
 __all__ = ["attach"]
 

@@ -1,1 +1,43 @@
-"""`Budget` and what it stands on. docs/architecture.md gives the reading order."""
+"""Keeps a block of PyTorch code under a memory limit.
+
+snugfit's other packages use the names below, and the two folders that hold no state of a budget: `pytorch` and
+`sizing`. `docs/internals/architecture.md` gives the order in which to read the rest.
+"""
+
+from snugfit.runtime.budget import (
+    Budget,
+    device_of,
+    is_in_block,
+    models_and_optimizers,
+    plans_of,
+    resident_bytes,
+)
+from snugfit.runtime.engine import Engine, Options
+from snugfit.runtime.errors import BudgetError, users_line
+from snugfit.runtime.memory.backend import Backend
+from snugfit.runtime.optim.guard import innermost, parameters_of
+from snugfit.runtime.optim.in_backward import require_suitable
+from snugfit.runtime.optim.probe import accepts_gradient
+from snugfit.runtime.report import Report, Reports
+from snugfit.runtime.rowwise.lazy_tensor import evaluated
+
+__all__ = [
+    "Backend",
+    "Budget",
+    "BudgetError",
+    "Engine",
+    "Options",
+    "Report",
+    "Reports",
+    "accepts_gradient",
+    "device_of",
+    "evaluated",
+    "innermost",
+    "is_in_block",
+    "models_and_optimizers",
+    "parameters_of",
+    "plans_of",
+    "require_suitable",
+    "resident_bytes",
+    "users_line",
+]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from snugfit.runtime.holders import SLICED, Holder
+from snugfit.runtime.tape.holders import SLICED, Holder
 
 
 @dataclass(frozen=True)

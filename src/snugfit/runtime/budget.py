@@ -12,14 +12,14 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from snugfit.runtime.backend import Backend
 from snugfit.runtime.engine import Engine, Options
-from snugfit.runtime.in_backward import require_suitable
-from snugfit.runtime.planning.plans import Plans
+from snugfit.runtime.memory.backend import Backend
+from snugfit.runtime.optim.guard import innermost
+from snugfit.runtime.optim.in_backward import require_suitable
+from snugfit.runtime.planning.cache import PlanCache
+from snugfit.runtime.pytorch.tensors import own_tensors
 from snugfit.runtime.report import Report, Reports
 from snugfit.runtime.sizing.footprint import Footprints
-from snugfit.runtime.tensors import own_tensors
-from snugfit.runtime.updates import innermost
 from snugfit.sizes import parse_limit
 
 T = TypeVar("T")
@@ -97,7 +97,7 @@ def is_in_block() -> bool:
     return getattr(_open_block, "is_open", False)
 
 
-def plans_of(budget: Budget) -> Plans:
+def plans_of(budget: Budget) -> PlanCache:
     with budget:  # the engine is made by the first block
         assert budget._engine is not None
         return budget._engine.plans

@@ -9,36 +9,39 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from snugfit.runtime import advice, autograd_quirks, devices, distributed, holders, origins
-from snugfit.runtime.backend import Backend
-from snugfit.runtime.block import BlockState, Extension
-from snugfit.runtime.compiled import Regions
+from snugfit.runtime import advice
+from snugfit.runtime.capture import autograd_quirks, distributed, origins
+from snugfit.runtime.capture.compiled import CompiledRegions
+from snugfit.runtime.capture.dispatch_mode import Interceptor
+from snugfit.runtime.capture.saved_tensors import SavedTensorHooks
+from snugfit.runtime.capture.sharing import Sharing
+from snugfit.runtime.errors import BudgetError
 from snugfit.runtime.given import GivenTensors
-from snugfit.runtime.handles import Handles
-from snugfit.runtime.head.context import Head
-from snugfit.runtime.head.extension import TiledLoss
-from snugfit.runtime.head.mode import is_head_shaped
-from snugfit.runtime.heap import Heap, glibc
-from snugfit.runtime.in_backward import InBackward, is_surely_suitable
-from snugfit.runtime.interceptor import Interceptor
-from snugfit.runtime.leaves import Leaves
-from snugfit.runtime.ledger import Ledger
-from snugfit.runtime.loops import Loop
-from snugfit.runtime.meter import Meter
-from snugfit.runtime.planning.guide import Guide
+from snugfit.runtime.memory.backend import Backend
+from snugfit.runtime.memory.block import BlockState, Extension
+from snugfit.runtime.memory.kernels import KernelRunner
+from snugfit.runtime.memory.malloc import MallocTrimmer, glibc
+from snugfit.runtime.memory.overwrites import OverwriteGuard
+from snugfit.runtime.memory.policy import OnlinePolicy
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.memory.replay import Replayer
+from snugfit.runtime.optim.guard import OptimizerGuard
+from snugfit.runtime.optim.in_backward import BackwardUpdater, is_surely_suitable
+from snugfit.runtime.optim.reserve import StateReserve
+from snugfit.runtime.optim.step_hooks import listening_to_steps
+from snugfit.runtime.planning.planned_policy import PlannedPolicy
+from snugfit.runtime.planning.steps import StepBoundaries
 from snugfit.runtime.planning.trace import StepTrace
-from snugfit.runtime.policy import OnlinePolicy
-from snugfit.runtime.pool import Pool
-from snugfit.runtime.records import Kind
-from snugfit.runtime.refusal import BudgetError
-from snugfit.runtime.replay import Replayer
+from snugfit.runtime.pytorch import devices
 from snugfit.runtime.report import Report
-from snugfit.runtime.reserve import Reserve
-from snugfit.runtime.sharing import Sharing
+from snugfit.runtime.rowwise.context import TileContext
+from snugfit.runtime.rowwise.loss.detect import is_head_shaped
+from snugfit.runtime.rowwise.loss.extension import TiledLoss
 from snugfit.runtime.sizing.footprint import Footprints
-from snugfit.runtime.step_hooks import listening_to_steps
-from snugfit.runtime.tape import Tape
-from snugfit.runtime.updates import Updates
+from snugfit.runtime.tape import holders
+from snugfit.runtime.tape.ledger import Ledger
+from snugfit.runtime.tape.records import Kind
+from snugfit.runtime.tape.tape import Tape
 from snugfit.sizes import DeviceShare
 
 _NOTES_BY_ERROR = {
@@ -77,36 +80,36 @@ class Engine:
         ledger = Ledger(device, trace.on_free, options.explain)
         tape = Tape(ledger, options.verify)
         online = OnlinePolicy(tape)
-        guide = Guide(tape, online, trace)
-        pool = self.pool = Pool(tape, online, guide, trace, backend)
-        leaves = self._leaves = Leaves(pool)
-        meter = Meter(pool)
-        replayer = Replayer(pool, leaves, meter)
-        interceptor = self._interceptor = Interceptor(pool, leaves, meter, guide)
-        handles = self._handles = Handles(pool, leaves, replayer, interceptor, guide)
-        self._sharing = Sharing(pool, leaves, interceptor, handles)
+        planned_policy = PlannedPolicy(tape, online, trace)
+        pool = self.pool = Pool(tape, online, planned_policy, trace, backend)
+        overwrites = self._overwrites = OverwriteGuard(pool)
+        kernels = KernelRunner(pool)
+        replayer = Replayer(pool, overwrites, kernels)
+        interceptor = self._interceptor = Interceptor(pool, overwrites, kernels, planned_policy)
+        handles = self._handles = SavedTensorHooks(pool, overwrites, replayer, interceptor, planned_policy)
+        self._sharing = Sharing(pool, overwrites, interceptor, handles)
         # An update in backward cannot be refused whole, so all its state must be sure of room.
-        reserve = Reserve(pool) if backend.is_real and not options.update_in_backward else None
-        self.updates = Updates(pool, interceptor, replayer, optimizers, reserve)
+        reserve = StateReserve(pool) if backend.is_real and not options.update_in_backward else None
+        self.updates = OptimizerGuard(pool, interceptor, replayer, optimizers, reserve)
         given = self.given = GivenTensors(ledger, models, self.updates, options.update_in_backward)
         self.in_backward = (
-            InBackward(pool, interceptor, self.updates, models) if options.update_in_backward else None
+            BackwardUpdater(pool, interceptor, self.updates, models) if options.update_in_backward else None
         )
         self._tiled_loss = None
         if not options.exact:
-            head = Head(pool, leaves, handles, interceptor)
-            self._tiled_loss = TiledLoss(head, models, given.resident_bytes, given.expected_gradient_bytes)
+            context = TileContext(pool, overwrites, handles, interceptor)
+            self._tiled_loss = TiledLoss(context, models, given.resident_bytes, given.expected_gradient_bytes)
         extensions = (
-            Loop(pool, leaves, guide),
+            StepBoundaries(pool, overwrites, planned_policy),
             self._sharing,
-            distributed.Resizes(pool, leaves, interceptor),
-            Regions(pool, leaves, interceptor, guide),
+            distributed.StorageResizeHook(pool, overwrites, interceptor),
+            CompiledRegions(pool, overwrites, interceptor, planned_policy),
             reserve,
             self.in_backward,
             self._tiled_loss,
         )
         self._extensions: tuple[Extension, ...] = tuple(filter(None, extensions))
-        self.plans = guide.plans
+        self.plans = planned_policy.plans
         self.last_report: Report | None = None
         autograd_quirks.calibrate()
         given.count()
@@ -114,7 +117,7 @@ class Engine:
             devices.resolve_share(limit, device, ledger.total) if isinstance(limit, DeviceShare) else limit
         )
         if backend.is_real and device.type == "cpu" and (library := glibc()) is not None:
-            pool.heap = Heap(library, ledger, pool.limit)
+            pool.trimmer = MallocTrimmer(library, ledger, pool.limit)
 
     @contextmanager
     def block(self) -> Iterator[None]:
@@ -155,7 +158,7 @@ class Engine:
         pool.set_margin()
         self.updates.reserve()
         pool.ledger.note_peak()
-        self._leaves.after_block_begins()
+        self._overwrites.after_block_begins()
         pool.make_room(0, "what is held before the block starts")
 
     @contextmanager
@@ -175,17 +178,17 @@ class Engine:
         """Prepare what outlives the block for a time in which nothing watches, and write the report."""
         ledger = self.pool.ledger
         self._handles.before_block_ends()
-        self._leaves.before_block_ends()
-        self._leaves.forget_inputs()
+        self._overwrites.before_block_ends()
+        self._overwrites.forget_inputs()
         ledger.note_peak()
-        whole_logits_at = () if self._tiled_loss is None else tuple(self._tiled_loss.head.forced_at)
+        whole_logits_at = () if self._tiled_loss is None else tuple(self._tiled_loss.context.forced_at)
         self.last_report = Report(
             limit=self.pool.limit,
             peak=ledger.peak,
             recompute_share=state.replay_seconds / (self._clock() - started or 1),
             by_kind={kind.label: ledger.by_kind_at_peak[kind] for kind in Kind},
             dropped_by_module=dict(state.dropped_by_module + self.pool.block.dropped_by_module),
-        )._with_details(ledger.history, whole_logits_at, ledger.largest_at_peak)
+        )._with_details(ledger.timeline, whole_logits_at, ledger.largest_at_peak)
 
     def _clock(self) -> float:
         """Seconds. On an accelerator, the sum of the operators' costs, since timing would wait for it."""

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from snugfit.runtime import distributed
-from snugfit.runtime.ledger import Ledger
-from snugfit.runtime.records import Kind
-from snugfit.runtime.tensors import dense_gradient_bytes, local_part, size_in_bytes, storages_of
-from snugfit.runtime.updates import Updates
+from snugfit.runtime.capture import distributed
+from snugfit.runtime.optim.guard import OptimizerGuard
+from snugfit.runtime.pytorch.tensors import dense_gradient_bytes, local_part, size_in_bytes, storages_of
+from snugfit.runtime.tape.ledger import Ledger
+from snugfit.runtime.tape.records import Kind
 
 
 class GivenTensors:
     """The one place that works out a step's fixed bytes, which no eviction changes."""
 
     def __init__(
-        self, ledger: Ledger, models: list[Module], updates: Updates, updates_in_backward: bool
+        self, ledger: Ledger, models: list[Module], updates: OptimizerGuard, updates_in_backward: bool
     ) -> None:
         self._ledger = ledger
         self._models = models

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any, Self
 
-from snugfit.runtime.history import History
-from snugfit.runtime.holders import LiveTensor
+from snugfit.runtime.tape.holders import LiveTensor
+from snugfit.runtime.tape.timeline import Timeline
 from snugfit.sizes import format_size
 
 _MODULES_SHOWN = 8
@@ -41,20 +41,20 @@ class Report:
         return getattr(self, "_largest_tensors", ())
 
     def _with_details(
-        self, history: History, whole_logits_at: tuple[str, ...], largest: tuple[LiveTensor, ...]
+        self, timeline: Timeline, whole_logits_at: tuple[str, ...], largest: tuple[LiveTensor, ...]
     ) -> Self:
         # Not fields, so that a report stays five plain values.
-        vars(self).update(_history=history, _whole_logits_at=whole_logits_at, _largest_tensors=largest)
+        vars(self).update(_timeline=timeline, _whole_logits_at=whole_logits_at, _largest_tensors=largest)
         return self
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw memory through the block by kind, with the limit and the replays. Needs matplotlib."""
         from snugfit.plots import plot_block
 
-        history: History | None = getattr(self, "_history", None)
-        if history is None:
+        timeline: Timeline | None = getattr(self, "_history", None)
+        if timeline is None:
             raise ValueError("only a report from Budget.report() can be plotted")
-        samples = history.samples()
+        samples = timeline.samples()
         by_kind = dict(zip(self.by_kind, samples[:, 2:].T, strict=True))
         plot_block(Path(path), samples[:, 0] - samples[0, 0], samples[:, 1] > 0, by_kind, self.limit)
 

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from snugfit.atomic import replacing
 from snugfit.errors import InputError, first_line
-from snugfit.runtime.updates import innermost, parameters_of
+from snugfit.runtime import innermost, parameters_of
 from snugfit.training.checksums import BLANK_CHECKSUM, fails_checksum, fill_in_checksum
 from snugfit.training.display import log
 

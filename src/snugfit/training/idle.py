@@ -3,7 +3,7 @@
 from torch.nn import Module
 
 from snugfit.training.display import counted, log
-from snugfit.training.team import Team
+from snugfit.training.ranks import Ranks
 
 _STEPS_WATCHED = 3
 _NAMES_SHOWN = 5
@@ -12,7 +12,7 @@ _NAMES_SHOWN = 5
 class IdleParameters:
     """Hooks see a gradient even if it is dropped again within backward."""
 
-    def __init__(self, model: Module, team: Team) -> None:
+    def __init__(self, model: Module, team: Ranks) -> None:
         self._team = team
         self._steps = 0
         self._names = {p: name for name, p in model.named_parameters() if p.requires_grad}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Self
 
-from snugfit.training.team import Team
+from snugfit.training.ranks import Ranks
 
 # SIGBREAK is Windows' Ctrl-Break, and the only signal that one process can send another there to catch.
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
@@ -36,7 +36,7 @@ class Interrupts:
         elif number == signal.SIGINT:  # schedulers repeat SIGTERM, and do not mean "without saving"
             raise KeyboardInterrupt
 
-    def agree(self, team: Team) -> None:
+    def agree(self, team: Ranks) -> None:
         """Stop every process here if any of them was asked to."""
         if agreed := max(team.gather(self.received or 0)):
             self.received = agreed

@@ -4,9 +4,9 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from snugfit.runtime.budget import resident_bytes
-from snugfit.runtime.devices import resolve_share
-from snugfit.runtime.tensors import own_tensors, size_in_bytes, tensors_in
+from snugfit.runtime import resident_bytes
+from snugfit.runtime.pytorch.devices import resolve_share
+from snugfit.runtime.pytorch.tensors import own_tensors, size_in_bytes, tensors_in
 from snugfit.sizes import DeviceShare, format_size, parse_limit
 from snugfit.training.display import log
 from snugfit.training.settings import RunSettings

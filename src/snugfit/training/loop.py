@@ -23,12 +23,12 @@ from snugfit.training.limits import choose_limit
 from snugfit.training.metrics import Metrics
 from snugfit.training.precision import Precision
 from snugfit.training.preflight import Preflight, report_findings, require_same_batches
+from snugfit.training.ranks import Ranks, joined
 from snugfit.training.reporter import Reporter
 from snugfit.training.restoring import restore_optimizer, warn_of_changes
 from snugfit.training.run_folder import RunFolder, Start
 from snugfit.training.settings import RunSettings
 from snugfit.training.task import Task
-from snugfit.training.team import Team, joined
 from snugfit.training.timer import Timer
 from snugfit.training.trainer import Diverged, Tick, Trainer
 
@@ -48,14 +48,14 @@ def train(
     with joined(settings.device) as team, ExitStack() as stack:
         if not team.is_first:
             display.fall_silent()
-        team.from_first(partial(folder.require_usable_by, command))
-        stored = team.from_first(partial(folder.find_start, settings.restore_from)).checkpoint
+        team.on_rank_zero(partial(folder.require_usable_by, command))
+        stored = team.on_rank_zero(partial(folder.find_start, settings.restore_from)).checkpoint
         torch.manual_seed(settings.seed)
         task = make_task(stored, team.size)
         settings = task.in_steps(settings)
         config = {"command": command, **asdict(settings), "out": str(settings.out), "processes": team.size}
         # Locking creates the folder, so it waits until the input has proved sound.
-        team.from_first(lambda: stack.enter_context(folder.locked()))
+        team.on_rank_zero(lambda: stack.enter_context(folder.locked()))
         run = _Run(task, settings, config | task.settings, folder, team, display)
         if run.metrics is not None:
             stack.callback(run.metrics.close)
@@ -72,7 +72,7 @@ class _Run:
         settings: RunSettings,
         config: dict[str, Any],
         folder: RunFolder,
-        team: Team,
+        team: Ranks,
         display: Display,
     ) -> None:
         self._task, self._settings, self._config, self._folder = task, settings, config, folder
@@ -81,7 +81,7 @@ class _Run:
         self._optimizer = task.make_optimizer()
         self._precision = Precision(settings.precision, team.device)
         # Found again under the lock: another process may have saved while the model loaded.
-        start = team.from_first(partial(folder.find_start, settings.restore_from))
+        start = team.on_rank_zero(partial(folder.find_start, settings.restore_from))
         self._progress = self._restore(start, display)
         self._saved_step, self._exported_step = self._progress.step, 0
         report_findings(task, self._optimizer)
@@ -112,7 +112,7 @@ class _Run:
             display.announce(
                 f"{'Resuming' if start.resumes else 'Taking the weights'} from {checkpoint.path}"
             )
-            self._team.from_first(partial(checkpoint.restore_weights, model))  # DDP hands them on
+            self._team.on_rank_zero(partial(checkpoint.restore_weights, model))  # DDP hands them on
         if checkpoint is None or not start.resumes:
             return Progress()
         restore_optimizer(checkpoint, model, self._optimizer, self._team)
@@ -184,7 +184,9 @@ class _Run:
         try:
             if self._progress.step == 0 and self._task.validation_batches:
                 self._unlogged["initial_val_loss"] = self._validate()
-            elif self._task.best_by and self._validates() and not self._team.from_first(self._was_validated):
+            elif (
+                self._task.best_by and self._validates() and not self._team.on_rank_zero(self._was_validated)
+            ):
                 self._evaluate()  # it was cut short, and this may be the best model
             while not self._is_finished():
                 self.interrupts.agree(self._team)

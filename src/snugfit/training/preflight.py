@@ -11,14 +11,13 @@ from snugfit.diagnostics.checks import check
 from snugfit.diagnostics.estimates import find_floor, trials_of
 from snugfit.diagnostics.trials import UNLIMITED, Trials
 from snugfit.errors import InputError, LimitNotMet, first_line
-from snugfit.runtime.budget import resident_bytes
-from snugfit.runtime.in_backward import require_suitable
-from snugfit.runtime.tensors import dense_gradient_bytes
+from snugfit.runtime import require_suitable, resident_bytes
+from snugfit.runtime.pytorch.tensors import dense_gradient_bytes
 from snugfit.sizes import format_size
 from snugfit.training.display import log
+from snugfit.training.ranks import Ranks
 from snugfit.training.settings import RunSettings
 from snugfit.training.task import Batch, Task
-from snugfit.training.team import Team
 from snugfit.training.trainer import describe_fixed_memory
 
 # Where no trial can tell, a limit within this factor of weights, gradients and state counts as too tight.
@@ -34,7 +33,7 @@ def checksums(batches: Sequence[Batch]) -> list[int]:
     return [zlib.crc32(tensor.numpy().tobytes()) for batch in batches for tensor in batch.tensors.values()]
 
 
-def require_same_batches(batches: Sequence[Batch], team: Team) -> None:
+def require_same_batches(batches: Sequence[Batch], team: Ranks) -> None:
     """Each process draws every batch and keeps its own, which splits the data only if all draw alike."""
     if team.size > 1:
         drawn = team.gather(checksums(batches))

@@ -6,7 +6,7 @@ from collections import deque
 
 import torch
 
-from snugfit.runtime.report import Report
+from snugfit.runtime import Report
 from snugfit.sizes import format_size
 from snugfit.training.checkpoints import Progress
 from snugfit.training.devices import describe_peak

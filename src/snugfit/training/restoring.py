@@ -9,11 +9,11 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from snugfit.errors import InputError
-from snugfit.runtime.tensors import map_items
-from snugfit.runtime.updates import parameters_of
+from snugfit.runtime import parameters_of
+from snugfit.runtime.pytorch.tensors import map_items
 from snugfit.training.checkpoints import Checkpoint, load_state
 from snugfit.training.display import log
-from snugfit.training.team import Team
+from snugfit.training.ranks import Ranks
 
 # Changing these is an ordinary part of resuming, and changes no step.
 _BOOKKEEPING = {
@@ -23,14 +23,14 @@ _BOOKKEEPING = {
 }
 
 
-def restore_optimizer(checkpoint: Checkpoint, model: Module, optimizer: Optimizer, team: Team) -> None:
-    team.from_first(lambda: checkpoint.restore_optimizer(model, optimizer))
+def restore_optimizer(checkpoint: Checkpoint, model: Module, optimizer: Optimizer, team: Ranks) -> None:
+    team.on_rank_zero(lambda: checkpoint.restore_optimizer(model, optimizer))
     if team.size == 1:
         return
     state = {}
     for place, parameter in enumerate(parameters_of(optimizer)):  # one at a time, since each is copied
         own = optimizer.state.get(parameter)
-        shared = team.from_first(lambda: map_items(own, Tensor, Tensor.cpu))  # noqa: B023
+        shared = team.on_rank_zero(lambda: map_items(own, Tensor, Tensor.cpu))  # noqa: B023
         if shared and not team.is_first:
             state[place] = shared
     if not team.is_first:

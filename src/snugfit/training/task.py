@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from snugfit.training.ranks import Ranks
 from snugfit.training.settings import RunSettings
-from snugfit.training.team import Team
 
 # Opens a block of the budget, with no gradients and in the run's precision.
 Guard = Callable[[], AbstractContextManager[object]]
@@ -64,7 +64,7 @@ class Task(ABC):
         loss: Tensor = self.model(**tensors)
         return loss
 
-    def scores(self, team: Team, guard: Guard, tick: Callable[[], None]) -> dict[str, float]:
+    def scores(self, team: Ranks, guard: Guard, tick: Callable[[], None]) -> dict[str, float]:
         """A validation's figures besides the loss, of which more is better. Every process is asked."""
         return {}
 

@@ -2,11 +2,11 @@
 
 import time
 
-from snugfit.training.team import Team
+from snugfit.training.ranks import Ranks
 
 
 class Timer:
-    def __init__(self, seconds: float, team: Team) -> None:
+    def __init__(self, seconds: float, team: Ranks) -> None:
         """With 0 seconds it is never up."""
         self._seconds, self._team = seconds, team
         self.restart()
@@ -15,6 +15,6 @@ class Timer:
         self._began = time.monotonic()
 
     def is_up(self) -> bool:
-        return self._seconds > 0 and self._team.from_first(
+        return self._seconds > 0 and self._team.on_rank_zero(
             lambda: time.monotonic() - self._began >= self._seconds
         )

@@ -13,15 +13,13 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from snugfit.errors import CommandError
-from snugfit.runtime.budget import Budget, resident_bytes
-from snugfit.runtime.refusal import BudgetError
-from snugfit.runtime.report import Report
-from snugfit.runtime.tensors import dense_gradient_bytes
+from snugfit.runtime import Budget, BudgetError, Report, resident_bytes
+from snugfit.runtime.pytorch.tensors import dense_gradient_bytes
 from snugfit.sizes import format_size
 from snugfit.training.display import log
 from snugfit.training.precision import Precision
+from snugfit.training.ranks import Ranks
 from snugfit.training.task import Batch, Task
-from snugfit.training.team import Team
 
 # Told how many parts are done, of how many. It may raise, to abandon the work with the weights unchanged.
 Tick = Callable[[int, int], None]
@@ -59,7 +57,9 @@ class _Loss(Module):
 
 
 class Trainer:
-    def __init__(self, task: Task, optimizer: Optimizer, team: Team, precision: Precision, seed: int) -> None:
+    def __init__(
+        self, task: Task, optimizer: Optimizer, team: Ranks, precision: Precision, seed: int
+    ) -> None:
         self._task, self._optimizer, self._team, self._precision = task, optimizer, team, precision
         self._seed = seed
         self._loss = _Loss(task, precision, team.device)

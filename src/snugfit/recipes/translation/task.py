@@ -14,8 +14,8 @@ from snugfit.recipes.translation.translator import Translator
 from snugfit.text.batching import Batcher, BatchSize
 from snugfit.text.lines import IdPair, TextPair
 from snugfit.text.spool import Spool
+from snugfit.training.ranks import Ranks
 from snugfit.training.task import Batch, Guard, Task
-from snugfit.training.team import Team
 
 SAMPLE_CHOICES = 100  # samples are drawn from this many pairs at the start of the data
 _SAMPLES = 3
@@ -61,7 +61,7 @@ class Translation(Task):
         # A process that is left without an example must still take part, with a loss that counts for nothing.
         return batches + [replace(batches[0], targets=0)] * (self._processes - len(batches))
 
-    def scores(self, team: Team, guard: Guard, tick: Callable[[], None]) -> dict[str, float]:
+    def scores(self, team: Ranks, guard: Guard, tick: Callable[[], None]) -> dict[str, float]:
         figures: dict[str, float] = {}
         for prefix, pairs in self._data.scored.items():
             shares = team.gather(self._translate(pairs[team.rank :: team.size], self._decoding, tick, guard))

@@ -2,38 +2,38 @@
 
 from collections.abc import Hashable
 
-from snugfit.runtime.planning.survey import Survey
-from snugfit.runtime.records import Entry, Node
+from snugfit.runtime.planning.profile import StepProfile
+from snugfit.runtime.tape.records import Entry, Node
 
 
 class StepTrace:
     """A mark for each recorded call and each read of a saved value, in order. It is the pool's `Observer`.
 
     Two steps with equal marks can share a plan. Marks are hashes that leave out which value feeds which call,
-    so they may advise, and must never decide a result. In a profiled step, each event also goes to `survey`.
+    so they may advise, and must never decide a result. In a profiled step, each event also goes to `profile`.
     """
 
     def __init__(self) -> None:
         self.begin(0, None)
 
-    def begin(self, start: int, setting: Hashable, survey: Survey | None = None) -> None:
+    def begin(self, start: int, start_state: Hashable, profile: StepProfile | None = None) -> None:
         self.start = start  # the position on the tape of the step's first node
-        self.setting = setting
-        self.survey = survey
+        self.start_state = start_state
+        self.profile = profile
         self.marks: list[int] = []
         self.replayed: list[int] = []  # nodes, counted from `start`
 
     def on_request(self, size: int) -> None:
-        if self.survey is not None:
-            self.survey.note_request(size)
+        if self.profile is not None:
+            self.profile.note_request(size)
 
     def on_replay(self, node: Node) -> None:
         self.replayed.append(node.position - self.start)
 
     def on_restored(self, node: Node, result: int, entry: Entry) -> None:
-        if self.survey is not None:
-            self.survey.note_revived(node, result, entry)
+        if self.profile is not None:
+            self.profile.note_restored(node, result, entry)
 
     def on_free(self, entry: Entry) -> None:
-        if self.survey is not None:
-            self.survey.note_freed(entry)
+        if self.profile is not None:
+            self.profile.note_freed(entry)

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from snugfit.runtime import internals
-from snugfit.runtime.operators import Args, Kwargs, Operator
-from snugfit.runtime.tensors import meta_twin, size_in_bytes
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
+from snugfit.runtime.pytorch.tensors import meta_twin, size_in_bytes
 
 INDEX = 8  # bytes
 

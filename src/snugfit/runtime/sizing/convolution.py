@@ -6,10 +6,10 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from snugfit.runtime import internals
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.tensors import size_in_bytes
 from snugfit.runtime.sizing.call import Call, compact_copies, wide
 from snugfit.runtime.sizing.cpu import onednn
-from snugfit.runtime.tensors import size_in_bytes
 
 _BLOCK = 16  # oneDNN pads channels to a multiple of at most this
 _OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")

@@ -7,8 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from snugfit.runtime import devices
-from snugfit.runtime.operators import Args, Kwargs, Operator
+from snugfit.runtime.pytorch import devices
+from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
+from snugfit.runtime.pytorch.tensors import (
+    Geometry,
+    device_of_call,
+    is_dense,
+    size_in_bytes,
+    tensors_in,
+    unobserved,
+)
 from snugfit.runtime.sizing.call import Call
 from snugfit.runtime.sizing.cpu import rules as cpu_rules
 from snugfit.runtime.sizing.cuda import rules as cuda_rules
@@ -17,7 +25,6 @@ from snugfit.runtime.sizing.measurements import Likeness, Measurements
 from snugfit.runtime.sizing.meta import meta_call, meta_result
 from snugfit.runtime.sizing.unknown_shapes import UNKNOWN_SHAPES, sparse_bound
 from snugfit.runtime.sizing.workspace import collective, workspace_bound
-from snugfit.runtime.tensors import Geometry, device_of_call, is_dense, size_in_bytes, tensors_in, unobserved
 
 _MOST_SIGNATURES = 50_000
 # Python numbers become small tensors inside kernels.

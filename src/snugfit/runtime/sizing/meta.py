@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.runtime.operators import Args, Kwargs, Operator
+from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
+from snugfit.runtime.pytorch.tensors import META, map_items, meta_twin, tensors_in
 from snugfit.runtime.sizing.call import Call
 from snugfit.runtime.sizing.cuda.shapes import SHAPES
 from snugfit.runtime.sizing.lstm import saved_for_backward
-from snugfit.runtime.tensors import META, map_items, meta_twin, tensors_in
 
 
 def meta_call(operator: Operator, args: Args, kwargs: Kwargs) -> Call:

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from snugfit.runtime.pytorch.tensors import is_dense, size_in_bytes, tensors_in
 from snugfit.runtime.sizing.call import INDEX, Bound, Call, padded_shape
 from snugfit.runtime.sizing.lstm import lstm
 from snugfit.runtime.sizing.workspace import workspace_bound
-from snugfit.runtime.tensors import is_dense, size_in_bytes, tensors_in
 
 
 def sparse_bound(call: Call) -> tuple[int, int]:

@@ -12,11 +12,11 @@ import math
 import torch
 from torch import Tensor
 
-from snugfit.runtime.operators import Operator
+from snugfit.runtime.pytorch.operators import Operator
+from snugfit.runtime.pytorch.tensors import is_dense, size_in_bytes
 from snugfit.runtime.sizing.call import INDEX, Call, Rule, by_family, compact_copies, padded_shape, wide
 from snugfit.runtime.sizing.convolution import convolution
 from snugfit.runtime.sizing.lstm import lstm_backward
-from snugfit.runtime.tensors import is_dense, size_in_bytes
 
 
 def workspace_bound(call: Call, rule: Rule | None = None) -> int:

@@ -4,10 +4,10 @@ import math
 
 import torch
 
+from snugfit.runtime.pytorch.tensors import tensors_in
 from snugfit.runtime.sizing.call import INDEX, Bound, Call, Rule, by_family, compact_copies, wide
 from snugfit.runtime.sizing.unknown_shapes import true_count
 from snugfit.runtime.sizing.workspace import index_casts, scatter
-from snugfit.runtime.tensors import tensors_in
 
 _MASKS = (torch.bool, torch.uint8)
 _MAX_MODE = 2  # of an embedding bag

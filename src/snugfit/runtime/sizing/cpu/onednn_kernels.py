@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from snugfit.runtime import internals
+from snugfit.runtime.pytorch import internals
 
 
 @functools.cache

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from snugfit.runtime.pytorch.tensors import is_dense
 from snugfit.runtime.sizing.call import Call, transposing_block
 from snugfit.runtime.sizing.cpu import algebra, elementwise, images, indexing, losses, norms, ordering, sparse
 from snugfit.runtime.sizing.workspace import workspace_bound
-from snugfit.runtime.tensors import is_dense
 
 _RULES = algebra.RULES | elementwise.RULES | images.RULES | indexing.RULES | losses.RULES | norms.RULES
 _RULES |= ordering.RULES

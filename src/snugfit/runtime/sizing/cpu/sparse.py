@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from snugfit.runtime import internals
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.tensors import is_dense
 from snugfit.runtime.sizing.call import INDEX, Bound, Call, by_family
 from snugfit.runtime.sizing.unknown_shapes import sparse_bound
-from snugfit.runtime.tensors import is_dense
 
 _COO, _CSR, _CSC = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
 _LAYOUTS = (_COO, _CSR, _CSC, torch.sparse_bsr, torch.sparse_bsc)

@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from snugfit.runtime import devices
+from snugfit.runtime.pytorch import devices
 from snugfit.runtime.sizing.call import Call
 
 _FLOAT = 4  # bytes

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from snugfit.runtime import devices
+from snugfit.runtime.pytorch import devices
 from snugfit.runtime.sizing.call import Call
 
 _THREADS, _WARP = 512, 32

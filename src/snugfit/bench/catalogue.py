@@ -1,0 +1,133 @@
+"""The workloads' names and shapes. This module loads without torch."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from snugfit.bench import limits
+from snugfit.errors import InputError
+
+CHECKPOINT, CHUNKED, CHECKPOINT_CHUNKED, GRADCACHE = (
+    "checkpoint",
+    "chunked",
+    "checkpoint+chunked",
+    "gradcache",
+)
+
+
+class Shape(NamedTuple):
+    batch: int
+    extent: int  # tokens in an example, or the side of a picture
+
+
+@dataclass(frozen=True)
+class Listing:
+    usual: Shape
+    quick: Shape
+    extent_name: str  # as a flag and as a key of JSON
+    extents: range
+    by_hand: tuple[str, ...] = (CHECKPOINT,)  # the methods that it is raced against
+    is_paired: bool = False  # an example is two sequences
+    grows_in_length: bool = False  # under --largest
+    quick_limits: tuple[str, ...] = limits.QUICK
+
+    @property
+    def extent_flag(self) -> str:
+        return "--" + self.extent_name.replace("_", "-")
+
+    @property
+    def is_language(self) -> bool:
+        return self.extent_name == "seq_len"
+
+
+_MOST_ELEMENTS = 2**28  # tokens or pixels in a batch, which is really allocated
+_OF_LANGUAGE, _OF_POST_TRAINING = (CHECKPOINT, CHECKPOINT_CHUNKED), (CHUNKED, CHECKPOINT_CHUNKED)
+_WORDS = Listing(
+    Shape(20, 400), Shape(20, 50), "seq_len", range(1, 1_000_001), _OF_LANGUAGE, grows_in_length=True
+)
+_POST_TRAINING = Listing(Shape(4, 192), Shape(2, 96), "seq_len", range(8, 1025), _OF_POST_TRAINING)
+CATALOGUE = {
+    "gpt2": Listing(Shape(1, 1024), Shape(1, 256), "seq_len", range(2, 1025), _OF_LANGUAGE),
+    "llama": Listing(Shape(1, 2048), Shape(1, 512), "seq_len", range(2, 1_000_001), _OF_LANGUAGE),
+    "vit": Listing(Shape(16, 224), Shape(4, 224), "resolution", range(16, 4097, 16)),
+    "resnet": Listing(Shape(16, 224), Shape(4, 224), "resolution", range(64, 4097)),
+    "words": _WORDS,
+    # Its steps take seconds at any size, so two minutes allow one limit.
+    "resnet1001": Listing(
+        Shape(4, 32), Shape(2, 24), "resolution", range(8, 4097), quick_limits=(limits.CHECKPOINT,)
+    ),
+    "densenet264": Listing(Shape(8, 224), Shape(2, 160), "resolution", range(64, 4097)),
+    "vnet": Listing(Shape(2, 64), Shape(4, 32), "resolution", range(32, 513, 32)),
+    "word-lm": _WORDS,
+    "lora": _POST_TRAINING,
+    "dpo": replace(_POST_TRAINING, usual=Shape(2, 192), quick=Shape(1, 96), is_paired=True),
+    "distill": _POST_TRAINING,
+    "contrastive": Listing(
+        Shape(256, 32), Shape(64, 16), "seq_len", range(1, 513), (CHECKPOINT, GRADCACHE), is_paired=True
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """A workload at one shape."""
+
+    name: str
+    shape: Shape
+    device: str
+    seed: int
+
+    @property
+    def listing(self) -> Listing:
+        return CATALOGUE[self.name]
+
+    @property
+    def size(self) -> int:
+        """The dimension that `--largest` searches."""
+        return self.shape.extent if self.listing.grows_in_length else self.shape.batch
+
+    @property
+    def size_name(self) -> str:
+        return "length" if self.listing.grows_in_length else "batch"
+
+    @property
+    def most_size(self) -> int:
+        """The largest size that can be built."""
+        return _MOST_ELEMENTS // self.sized(1)._elements
+
+    def sized(self, size: int) -> "Job":
+        batch, extent = self.shape
+        return replace(
+            self, shape=Shape(batch, size) if self.listing.grows_in_length else Shape(size, extent)
+        )
+
+    @property
+    def _example(self) -> tuple[int, ...]:
+        extent = self.shape.extent
+        if self.listing.is_language:
+            return (2, extent) if self.listing.is_paired else (extent,)
+        return (extent, extent, extent // 2) if self.name == "vnet" else (extent, extent)
+
+    @property
+    def dimensions(self) -> tuple[int, ...]:
+        """Of a batch, without its channels."""
+        return (self.shape.batch, *self._example)
+
+    @property
+    def _elements(self) -> int:
+        return math.prod(self.dimensions)
+
+    def __str__(self) -> str:
+        unit = "tokens" if self.listing.is_language else "pixels"
+        return f"{self.name}, {' x '.join(f'{side:,}' for side in self.dimensions)} {unit}"
+
+    def check(self) -> None:
+        extents = self.listing.extents
+        if self.shape.extent not in extents:
+            steps = f", in steps of {extents.step}" if extents.step > 1 else ""
+            flag = self.listing.extent_flag
+            raise InputError(f"{self.name} takes a {flag} from {extents[0]} to {extents[-1]:,}{steps}")
+        if self._elements > _MOST_ELEMENTS:
+            raise InputError(
+                f"a batch has at most {_MOST_ELEMENTS:,} tokens or pixels, not {self._elements:,}"
+            )

@@ -1,0 +1,69 @@
+"""Runs a race or a search, and shows what it found."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from snugfit.bench.catalogue import Job
+from snugfit.bench.largest import find_largest
+from snugfit.bench.race import Race, Rules
+from snugfit.bench.results import Row, largest_table, race_table
+from snugfit.errors import InputError
+from snugfit.runtime.pytorch.devices import free_and_total, resolve_share
+from snugfit.sizes import DeviceShare, format_size
+from snugfit.training.display import Display, counted, log
+
+
+def race(job: Job, rules: Rules, display: Display, as_json: bool, plot: Path | None) -> None:
+    _require_peaks(job.device)
+    results = Race(job, rules, display).run()
+    title = f"{job}, {_machine(job)}"
+    _print(results.rows, f"{title}\n{race_table(results.rows)}", display, as_json)
+    if plot is not None:
+        from snugfit.plots import plot_race
+
+        plot_race(plot, title, [(row.method.name, row.measured.peak, row.ratios) for row in results.rows])
+        log.info("Drew %s", plot)
+    results.raise_failures()
+
+
+def largest(job: Job, limit: int | DeviceShare, display: Display, as_json: bool, plot: Path | None) -> None:
+    _require_peaks(job.device)
+    device = torch.device(job.device)
+    if isinstance(limit, DeviceShare):
+        limit = resolve_share(limit, device, 0)
+    if limit > (total := free_and_total(device)[1]):
+        raise InputError(f"--largest runs real steps, and {device} has only {format_size(total)}")
+    results = find_largest(job, limit, display)
+    if results.rows:
+        title = f"The largest {job.size_name} of {job.name} in {format_size(limit)}, {_machine(job)}"
+        _print(results.rows, f"{title}\n{largest_table(results.rows)}", display, as_json)
+        if plot is not None:
+            from snugfit.plots import plot_bars
+
+            plot_bars(plot, title, job.size_name, {row.method.name: row.job.size for row in results.rows})
+            log.info("Drew %s", plot)
+    results.raise_failures()
+
+
+def _require_peaks(device: str) -> None:
+    """Refuses an accelerator whose allocator keeps no statistics, such as mps in PyTorch 2.11."""
+    if device == "cpu":
+        return
+    try:
+        torch.accelerator.max_memory_allocated()
+    except RuntimeError as error:
+        raise InputError(
+            f"PyTorch {torch.__version__} cannot measure peak memory on {device}: give --device cpu"
+        ) from error
+
+
+def _print(rows: list[Row], table: str, display: Display, as_json: bool) -> None:
+    display.write(json.dumps([row.to_dict() for row in rows]) if as_json else table, sys.stdout)
+
+
+def _machine(job: Job) -> str:
+    where = counted(torch.get_num_threads(), "CPU thread") if job.device == "cpu" else job.device
+    return f"on {where}, PyTorch {torch.__version__}"

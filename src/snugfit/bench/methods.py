@@ -1,0 +1,44 @@
+"""The ways to run a step that are compared."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from snugfit.bench.base import Workload
+from snugfit.bench.catalogue import CHECKPOINT, CHECKPOINT_CHUNKED, CHUNKED, GRADCACHE, Job
+from snugfit.runtime.pytorch import internals
+from snugfit.sizes import format_size
+
+PLAIN, COMPILE, SNUGFIT = "plain", "compile", "snugfit"
+BLOCKS, SNUGFIT_BLOCKS = "compiled-blocks", "snugfit+compiled-blocks"
+
+
+class Method(NamedTuple):
+    name: str
+    limit: int | None = None  # snugfit's, in bytes above what is held before the step
+    activation_budget: float | None = None  # torch.compile's
+
+    def __str__(self) -> str:
+        if self.limit is not None:
+            return f"{self.name}, {format_size(self.limit)}"
+        return self.name if self.activation_budget is None else f"{self.name}, {self.activation_budget:g}"
+
+
+def by_hand(job: Job) -> list[Method]:
+    return [Method(name) for name in job.listing.by_hand]
+
+
+def forward_and_backward(method: Method, workload: Workload) -> Callable[[], None]:
+    """Changes the model as the method requires. snugfit requires nothing."""
+    if method.name in (CHECKPOINT, CHECKPOINT_CHUNKED):
+        workload.checkpoint_blocks()
+    if method.name in (BLOCKS, SNUGFIT_BLOCKS):
+        workload.compile_blocks()
+    if method.name in (CHUNKED, CHECKPOINT_CHUNKED, GRADCACHE):
+        return workload.chunked_backward
+    loss = workload.loss
+    if method.activation_budget is not None:
+        internals.set_activation_memory_budget(method.activation_budget)
+        loss = torch.compile(loss)
+    return lambda: loss().backward()

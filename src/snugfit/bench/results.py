@@ -1,0 +1,99 @@
+"""A row for each method, as JSON or as a table."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+from snugfit.bench.catalogue import Job
+from snugfit.bench.methods import Method
+from snugfit.bench.runner import Measurement
+from snugfit.errors import CommandError
+
+
+@dataclass
+class Row:
+    job: Job
+    method: Method
+    measured: Measurement
+    seconds: list[float] = field(default_factory=list)
+    ratios: list[float] = field(default_factory=list)  # to the plain step of the same round, for equal work
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "workload": self.job.name,
+            "batch_size": self.job.shape.batch,
+            self.job.listing.extent_name: self.job.shape.extent,
+            "method": self.method.name,
+            "limit_bytes": self.method.limit,
+            "activation_memory_budget": self.method.activation_budget,
+            "held_bytes": self.measured.held,
+            "peak_bytes": self.measured.peak,
+            "process_peak_bytes": self.measured.process_peak,
+            "seconds": statistics.median(self.seconds),
+            "seconds_range": [min(self.seconds), max(self.seconds)],
+            "ratio": statistics.median(self.ratios) if self.ratios else None,
+            "ratio_range": [min(self.ratios), max(self.ratios)] if self.ratios else None,
+            "gradient_error": self.measured.gradient_error,
+        }
+
+
+@dataclass
+class Results:
+    rows: list[Row] = field(default_factory=list)
+    failures: list[CommandError] = field(default_factory=list)
+
+    def note_failure(self, method: Method, error: CommandError) -> None:
+        self.failures.append(type(error)(f"{method}: {error}"))
+
+    def raise_failures(self) -> None:
+        if self.failures:
+            raise type(self.failures[0])("\n".join(map(str, self.failures)))
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.0f}"
+
+
+def _spread(numbers: list[float]) -> str:
+    if len(set(numbers)) < 2:
+        return "".join(f"{number:.2f}" for number in numbers[:1])
+    return f"{statistics.median(numbers):.2f} ({min(numbers):.2f}-{max(numbers):.2f})"
+
+
+def _table(header: list[str], lines: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *lines, strict=True)]
+    return "\n".join(
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+        for name, *cells in (header, *lines)
+    )
+
+
+def race_table(rows: list[Row]) -> str:
+    lines = [
+        [
+            str(row.method),
+            *map(_mib, (row.measured.peak, row.measured.process_peak or 0)),
+            *map(_spread, (row.seconds, row.ratios)),
+            f"{row.measured.gradient_error:.0e}" if row.measured.gradient_error != 0 else "0",
+        ]
+        for row in rows
+    ]
+    header = ["method", "peak MiB", "process MiB", "seconds", "against plain", "gradient error"]
+    return (
+        f"{_table(header, lines)}\nPeaks are above the {_mib(rows[0].measured.held)} MiB of weights, "
+        "optimizer state and batch. Times are medians, with their range."
+    )
+
+
+def largest_table(rows: list[Row]) -> str:
+    header = ["method", rows[0].job.size_name, "peak MiB", "seconds", "against plain, for equal work"]
+    lines = [
+        [
+            row.method.name,
+            f"{row.job.size:,}",
+            _mib(row.measured.held + row.measured.peak),
+            *map(_spread, (row.seconds, row.ratios)),
+        ]
+        for row in rows
+    ]
+    return f"{_table(header, lines)}\nPeaks include the weights. Each time is of one first step."

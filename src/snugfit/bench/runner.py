@@ -1,0 +1,106 @@
+"""Runs and measures one method's steps. It has a process to itself, as a real training run would."""
+
+import contextlib
+import copy
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from snugfit.bench.catalogue import Job
+from snugfit.bench.methods import PLAIN, Method, forward_and_backward
+from snugfit.bench.workloads import build
+from snugfit.diagnostics.allocator import allocator_peak, process_peak
+from snugfit.errors import writing
+from snugfit.runtime import Budget, plans_of
+from snugfit.training.devices import choose_device
+
+
+class Measurement(NamedTuple):
+    """Peaks are above what was there before the first step."""
+
+    held: int
+    peak: int
+    process_peak: int | None = None
+    gradient_error: float | None = None
+
+
+class Runner:
+    def __init__(self, job: Job, method: Method) -> None:
+        self._job, self._method = job, method
+        self._device = choose_device(job.device)
+        workload = self._workload = build(job)
+        self._forward_and_backward = forward_and_backward(method, workload)
+        self._budget = None
+        if method.limit is not None:
+            self._budget = Budget(workload.held_bytes + method.limit, workload.model, workload.optimizer)
+            plans_of(self._budget).search_seconds = math.inf  # a search would run beside timed steps
+        self._resident_before = psutil.Process().memory_info().rss
+
+    def _step(self) -> None:
+        with self._budget or contextlib.nullcontext():
+            self._forward_and_backward()
+            if self._workload.optimizer is not None:
+                self._workload.optimizer.step()
+
+    def timed_step(self) -> float:
+        started = time.perf_counter()
+        self._step()
+        self._workload.model.zero_grad()
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize()
+        return time.perf_counter() - started
+
+    def warm_up(self, is_quick: bool) -> None:
+        """Reach the state of a long run, in which a budget follows its plan."""
+        if is_quick:
+            self.timed_step()
+            return
+        with contextlib.nullcontext() if self._budget is None else plans_of(self._budget).plan_immediately():
+            for _ in range(2):
+                self.timed_step()
+        self.timed_step()
+
+    def _peak_of(self, work: Callable[[], None]) -> int:
+        _carried = copy.copy(self._workload)  # the profiler warns if an older tensor is freed
+        return allocator_peak(work, self._device.type)
+
+    def measure(self, plain_gradients: Path) -> Measurement:
+        """One step from the first weights. The plain method writes the gradients that the others read."""
+        grown = process_peak() - self._resident_before  # before the profiler adds to it
+        model = self._workload.model
+        if self._workload.optimizer is not None:
+            model.load_state_dict(build(self._job).model.state_dict())
+        self._workload.restart()
+        torch.manual_seed(self._job.seed)
+        peak = self._peak_of(self._step)
+        gradients = {name: p.grad.contiguous() for name, p in model.named_parameters() if p.grad is not None}
+        model.zero_grad()
+        if self._method.name == PLAIN:
+            with writing(plain_gradients):
+                save_file(gradients, plain_gradients)
+        return Measurement(self._workload.held_bytes, peak, grown, relative_error(gradients, plain_gradients))
+
+    def measure_first_step(self) -> tuple[Measurement, float]:
+        seconds: list[float] = []
+        peak = self._peak_of(lambda: seconds.append(self.timed_step()))
+        return Measurement(self._workload.held_bytes, peak), seconds[0]
+
+
+def relative_error(gradients: dict[str, torch.Tensor], reference: Path) -> float:
+    """The norm of the difference over the norm of the reference, where a missing gradient counts as zero."""
+    difference = total = 0.0
+    with safe_open(reference, "pt") as file:
+        names = set(file.keys())
+        for name in sorted(names | gradients.keys()):
+            expected = file.get_tensor(name) if name in names else torch.zeros(())
+            found = gradients[name].cpu() if name in gradients else torch.zeros(())
+            difference += float((found - expected).norm()) ** 2
+            total += float(expected.norm()) ** 2
+    return math.sqrt(difference / total)

@@ -1,0 +1,55 @@
+"""Fake tensors: ordinary ones, on their real device, whose storages have a size and no memory of their own.
+
+PyTorch's `FakeTensor` is a subclass, and libraries that see one take the paths that they keep for tracing,
+with other masks and kernels and so other memory. These take the paths of a real step.
+"""
+
+import functools
+import mmap
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.tensors import Geometry
+
+_SMALLEST_BACKING = 2**20
+
+
+class FakeStorage(UntypedStorage):
+    """It reads as zeros and refuses writes, so one that outlives its estimate does no harm."""
+
+    def resizable(self) -> bool:
+        return True  # to the tape, anything else means that NumPy can write it
+
+    def clone(self) -> UntypedStorage:
+        return fake_storage(self.nbytes(), self.device)
+
+
+@functools.cache
+def _zeros(size: int, device: torch.device) -> tuple[int, Any]:
+    """An address, and its owner. Pages that cannot be written cost the system nothing."""
+    if device.type != "cpu":
+        tensor = torch.zeros(size, dtype=torch.uint8, device=device)
+        return tensor.data_ptr(), tensor
+    if sys.platform == "win32":
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_READ)
+    else:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    return np.frombuffer(pages, np.uint8).ctypes.data, pages
+
+
+def fake_storage(size: int, device: torch.device) -> UntypedStorage:
+    backed = max(_SMALLEST_BACKING, 1 << size.bit_length()) if device.type == "cpu" else _SMALLEST_BACKING
+    with internals.no_dispatch_modes():
+        storage = internals.read_only_storage(_zeros(backed, device)[0], device, size)
+    storage.__class__ = FakeStorage
+    return storage
+
+
+def fake_like(tensor: Tensor, device: torch.device) -> Tensor:
+    with internals.no_dispatch_modes():
+        return Geometry.of(tensor).on(fake_storage(tensor.untyped_storage().nbytes(), device))

@@ -1,0 +1,130 @@
+"""Undoes what the mere presence of a dispatch mode changes in autograd.
+
+Under any mode, autograd takes the paths written for tensor subclasses. Some use twice the memory, and a few
+round differently.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.internals import DispatchMode, OpOverload
+from snugfit.runtime.pytorch.operators import Args, describe
+from snugfit.runtime.pytorch.tensors import is_dense, size_in_bytes, storages_of, tensors_in
+from snugfit.runtime.tape.records import Kind
+
+aten = torch.ops.aten
+
+IN_PLACE_TWINS: dict[OpOverload, OpOverload] = {
+    aten.add.Tensor: aten.add_.Tensor,
+    aten.index_add.default: aten.index_add_.default,
+    aten.index_put.default: aten.index_put_.default,
+    aten.scatter.src: aten.scatter_.src,
+    aten.scatter_add.default: aten.scatter_add_.default,
+}
+TWINNED_NAMES = {describe(func).name for func in IN_PLACE_TWINS}  # hashing an operator is slow
+# Each of these makes zeros, scatters the gradient into them and returns the result.
+_SCATTERING_NODES = {
+    "GatherBackward0", "IndexBackward0", "IndexSelectBackward0", "KthvalueBackward0", "MaxBackward0",
+    "MinBackward0", "ModeBackward0", "SortBackward0", "SortBackward1", "TopkBackward0",
+}  # fmt: skip
+# None of these adds anything itself, so an addition while one runs is the engine summing gradients. A
+# formula's own addition looks the same, but the formula may go on to use the operand.
+_NODES_WITHOUT_ADDITION = {
+    "AddBackward0", "AddmmBackward0", "BmmBackward0", "CloneBackward0", "ConvolutionBackward0",
+    "EmbeddingBackward0", "MmBackward0", "MulBackward0", "NativeLayerNormBackward0", "PermuteBackward0",
+    "SelectBackward0", "SliceBackward0", "TBackward0", "ToCopyBackward0", "TransposeBackward0",
+    "UnsafeViewBackward0", "ViewBackward0", *_SCATTERING_NODES,
+}  # fmt: skip
+# These give other bits under a mode. The number bounds their workspace, in sizes of their input.
+_MODE_SENSITIVE_NODES = {"ProdBackward0": 8, "ProdBackward1": 8, "CumprodBackward0": 16}
+MODE_SENSITIVE_OPERATORS = {"prod", "cumprod"}
+
+
+def may_run_in_place(func: OpOverload, args: Args, ownership: tuple[int, ...], pool: Pool) -> bool:
+    """Whether plain PyTorch would have overwritten `args[0]`, a gradient that nothing else refers to."""
+    node = internals.running_node_name()
+    if func is not aten.add.Tensor:
+        return node in _SCATTERING_NODES and ownership in _sole_ownership(func)
+    total, addend = args[:2]
+    if node not in _NODES_WITHOUT_ADDITION or ownership not in _sole_ownership(func):
+        return False
+    if not (isinstance(addend, Tensor) and addend.shape == total.shape and addend.dtype == total.dtype):
+        return False
+    entry = pool.ledger.find(total.untyped_storage())
+    is_compact = (
+        total.is_contiguous() or total.mT.is_contiguous() if total.dim() > 1 else total.is_contiguous()
+    )
+    return is_compact and is_dense(addend) and entry is not None and entry.value is None
+
+
+class _OwnershipProbe(DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: dict[OpOverload, set[tuple[int, ...]]] = {func: set() for func in IN_PLACE_TWINS}
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        if func in IN_PLACE_TWINS:
+            self.seen[func].add(internals.ownership(args[0]))
+        return func(*args, **(kwargs or {}))
+
+
+_probe = _OwnershipProbe()
+
+
+def _sole_ownership(func: OpOverload) -> set[tuple[int, ...]]:
+    return _probe.seen[func]
+
+
+@functools.cache
+def calibrate() -> None:
+    """Learn the reference counts of a gradient that only the engine holds. They vary between releases."""
+    with torch.inference_mode(False), torch.enable_grad(), internals.no_autocast():
+        weight = torch.ones(2, 2, requires_grad=True, device="cpu")
+        index = torch.zeros(2, 2, dtype=torch.long, device="cpu")
+        uses = [
+            weight.gather(0, index),
+            weight[index[0]],
+            weight.index_select(0, index[0]),
+            weight.topk(1)[0],
+        ]
+        # The last use is differentiated first, so the sum starts from a whole tensor, then from a view.
+        losses: list[Any] = [sum(use.sum() for use in uses), (weight * 2).sum() + (weight.t() * 2).sum()]
+        with _probe:
+            for loss in losses:
+                torch.autograd.grad(loss, weight)
+
+
+def run_without_mode(node: Any, input_size: int, mode: DispatchMode, pool: Pool) -> None:
+    """Have a node whose formula is sensitive to modes run as in plain PyTorch."""
+    factor = _MODE_SENSITIVE_NODES.get(node.name())
+    if factor is None:
+        return
+    popped: list[DispatchMode] = []
+
+    def before(gradients: Any) -> None:
+        if internals.current_dispatch_mode() is mode:
+            workspace = factor * max(input_size, *map(size_in_bytes, tensors_in(gradients)), 1024)
+            with pool.lock:
+                pool.make_room(workspace, "the gradient of a product")
+                pool.ledger.note_peak(workspace=workspace)
+                pool.block.unseen_workspace_bytes += workspace  # replays happen inside the node too
+            popped.append(internals.pop_dispatch_mode())
+            sizes.append(workspace)
+
+    def after(gradients: Any, _: Any) -> None:
+        if popped:
+            internals.push_dispatch_mode(popped.pop())
+            with pool.lock:
+                pool.block.unseen_workspace_bytes -= sizes.pop()
+                for gradient in tensors_in(gradients):
+                    for storage in storages_of(gradient):
+                        pool.ledger.enter(storage, Kind.GRADIENTS)
+
+    sizes: list[int] = []
+    node.register_prehook(before)
+    node.register_hook(after)

@@ -1,0 +1,214 @@
+"""Runs what `torch.compile` made inside the limit, and puts each forward region on the tape as one operator.
+
+While a region runs, its own allocations go through the dispatcher, so room is made for each and nothing has
+to be predicted. What they add up to is the footprint of its replays, which run at full speed.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from snugfit.runtime.capture.dispatch_mode import Interceptor
+from snugfit.runtime.capture.recorder import LARGEST_SNAPSHOT, Recorder
+from snugfit.runtime.capture.tally import Tally
+from snugfit.runtime.memory.block import Extension
+from snugfit.runtime.memory.overwrites import OverwriteGuard
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.planning.planned_policy import PlannedPolicy
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.operators import Operator, compiled_region
+from snugfit.runtime.pytorch.patches import patched
+from snugfit.runtime.pytorch.tensors import Geometry, is_dense, storages_of, tensors_in, unobserved
+from snugfit.runtime.sizing.footprint import Footprint
+from snugfit.runtime.tape.records import Kind, Node
+
+Run = Callable[[list[Any]], Any]  # it empties the list, so that inputs are freed as it goes
+
+_UNSEEN = (
+    "A region compiled with CUDA graphs or a C++ wrapper allocates out of snugfit's sight: its temporaries "
+    "are not counted and nothing that it saves is dropped, so the limit may be exceeded. Compile it in the "
+    "default mode."
+)
+
+
+@dataclasses.dataclass
+class _Region:
+    graph: Any  # kept so that its identity is not reused
+    facts: internals.CompiledFacts
+    operator: Operator
+
+
+def _replay(run: Run, written: list[int], *args: Any) -> Any:
+    """What it writes, such as running statistics, are snapshots that must stay as they are."""
+    inputs = list(args)
+    for place in written:
+        inputs[place] = Geometry.of(inputs[place]).on(inputs[place].untyped_storage().clone())
+    with torch.no_grad():
+        return run(inputs)
+
+
+class CompiledRegions(Extension):
+    def __init__(
+        self, pool: Pool, overwrites: OverwriteGuard, interceptor: Interceptor, planned_policy: PlannedPolicy
+    ) -> None:
+        self._pool = pool
+        self._ledger = pool.ledger
+        self._overwrites = overwrites
+        self._recorder = Recorder(pool, overwrites)
+        self._interceptor = interceptor
+        self._planned_policy = planned_policy
+        self._known: dict[int, _Region] = {}
+        self._is_running = False
+        self._largest = 0  # the most that one forward region has made
+        internals.show_inside_wrapped_regions(Interceptor)
+
+    def installed(self) -> AbstractContextManager[None]:
+        self._largest = 0
+        return patched(internals.compiled_graph_class(), "__call__", self._call)
+
+    def remedies(self) -> list[str]:
+        if not (self._is_running or self._largest > self._pool.limit // 10):
+            return []
+        return ["compiling smaller parts: a compiled region is recomputed whole, with no tiled loss"]
+
+    def _call(self, call: Callable[[Any, list[Any]], Any], graph: Any, inputs: list[Any]) -> Any:
+        if not self._interceptor.is_active():
+            return call(graph, inputs)
+        run = functools.partial(call, graph)
+        region = self._known.get(id(graph)) or self._describe(graph, run)
+        with self._pool.lock, internals.no_torch_function():
+            self._ledger.enter_all(tensors_in(inputs), Kind.INPUTS)
+            for before_reads in self._pool.block.before_reads:
+                before_reads(tensors_in(inputs))
+            self._is_running = True
+            try:
+                return self._run(region, run, inputs)
+            finally:
+                self._is_running = False
+
+    def _describe(self, graph: Any, run: Run) -> _Region:
+        facts = internals.compiled_facts(graph)
+        if facts.names is None:
+            warnings.warn(_UNSEEN, stacklevel=2)
+        operator = compiled_region(functools.partial(_replay, run, facts.written))
+        return self._known.setdefault(id(graph), _Region(graph, facts, operator))
+
+    def _run(self, region: _Region, run: Run, inputs: list[Any]) -> Any:
+        facts, ledger = region.facts, self._ledger
+        kind = self._interceptor.phase.output_kind or (
+            Kind.GRADIENTS if internals.backward_id() >= 0 else Kind.ACTIVATIONS
+        )
+        targets = [storage for place in facts.written for storage in storages_of(inputs[place])]
+        self._overwrites.before_writes(targets, 0)
+        is_off_stream = self._interceptor.is_on_other_stream(tensors_in(inputs))
+        node, sources = (None, []) if is_off_stream else self._draft(region, inputs, targets)
+        if facts.is_backward:
+            self._mark_donations_unreplayable(inputs)
+        with self._allocating_in_sight(facts.names):
+            result = run(inputs) if node is None else self._record(node, sources, run, inputs, kind)
+        counted = ledger.total
+        ledger.enter_all(tensors_in(result), kind)
+        self._recorder.note_writes(targets, kind)
+        if ledger.total > counted:
+            ledger.note_peak()
+            self._pool.make_room(0, "a compiled region")
+        return result
+
+    def _mark_donations_unreplayable(self, inputs: list[Any]) -> None:
+        """Backward writes over what forward saved only for it."""
+        for tensor in tensors_in(inputs):
+            for storage in storages_of(tensor):
+                value = self._ledger.enter(storage, Kind.INPUTS).value
+                if value is not None and value.node is not None and not any(value.users):
+                    self._pool.tape.mark_unreplayable(value)
+
+    @contextmanager
+    def _allocating_in_sight(self, names: dict[str, Any] | None) -> Iterator[None]:
+        device = self._ledger.device
+        allocator = f"empty_strided_{device.type}"
+        if names is None or allocator not in names:  # for other devices, the code calls the dispatcher
+            yield
+            return
+
+        def empty_strided(size: Any, stride: Any, dtype: torch.dtype) -> Tensor:
+            return torch.empty_strided(size, stride, dtype=dtype, device=device.type)
+
+        unseen, names[allocator] = names[allocator], empty_strided
+        try:
+            yield
+        finally:
+            names[allocator] = unseen
+
+    def _draft(
+        self, region: _Region, inputs: list[Any], targets: list[UntypedStorage]
+    ) -> tuple[Node | None, list[UntypedStorage]]:
+        """Its node, if it may be run again, and the storages that the node reads."""
+        facts = region.facts
+        places = [place for place, item in enumerate(inputs) if type(item) is not int]
+        if not (
+            facts.is_training_forward
+            and facts.names is not None
+            and not facts.has_atomics
+            and self._interceptor.phase.is_recording
+            and all(isinstance(inputs[place], Tensor) and is_dense(inputs[place]) for place in places)
+            and all(storage.nbytes() <= LARGEST_SNAPSHOT for storage in targets)
+        ):
+            return None, []
+        args = list(inputs)
+        for place in places:
+            if (storage := args[place].untyped_storage()) in targets:
+                if place not in facts.written or (snapshot := self._overwrites.copy(storage)) is None:
+                    return None, []
+                with unobserved():
+                    args[place] = Geometry.of(args[place]).on(snapshot)
+        tensors = [args[place] for place in places]
+        footprint = Footprint(
+            outputs=0,
+            workspace=sum(map(self._ledger.size_of, targets)),
+            cost=0.0,
+            is_measured=True,
+            has_lazy_signs=False,
+            device=self._ledger.device,
+            is_dense=True,
+            repeats_itself=True,
+            geometries=list(map(Geometry.of, tensors)),
+            places=places,
+            signature=hash((id(region), *(tensor.shape for tensor in tensors))),
+        )
+        entries = [self._ledger.enter(tensor.untyped_storage(), Kind.INPUTS) for tensor in tensors]
+        if (sources := self._recorder.sources(region.operator, tensors, entries, footprint, [])) is None:
+            return None, []
+        return self._recorder.draft(region.operator, tuple(args), {}, tensors, sources, footprint), sources
+
+    def _record(
+        self, node: Node, sources: list[UntypedStorage], run: Run, inputs: list[Any], kind: Kind
+    ) -> Any:
+        ledger, tally = self._ledger, Tally(self._ledger)
+        random_state = None if tally.generator is None else tally.generator.clone_state()
+        started = perf_counter()
+        with self._interceptor.tallying(tally):
+            result = run(inputs)
+        seconds = perf_counter() - started
+        outputs = tensors_in(result)
+        made = tally.results_in(result)
+        footprint = node.footprint
+        footprint.outputs, footprint.cost = sum(entry.size for entry in made), tally.cost
+        footprint.workspace += max(0, tally.peak - footprint.outputs)
+        node.random_state = random_state if tally.is_random else None
+        self._largest = max(self._largest, footprint.outputs)
+        self._pool.make_room(0, "a compiled region")  # a survey takes this for the region's moment
+        for entry in made:
+            ledger.forget(entry)
+        if tally.is_replayable and not tally.calls_custom_operator and all(map(is_dense, outputs)):
+            self._recorder.commit(node, outputs, kind)
+            self._planned_policy.note_node(node, sources, seconds)
+        else:
+            ledger.enter_all(outputs, kind)
+        return result

@@ -1,0 +1,37 @@
+"""What is known of a custom `autograd.Function` while its forward runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeGuard
+
+from snugfit.runtime.tape.records import Entry
+
+# Each result inside a Function costs two checksums. One that runs more operators than this is a
+# checkpoint or a whole block, which keeps few tensors anyway.
+_MOST_OPERATORS = 64
+
+
+def may_write_unseen(function: type | None) -> TypeGuard[type]:
+    """Whether a custom Function may call kernels of its own. PyTorch's and snugfit's call only operators."""
+    return function is not None and not function.__module__.startswith(("torch.", "snugfit."))
+
+
+@dataclass(slots=True)
+class FunctionCall:
+    """One running forward. Its operators are recorded, and the checksums show where a kernel stepped in."""
+
+    name: str
+    node: Callable[[], object]  # a weak reference to its node in autograd's graph
+    records: bool
+    next_node: int = -1  # the number of the first autograd node to be made after it returned
+    shared: dict[int, Entry] = field(default_factory=dict)  # by key: those that are shared until it returns
+    operators: int = 0
+
+    @property
+    def is_too_long(self) -> bool:
+        return self.operators > _MOST_OPERATORS
+
+    def takes_operator(self) -> bool:
+        """Counts one more operator, and says whether to record it."""
+        self.operators += self.records
+        return self.records and not self.is_too_long

@@ -1,0 +1,50 @@
+"""Learns, from its first call with each signature, what a custom operator takes and whether it repeats.
+
+A schema says nothing of workspace, random numbers, collectives or state that the operator keeps. The first
+call therefore runs with the operators inside it in sight, and room is made for each of those.
+"""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugfit.runtime.capture.tally import Tally
+from snugfit.runtime.pytorch import devices
+from snugfit.runtime.pytorch.operators import Operator
+from snugfit.runtime.pytorch.tensors import unobserved
+from snugfit.runtime.sizing.footprint import Footprint
+from snugfit.runtime.tape.ledger import Ledger
+
+
+def can_measure(footprint: Footprint, inputs: list[Tensor]) -> bool:
+    """Whether this is a first call, with tensors that tell which kernel to run."""
+    is_ordinary = footprint.is_dense and not footprint.has_lazy_signs and footprint.device.type != "meta"
+    return not footprint.is_measured and is_ordinary and bool(inputs)
+
+
+def measure(operator: Operator, run: Callable[[Tally], Any], footprint: Footprint, ledger: Ledger) -> Any:
+    """`run` makes the call under a tally. Corrects the footprint, and leaves the results uncounted."""
+    tally, before = Tally(ledger), operator.is_replayable and _random_states(footprint.device)
+    result = run(tally)
+    is_pure = (
+        operator.is_replayable and tally.is_replayable and not (tally.is_random or tally.writes_older_tensor)
+    )
+    footprint.repeats_itself &= is_pure and _random_states(footprint.device) == before
+    made = tally.results_in(result)
+    footprint.outputs = sum(entry.size for entry in made)
+    footprint.workspace = max(0, tally.peak - footprint.outputs)
+    footprint.cost = max(footprint.cost, tally.cost)
+    for entry in made:
+        ledger.forget(entry)
+    return result
+
+
+def _random_states(device: torch.device) -> list[Any]:
+    generators = {torch.default_generator, devices.default_generator(device)}
+    with unobserved():
+        states = [generator.get_state().tolist() for generator in generators if generator is not None]
+    return [states, random.getstate(), [np.asarray(part).tobytes() for part in np.random.get_state()]]

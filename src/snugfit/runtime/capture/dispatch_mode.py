@@ -1,0 +1,295 @@
+"""The dispatch mode: makes room before each operator runs, then counts and records what it made."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from snugfit.runtime.capture import autograd_quirks, custom_operators, origins
+from snugfit.runtime.capture.custom_functions import may_write_unseen
+from snugfit.runtime.capture.phase import Phase
+from snugfit.runtime.capture.recorder import Recorder, dense_parts
+from snugfit.runtime.capture.tally import Tally
+from snugfit.runtime.memory import rng
+from snugfit.runtime.memory.kernels import KernelRunner
+from snugfit.runtime.memory.overwrites import OverwriteGuard
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.planning.planned_policy import PlannedPolicy
+from snugfit.runtime.pytorch import devices, internals
+from snugfit.runtime.pytorch.internals import DispatchMode, OpOverload
+from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator, describe
+from snugfit.runtime.pytorch.tensors import has_own_dispatch, is_dense, size_in_bytes, storages_of, tensors_in
+from snugfit.runtime.sizing.footprint import Footprint
+from snugfit.runtime.tape.records import Kind, Node
+
+_INPUTS, _GRADIENTS, _ACTIVATIONS = Kind.INPUTS, Kind.GRADIENTS, Kind.ACTIVATIONS  # quicker to look up
+_FSDP_GATHER = "fsdp::split_with_sizes_copy"
+_ON_OTHER_STREAM = "made or read on another stream than the block's"
+
+
+def _first_run(
+    operator: Operator, args: Args, kwargs: Kwargs, footprint: Footprint, node: Node | None
+) -> Callable[[], Any]:
+    if operator.is_random:
+        return functools.partial(rng.draw, operator, args, kwargs, footprint.device, node)
+    if footprint.has_lazy_signs:
+        return functools.partial(_with_lazy_signs, operator, args, kwargs)
+    return functools.partial(operator.kernel, *args, **kwargs)
+
+
+def _with_lazy_signs(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    with internals.honouring_lazy_signs():
+        return operator.kernel(*args, **kwargs)
+
+
+class Interceptor(DispatchMode):
+    def __init__(
+        self, pool: Pool, overwrites: OverwriteGuard, kernels: KernelRunner, planned_policy: PlannedPolicy
+    ) -> None:
+        super().__init__()
+        self._pool = pool
+        self._ledger = pool.ledger
+        self._footprints = pool.backend.footprints
+        self._overwrites = overwrites
+        self._kernels = kernels
+        self._planned_policy = planned_policy
+        self._recorder = Recorder(pool, overwrites)
+        self._sensitive_input_size: int | None = None
+        self._follows_backward = False
+        self.phase = Phase()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise compiled modules would run eagerly, and for good
+
+    def begin_block(self) -> None:
+        """Forgets any phase that Ctrl-C left."""
+        self.phase, self._follows_backward = Phase(), False
+        self.phase.is_recording = self._pool.backend.records
+
+    def is_active(self) -> bool:
+        """Whether this thread is in the block, and not inside an operator."""
+        return self in internals.dispatch_modes()
+
+    @contextmanager
+    def tallying(self, tally: Tally) -> Iterator[None]:
+        """Report each call, and count what it makes as workspace."""
+        phase = self.phase
+        before = phase.output_kind, phase.is_recording, phase.tallies
+        phase.output_kind, phase.is_recording, phase.tallies = Kind.WORKSPACE, False, (*phase.tallies, tally)
+        try:
+            yield
+        finally:
+            phase.output_kind, phase.is_recording, phase.tallies = before
+
+    def is_on_other_stream(self, inputs: list[Tensor]) -> bool:
+        """Whether a call is off the block's stream. If so, its inputs are never dropped from now on.
+
+        Nothing orders that stream with replays, or with the reuse of a dropped tensor's memory.
+        """
+        pool = self._pool
+        if pool.block.stream is None or devices.current_stream(self._ledger.device) == pool.block.stream:
+            return False
+        for storage in (storage for tensor in inputs for storage in storages_of(tensor)):
+            if (entry := self._ledger.find(storage)) is not None and entry.value is not None:
+                pool.tape.mark_unreplayable(entry.value, _ON_OTHER_STREAM)
+        return True
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        if internals.fake_mode() is not None:
+            return func(*args, **(kwargs or {}))
+        if types and any(map(has_own_dispatch, types)):
+            return NotImplemented  # the subclass unwraps itself, and its operators come back here
+        operator = describe(func)
+        is_backward = internals.backward_id() >= 0
+        if is_backward and not torch.is_grad_enabled():
+            if operator.is_view and internals.outside_custom_forward():
+                with internals.no_torch_function():
+                    return operator.kernel(*args, **kwargs) if kwargs else operator.kernel(*args)
+            if operator.name in autograd_quirks.TWINNED_NAMES and func in autograd_quirks.IN_PLACE_TWINS:
+                # Counted here, as the probe does, before any other name refers to the tensor.
+                ownership = (
+                    internals.ownership(args[0]) if isinstance(args[0], Tensor) and is_dense(args[0]) else ()
+                )
+                if autograd_quirks.may_run_in_place(func, args, ownership, self._pool):
+                    operator = describe(autograd_quirks.IN_PLACE_TWINS[func])
+        kwargs = kwargs or {}
+        if operator.is_composite and operator.is_only_composite_for(args):  # as under inference mode
+            with self:
+                return internals.call_composite(func, args, kwargs)
+        with self._pool.lock, internals.no_torch_function():
+            if operator.is_view:
+                self._notice_view(operator, args[0])
+                return operator.kernel(*args, **kwargs)
+            phase = self.phase
+            kind = phase.output_kind or (_GRADIENTS if is_backward else _ACTIVATIONS)
+            if is_backward:
+                self._follows_backward = True
+            if internals.outside_custom_forward():
+                records = torch.is_grad_enabled()  # which leaves out backward and updates
+                if records and self._follows_backward and not is_backward and phase.is_recording:
+                    self._follows_backward = False
+                    for extension in self._pool.block.extensions:
+                        extension.before_next_forward()
+            else:
+                records = phase.function_call is not None and phase.function_call.takes_operator()
+            return self._run(operator, args, kwargs, kind, records and phase.is_recording)
+
+    def _run(self, operator: Operator, args: Args, kwargs: Kwargs, kind: Kind, records: bool) -> Any:
+        pool, ledger, kernels = self._pool, self._ledger, self._kernels
+        footprint, inputs = self._footprints.of(operator, args, kwargs)
+        for before_reads in pool.block.before_reads:
+            before_reads(inputs)
+        is_first_custom_call = operator.is_custom and custom_operators.can_measure(footprint, inputs)
+        for tally in () if is_first_custom_call else self.phase.tallies:
+            tally.add(operator, args, kwargs, footprint)
+        is_off_stream = pool.block.stream is not None and self.is_on_other_stream(inputs)
+        may_replay = records and operator.is_replayable and not is_off_stream
+        read, sources = self._read(operator, args, kwargs, inputs, footprint, may_replay)
+        if ledger.explains:
+            origins.note_inputs(pool, inputs)
+        if is_first_custom_call:  # its size is a guess, and room is made for each operator inside it
+            pool.try_to_make_room(footprint.total)
+        size = 0 if is_first_custom_call else kernels.make_room(operator, footprint)
+        written: list[Tensor] = []
+        targets: list[UntypedStorage] = []
+        if operator.changes_arguments and (written := operator.written(args, kwargs)):
+            targets = [storage for tensor in written for storage in storages_of(tensor)]
+            self._overwrites.before_writes(targets, size)
+            self.phase.last_written = id(written[0])
+            if operator.name == _FSDP_GATHER:
+                ledger.count(written, Kind.WEIGHTS)
+        node = None
+        if sources is not None:
+            node = self._recorder.draft(operator, args, kwargs, read, sources, footprint)
+
+        started = perf_counter()
+        if is_first_custom_call:
+            run = functools.partial(self._run_in_sight, operator, args, kwargs, footprint.device)
+            result = custom_operators.measure(operator, run, footprint, ledger)
+            node, start, size = node if footprint.repeats_itself else None, None, footprint.outputs
+            pool.make_room(size, operator.name)  # a survey takes this for the call's moment
+        else:
+            ledger.note_peak(kind, min(size, footprint.outputs), max(0, size - footprint.outputs))
+            call = _first_run(operator, args, kwargs, footprint, node)
+            result, start = kernels.run_kernel(call, footprint, operator.may_be_retried)
+        seconds, counted = perf_counter() - started, ledger.total
+
+        outputs = [result] if type(result) is Tensor else tensors_in(result)
+        if (node := self._enter_results(outputs, written, targets, node, kind)) is not None:
+            storages = (
+                []
+                if self._planned_policy.trace.profile is None
+                else [tensor.untyped_storage() for tensor in read]
+            )
+            self._planned_policy.note_node(node, storages, seconds)
+        if (written and kind is _ACTIVATIONS) or origins.is_notable(pool, footprint.outputs):
+            why_kept = None if node is not None else self._why_kept(operator, kind, records, is_off_stream)
+            if why_kept is not None or kind is _ACTIVATIONS or ledger.explains:
+                origins.note_results(pool, outputs, why_kept)
+        if start is not None or not footprint.is_measured:
+            kernels.learn(operator, footprint, ledger.total - counted, start)
+        if ledger.total - counted > size:
+            ledger.note_peak()
+            pool.make_room(0, f"{operator.name}, whose size could not be foreseen,")
+        if operator.family in autograd_quirks.MODE_SENSITIVE_OPERATORS:
+            self._sensitive_input_size = size_in_bytes(inputs[0])
+        return result
+
+    def _read(
+        self,
+        operator: Operator,
+        args: Args,
+        kwargs: Kwargs,
+        inputs: list[Tensor],
+        footprint: Footprint,
+        records: bool,
+    ) -> tuple[list[Tensor], list[UntypedStorage] | None]:
+        """Count a call's inputs. Gives them as dense tensors, and their `sources` if it is to be recorded."""
+        if not footprint.is_dense:
+            # An accelerator's sparse kernels add with atomics, so they do not repeat their bits.
+            records &= footprint.device.type == "cpu" and not (
+                operator.changes_arguments or operator.is_custom
+            )
+            if not records or (parts := dense_parts(inputs)) is None:
+                self._ledger.enter_all(inputs, _INPUTS)
+                return inputs, None
+            inputs = parts
+        entries = list(map(self._ledger.enter_read, inputs))
+        if not records or (operator.is_custom and (footprint.has_lazy_signs or not inputs)):
+            return inputs, None
+        filled = operator.filled(args, kwargs) if operator.writes else []
+        return inputs, self._recorder.sources(operator, inputs, entries, footprint, filled)
+
+    def _run_in_sight(
+        self, operator: Operator, args: Args, kwargs: Kwargs, device: torch.device, tally: Tally
+    ) -> Any:
+        with self.tallying(tally), self:
+            return internals.call_device_kernel(operator.func, device, args, kwargs)
+
+    def _enter_results(
+        self,
+        outputs: list[Tensor],
+        written: list[Tensor],
+        targets: list[UntypedStorage],
+        node: Node | None,
+        kind: Kind,
+    ) -> Node | None:
+        """Count what a call made. Gives its node if that went on the tape."""
+        ledger, recorder = self._ledger, self._recorder
+        is_shared = self._pool.tape.verifies
+        for storage in targets:
+            entry = ledger.enter(storage, kind)
+            size = entry.size
+            ledger.measure(entry, storage)
+            is_shared |= entry.is_shared
+            if entry.size != size:
+                node = None
+        if node is None or not all(map(is_dense, outputs)):
+            ledger.enter_all(outputs + written, kind)
+            if targets:
+                recorder.note_writes(targets, kind)
+            return None
+        recorder.commit(node, outputs, kind)
+        if written:
+            recorder.note_recorded_writes(written, node, kind)
+        call = None if internals.outside_custom_forward() else self.phase.function_call
+        if is_shared or call is not None:
+            recorder.take_checksums(node, call)
+        return node
+
+    def _why_kept(self, operator: Operator, kind: Kind, records: bool, is_off_stream: bool) -> str | None:
+        if kind is _GRADIENTS:
+            function = internals.function_in_backward()
+            return f"made by the backward of {function.__qualname__}" if may_write_unseen(function) else None
+        if kind is not _ACTIVATIONS:
+            return None
+        if is_off_stream:
+            return _ON_OTHER_STREAM
+        if records:
+            return f"results of {operator.name}, which cannot be recomputed here"
+        if self.phase.function_call is not None:
+            return f"results of the custom Function {self.phase.function_call.name}"
+        return "computed with gradients off"
+
+    def _notice_view(self, operator: Operator, tensor: Tensor) -> None:
+        if tensor.layout is not torch.strided:
+            return
+        if operator.name == "lift_fresh":  # torch.tensor() allocates before any mode hears of it
+            self._ledger.enter(tensor.untyped_storage(), self.phase.output_kind or Kind.ACTIVATIONS)
+            self._pool.make_room(0, "a tensor made from Python data")
+            self._ledger.note_peak()
+        elif operator.name == "detach" and is_dense(tensor):  # unlike a view, it lets its source die
+            entry = self._ledger.find(tensor.untyped_storage())
+            if entry is not None and entry.value is not None and not entry.is_parameter:
+                entry.value.witness.follow_alias(tensor)
+
+    def notice_saved(self, tensor: Tensor) -> None:
+        """Called for each dense tensor that autograd saves. Outputs have their grad_fn by then."""
+        size, self._sensitive_input_size = self._sensitive_input_size, None
+        if size is not None and tensor.grad_fn is not None:
+            autograd_quirks.run_without_mode(tensor.grad_fn, size, self, self._pool)

@@ -1,0 +1,122 @@
+"""What data parallelism holds on each rank: DDP's buckets, and FSDP's shards and gathered weights."""
+
+import gc
+import sys
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from snugfit.runtime.capture.dispatch_mode import Interceptor
+from snugfit.runtime.memory.block import Extension
+from snugfit.runtime.memory.overwrites import OverwriteGuard
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.patches import patched
+from snugfit.runtime.pytorch.tensors import sparse_weights
+from snugfit.runtime.pytorch.weak import WeakList
+from snugfit.runtime.tape.records import Kind
+
+
+def _has_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def is_data_parallel(models: list[Module]) -> bool:
+    if not _has_group():
+        return False
+    from torch.distributed.fsdp import FSDPModule
+
+    modules = (module for model in models for module in model.modules())
+    return torch.distributed.get_world_size() > 1 or any(
+        isinstance(module, DistributedDataParallel | FSDPModule) for module in modules
+    )
+
+
+class Wrappers:
+    """The models' DDP wrappers, given or not: `prepare` and trainers wrap a model without telling it."""
+
+    def __init__(self, models: list[Module]) -> None:
+        self._models = models
+        self._all: WeakList[DistributedDataParallel] = WeakList()
+        self._census: tuple[int, int] | None = None
+
+    def find(self) -> list[DistributedDataParallel]:
+        if not _has_group():
+            return []
+        if self._take_census() != self._census:  # the search goes through every object of the process
+            self._all = WeakList(self._search())
+            self._census = self._take_census()
+        ours = {parameter for model in self._models for parameter in model.parameters()}
+        return [
+            each for each in self._all if hasattr(each, "reducer") and not ours.isdisjoint(each.parameters())
+        ]
+
+    def _search(self) -> set[DistributedDataParallel]:
+        objects: list[Any] = [
+            *(part for model in self._models for part in model.modules()),
+            *gc.get_objects(),
+        ]
+        return {each for each in objects if issubclass(type(each), DistributedDataParallel)}
+
+    def _take_census(self) -> tuple[int, int]:
+        """Numbers that change when a wrapper is made, since each instance holds a reference to its class."""
+        classes = [DistributedDataParallel]
+        for each in classes:
+            classes += each.__subclasses__()
+        return sum(map(sys.getrefcount, classes)), len(list(self._all))
+
+
+class _BucketFinder(internals.DispatchMode):
+    """DDP shows its buckets only by making zeros like them. This takes the originals and makes nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.buckets: list[Tensor] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.ops.aten.zeros_like.default:
+            return func(*args, **(kwargs or {}))
+        self.buckets.append(args[0])
+        return torch.empty(0)
+
+
+def buckets_of(wrapper: DistributedDataParallel) -> list[Tensor] | None:
+    """None if a weight gets sparse gradients, for then DDP fails to show any."""
+    if any(weight.requires_grad for weight in sparse_weights(wrapper)):
+        return None
+    finder = _BucketFinder()
+    with finder:
+        internals.zeros_like_buckets(wrapper)
+    return finder.buckets
+
+
+class StorageResizeHook(Extension):
+    """FSDP frees a unit's weights, and makes room to gather them again, by resizing their storages."""
+
+    def __init__(self, pool: Pool, overwrites: OverwriteGuard, interceptor: Interceptor) -> None:
+        self._pool = pool
+        self._overwrites = overwrites
+        self._interceptor = interceptor
+
+    def installed(self) -> AbstractContextManager[None]:
+        return patched(UntypedStorage, "resize_", self._resize)
+
+    def _resize(self, resize: Any, storage: UntypedStorage, size: int) -> Any:
+        pool, ledger = self._pool, self._pool.ledger
+        if not self._interceptor.is_active() or size == storage.nbytes() or not storage.resizable():
+            return resize(storage, size)
+        with pool.lock, internals.no_torch_function():
+            entry = ledger.enter(storage, Kind.INPUTS)
+            if storage.nbytes():
+                self._overwrites.before_release(entry, storage)
+            if size and storage.device == ledger.device:
+                needed = ledger.charge_for(size)
+                pool.make_room(needed, "resizing a storage, as FSDP does to gather weights,")
+                ledger.note_peak(entry.kind, needed)
+            result = resize(storage, size)
+            ledger.measure(entry, storage)
+            return result

@@ -1,0 +1,48 @@
+"""Notes where tensors were made, for a refusal or a report to name."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+from torch.nn import Module
+
+from snugfit.runtime.errors import calling_line, users_line
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.tensors import is_dense, storages_of
+from snugfit.runtime.tape.records import Origin
+
+# Unless the user asks for more, only a tensor of at least this size and share of the limit is noted. The
+# operator that makes it takes far longer than the noting does.
+_SMALLEST, _SMALLEST_SHARE = 32 * 1024, 1 / 1024
+
+
+def is_notable(pool: Pool, size: int) -> bool:
+    return (size >= _SMALLEST and size >= pool.limit * _SMALLEST_SHARE) or pool.ledger.explains
+
+
+def note_results(pool: Pool, outputs: list[Tensor], why_kept: str | None) -> None:
+    """`why_kept` is the reason why they cannot be dropped, if there is one."""
+    for tensor in filter(is_dense, outputs):
+        entry = pool.ledger.find(tensor.untyped_storage())
+        if entry is not None and not entry.is_parameter and is_notable(pool, entry.size):
+            entry.origin, entry.why_kept = _here(pool, tensor), why_kept
+
+
+def note_inputs(pool: Pool, inputs: list[Tensor]) -> None:
+    for tensor in filter(is_dense, inputs):
+        if (entry := pool.ledger.find(tensor.untyped_storage())) is not None and entry.origin is None:
+            entry.origin = _here(pool, tensor)
+
+
+def note_weights(pool: Pool, modules: Iterable[tuple[str, Module]]) -> None:
+    for name, module in modules:
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            for entry in filter(None, map(pool.ledger.find, storages_of(tensor))):
+                entry.origin = entry.origin or Origin(tuple(tensor.shape), tensor.dtype, name, None)
+
+
+def _here(pool: Pool, tensor: Tensor) -> Origin:
+    line = users_line() if pool.ledger.explains else calling_line()
+    return Origin(
+        tuple(tensor.shape), tensor.dtype, pool.block.module_names.get(id(internals.running_module())), line
+    )

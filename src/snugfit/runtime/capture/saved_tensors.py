@@ -1,0 +1,161 @@
+"""The saved-tensor hooks: autograd keeps a handle, and the pool may drop what is behind it."""
+
+import weakref
+from collections.abc import Callable
+
+from torch import Tensor
+
+from snugfit.runtime.capture.custom_functions import may_write_unseen
+from snugfit.runtime.capture.dispatch_mode import Interceptor
+from snugfit.runtime.memory.overwrites import OverwriteGuard
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.memory.replay import Replayer
+from snugfit.runtime.planning.planned_policy import PlannedPolicy
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.tensors import (
+    Geometry,
+    has_own_dispatch,
+    is_dense,
+    storages_of,
+    version_counter_of,
+)
+from snugfit.runtime.pytorch.weak import WeakList, nothing
+from snugfit.runtime.tape.records import Handle, SavedValue
+
+
+class SavedTensorHooks:
+    def __init__(
+        self,
+        pool: Pool,
+        overwrites: OverwriteGuard,
+        replayer: Replayer,
+        interceptor: Interceptor,
+        planned_policy: PlannedPolicy,
+    ) -> None:
+        self._pool = pool
+        self._tape = pool.tape
+        self._overwrites = overwrites
+        self._replayer = replayer
+        self._of_inputs: WeakList[Handle] = WeakList()
+        self._interceptor = interceptor
+        self._planned_policy = planned_policy
+
+    @internals.hidden_from_compiler
+    def pack(self, tensor: Tensor) -> Handle:
+        with self._pool.lock, internals.no_torch_function():
+            handle = self._handle_for(tensor)
+            for after_save in self._pool.block.after_save:
+                after_save(tensor, handle)
+            return handle
+
+    def _handle_for(self, tensor: Tensor) -> Handle:
+        place = self._tape.length, self._tape.cost
+        self._pool.online.move_to(*place)
+        grad_fn = tensor.grad_fn  # a tensor that has one is kept detached, or an output would form a cycle
+        if has_own_dispatch(type(tensor)) or not is_dense(tensor):
+            self._note_kept(tensor)
+            return Handle(tensor if grad_fn is None else tensor.detach(), *place)
+        self._interceptor.notice_saved(tensor)
+        handle = Handle(tensor, *place)
+        with internals.no_dispatch_modes():
+            self.hand_to_pool(handle, tensor)
+            if handle.saved_value is None and grad_fn is not None:
+                handle.tensor = handle.watcher = tensor.detach()
+        if handle.tensor is not tensor and not self._is_output(tensor, grad_fn):
+            handle.input = weakref.ref(tensor)
+            self._of_inputs.append(handle)
+        return handle
+
+    def _is_output(self, tensor: Tensor, grad_fn: object) -> bool:
+        """Whether a tensor with this history is a result of the very call that is saving it."""
+        if grad_fn is None:
+            return False
+        call, next_node = self._interceptor.phase.last_function_call, internals.next_node_number()
+        if call is not None and call.next_node == next_node:  # a custom Function is saving it
+            return grad_fn is call.node()
+        # A view also gets a new node when it is read after a write to its base.
+        may_be_result = not internals.is_view(tensor) or id(tensor) == self._interceptor.phase.last_written
+        return may_be_result and internals.node_number(grad_fn) == next_node - 1
+
+    def _note_kept(self, tensor: Tensor) -> None:
+        for storage in storages_of(tensor):
+            if (entry := self._pool.ledger.find(storage)) is not None:
+                form = type(tensor).__name__ if is_dense(tensor) else "sparse, nested or quantized tensor"
+                entry.why_kept = f"saved for backward inside a {form}"
+
+    def before_rebinding(self, tensor: Tensor) -> None:
+        """Autograd keeps a saved input as the same object, so backward reads any `.data` given to it."""
+        if weakref.getweakrefcount(tensor):
+            self._keep_inputs(lambda saved: saved is tensor)
+
+    def before_block_ends(self) -> None:
+        """No assignment to `.data` is heard between blocks, so keep each saved input that is in reach."""
+        self._keep_inputs(lambda saved: True)
+
+    def _keep_inputs(self, is_wanted: Callable[[Tensor], bool]) -> None:
+        with internals.no_torch_function():
+            for handle in self._of_inputs:
+                saved = handle.input()
+                # After an in-place change its history leads to this handle, and backward raises anyway.
+                if saved is not None and is_wanted(saved) and internals.version(saved) == handle.version:
+                    handle.tensor, handle.saved_value, handle.input = saved, None, nothing
+
+    def hand_to_pool(self, handle: Handle, tensor: Tensor) -> None:
+        """Swap the handle's tensor for a claim, if it can be replayed."""
+        storage = tensor.untyped_storage()
+        entry = self._pool.ledger.find(storage)
+        if entry is None or entry.value is None or entry.value.node is None:
+            return
+        saved_value = entry.value.saved_value()
+        if saved_value is None:
+            module = self._pool.block.module_names.get(id(internals.running_module()), "(outside the model)")
+            saved_value = SavedValue(entry.value, storage, self._pool.ledger.block, module)
+            self._tape.saved_values.append(saved_value)
+            self._pool.online.note_resident(saved_value)
+        saved_value.positions.append(handle.position)
+        handle.saved_value, handle.geometry, handle.tensor = saved_value, Geometry.of(tensor), None
+        if not has_own_dispatch(type(handle.watcher)):
+            handle.watcher = version_counter_of(tensor)
+
+    @internals.hidden_from_compiler
+    def unpack(self, handle: Handle) -> Tensor:
+        pool = self._pool
+        with pool.lock, internals.no_torch_function():
+            if (present := internals.version(handle.watcher)) != handle.version:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an inplace "
+                    f"operation: it is at version {present}; expected version {handle.version} instead. "
+                    "torch.autograd.set_detect_anomaly(True) finds the operation that saved it."
+                )
+            pool.online.move_to(handle.position, handle.cost_so_far)
+            tensor = self._restored(handle) if handle.tensor is None else handle.tensor
+            if may_write_unseen(internals.function_in_backward()):
+                for storage in storages_of(tensor):
+                    if (entry := pool.ledger.find(storage)) is not None:
+                        self._overwrites.share(entry, storage)
+            return tensor
+
+    def _restored(self, handle: Handle) -> Tensor:
+        pool, saved_value, geometry, restore = (
+            self._pool,
+            handle.saved_value,
+            handle.geometry,
+            self._replayer.restore,
+        )
+        assert saved_value is not None and geometry is not None
+        if pool.block.is_open:
+            storage = self._planned_policy.read(
+                saved_value,
+                handle.position,
+                restore,
+                pool.future_state_bytes + pool.block.unseen_workspace_bytes,
+            )
+            # A derivative of higher order reads the result, whose own version counter stands at one.
+            saved_value.value.witness.version = max(1, saved_value.value.witness.version or 0)
+        else:
+            storage = (
+                saved_value.storage if saved_value.storage is not None else restore([saved_value.value])[0]
+            )
+            self._tape.mark_unreplayable(saved_value.value)  # nothing sees what the caller does to it
+        with internals.no_dispatch_modes():
+            return geometry.on(storage)

@@ -1,0 +1,182 @@
+"""Hears when a tensor's bytes are handed to code whose writes no dispatch mode sees.
+
+Triton, ctypes, NumPy and DLPack all ask Python for the bytes, so those methods are patched during a block. A
+C++ extension does not ask, so whatever a custom `autograd.Function` is given, makes or unpacks counts as
+handed out until the call returns. Shared bytes have a checksum, which is compared before they are relied on.
+"""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.autograd.function import BackwardCFunction
+from torch.optim import Optimizer
+
+from snugfit.runtime.capture.custom_functions import FunctionCall, may_write_unseen
+from snugfit.runtime.capture.dispatch_mode import Interceptor
+from snugfit.runtime.capture.saved_tensors import SavedTensorHooks
+from snugfit.runtime.memory.block import Extension
+from snugfit.runtime.memory.overwrites import OverwriteGuard
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.patches import patched
+from snugfit.runtime.pytorch.tensors import is_dense, storages_of, tensors_in
+from snugfit.runtime.tape.records import Entry, Kind
+
+_GIVING_POINTERS = (Tensor, "data_ptr"), (UntypedStorage, "data_ptr")
+_GIVING_ALIASES = (
+    (Tensor, "numpy"),
+    (Tensor, "__dlpack__"),
+    (torch, "to_dlpack"),
+    (torch.utils.dlpack, "to_dlpack"),
+)
+# A kernel that holds the pool's lock may be waiting for the very thread that asks for it.
+_SECONDS_TO_WAIT_FOR_LOCK = 1.0
+
+
+class Sharing(Extension):
+    """Keeps `Entry.is_shared` true for as long as something may write the storage unseen."""
+
+    def __init__(
+        self, pool: Pool, overwrites: OverwriteGuard, interceptor: Interceptor, handles: SavedTensorHooks
+    ) -> None:
+        self._pool = pool
+        self._ledger = pool.ledger
+        self._overwrites = overwrites
+        self._interceptor = interceptor
+        self._handles = handles
+        self._forward_patch = ExitStack()  # of the Function that is about to run
+        self._too_long: set[str] = set()  # Functions whose operators are not worth recording
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for method in _GIVING_POINTERS:
+                stack.enter_context(patched(*method, self._give_pointer))
+            for function in _GIVING_ALIASES:
+                stack.enter_context(patched(*function, self._give_alias))
+            stack.enter_context(patched(Tensor, "data", self._give_data, self._set_data))
+            stack.enter_context(patched(BackwardCFunction, "__init__", self._before_function))
+            stack.callback(self._forward_patch.close)
+            yield
+
+    def _give_pointer(self, give: Any, owner: Tensor | UntypedStorage) -> Any:
+        self._share(owner, outlives_call=False)
+        return give(owner)
+
+    def _give_alias(self, give: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self._share(tensor, outlives_call=True)
+        return give(tensor, *args, **kwargs)
+
+    def _give_data(self, give: Any, tensor: Tensor) -> Any:
+        """`.data` has a version counter of its own, so another thread's writes through it leave no trace."""
+        entry = self._entry_of(tensor)
+        # Hand-written updates use the `.data` of every weight, on this thread, where their writes are seen.
+        if entry is not None and (entry.kind is Kind.ACTIVATIONS or not self._interceptor.is_active()):
+            self._share(tensor, outlives_call=False)
+        return give(tensor)
+
+    def _set_data(self, assign: Any, tensor: Tensor, data: Tensor) -> None:
+        with self._locked() as is_locked:
+            if is_locked:
+                self._handles.before_rebinding(tensor)
+                if (entry := self._entry_of(tensor)) is not None and (storage := entry()) is not None:
+                    self._overwrites.before_rebinding(entry, storage)
+        assign(tensor, data)
+
+    def before_outside_step(self, optimizer: Optimizer) -> None:
+        """A fused update moves no version counter, so on another thread it would leave no trace."""
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                self._share(parameter, outlives_call=True)
+
+    def _entry_of(self, owner: Tensor | UntypedStorage) -> Entry | None:
+        if isinstance(owner, UntypedStorage):
+            return self._ledger.find(owner)
+        with internals.no_torch_function():
+            if not (isinstance(owner, Tensor) and is_dense(owner) and internals.has_storage(owner)):
+                return None
+            return next(map(self._ledger.find, storages_of(owner)), None)
+
+    @contextmanager
+    def _locked(self) -> Iterator[bool]:
+        is_locked = self._pool.lock.acquire(timeout=_SECONDS_TO_WAIT_FOR_LOCK)
+        try:
+            with internals.no_torch_function():
+                yield is_locked
+        finally:
+            if is_locked:
+                self._pool.lock.release()
+
+    def _share(self, owner: Tensor | UntypedStorage, outlives_call: bool) -> None:
+        # With the lock held, the caller is snugfit itself or an operator's kernel, which declares its writes.
+        if internals.is_held(self._pool.lock) or (entry := self._entry_of(owner)) is None:
+            return
+        with self._locked() as is_locked:
+            if not is_locked or (storage := entry()) is None:
+                return
+            is_own_thread = self._interceptor.is_active()
+            if is_own_thread and self._interceptor.phase.output_kind is Kind.OPTIMIZER_STATE:
+                self._overwrites.before_writes(
+                    [storage], 0
+                )  # an optimizer's own kernel is about to update it
+                return
+            if is_own_thread and (call := self._interceptor.phase.function_call) is not None:
+                if outlives_call:
+                    call.shared.pop(entry.key, None)
+                elif not entry.is_shared:
+                    call.shared[entry.key] = entry
+            self._overwrites.share(entry, storage)
+
+    def _before_function(self, initialize: Any, node: Any) -> None:
+        """Step in front of one call of a Function's forward. Autograd makes the call's node just before it.
+
+        `apply` cannot be patched, since code that bound it earlier would not see the patch.
+        """
+        initialize(node)
+        function = internals.function_of(node)
+        if function is None or not self._interceptor.is_active():
+            return
+        outer, name = self._interceptor.phase.function_call, function.__qualname__
+        is_tracked = torch.is_grad_enabled() or (outer is not None and outer.records)
+        is_foreign = may_write_unseen(function)
+        call = FunctionCall(name, weakref.ref(node), is_foreign and is_tracked and name not in self._too_long)
+        thread = threading.get_ident()
+
+        def forward(run: Any, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return run(*args, **kwargs)
+            self._forward_patch.close()
+            with self._inside(call, tensors_in((args, kwargs)) if is_foreign else []):
+                return run(*args, **kwargs)
+
+        self._forward_patch.close()
+        self._forward_patch.enter_context(patched(function, "forward", forward))
+
+    @contextmanager
+    def _inside(self, call: FunctionCall, arguments: list[Tensor]) -> Iterator[None]:
+        interceptor = self._interceptor
+        outer, interceptor.phase.function_call = interceptor.phase.function_call, call
+        try:
+            with self._pool.lock, internals.no_torch_function():
+                self._share_arguments(call, arguments)
+            yield
+        finally:
+            interceptor.phase.function_call, interceptor.phase.last_function_call = outer, call
+            call.next_node = internals.next_node_number()
+            if call.is_too_long:
+                self._too_long.add(call.name)
+            with self._pool.lock, internals.no_torch_function():
+                while call.shared:
+                    self._overwrites.unshare(call.shared.popitem()[1])
+
+    def _share_arguments(self, call: FunctionCall, arguments: list[Tensor]) -> None:
+        for tensor in filter(internals.has_storage, arguments):
+            for storage in storages_of(tensor):
+                if not (entry := self._ledger.enter(storage, Kind.INPUTS)).is_shared:
+                    call.shared[entry.key] = entry
+                self._overwrites.share(entry, storage)

@@ -1,0 +1,65 @@
+"""The errors raised instead of exceeding a limit, or of giving a wrong gradient."""
+
+import inspect
+import os
+import site
+import sysconfig
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_OWN_CODE = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), site.getusersitepackages(), "<frozen ")
+
+
+class BudgetError(torch.OutOfMemoryError):
+    """The limit cannot be met. `needed` is a lower bound, in bytes, on a limit that can."""
+
+    # Accelerate and Lightning lower the batch size only if they find these words in `args[0]`. A reader is
+    # not shown them, since the device may be another, and has not run out.
+    _FOR_BATCH_SIZE_FINDERS = "\nHandle this like CUDA out of memory."
+
+    def __init__(self, message: str, needed: int) -> None:
+        super().__init__(message + self._FOR_BATCH_SIZE_FINDERS)
+        self.needed = needed
+
+    def __str__(self) -> str:
+        return super().__str__().replace(self._FOR_BATCH_SIZE_FINDERS, "")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.needed), vars(self)
+
+
+BudgetError.__module__ = "snugfit"
+
+
+class RecomputeError(RuntimeError):
+    """A dropped tensor cannot be recomputed, for a reason that a higher limit would only hide."""
+
+    def __init__(self, cause: str = "something that it was made from has been freed or overwritten") -> None:
+        super().__init__(cause)
+
+    def __str__(self) -> str:
+        return (
+            f"A saved tensor that backward needs was dropped and can no longer be recomputed: {self.args[0]}."
+        )
+
+
+def calling_line() -> str | None:
+    """The innermost running line outside PyTorch and snugfit. It is quick enough to ask for each operator."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_OWN_CODE):
+        frame = frame.f_back
+    return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def users_line() -> str | None:
+    """The running line outside PyTorch and snugfit. If that is a library's, the user's own comes first."""
+    lines = [f"{frame.f_code.co_filename}:{number}" for frame, number in traceback.walk_stack(None)]
+    lines = [line for line in lines if not line.startswith(_OWN_CODE)]
+    own = next((line for line in lines if not line.startswith(_LIBRARIES)), None)
+    if own is None or own == lines[0]:
+        return next(iter(lines), None)
+    return f"{own} (through {lines[0]})"

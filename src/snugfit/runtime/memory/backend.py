@@ -1,0 +1,23 @@
+"""What differs between a real step and an estimate's trial of it on fake tensors."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from snugfit.runtime.pytorch.tensors import unobserved
+from snugfit.runtime.sizing.footprint import Footprints
+
+
+@dataclass(frozen=True)
+class Backend:
+    """How the runtime sizes calls and runs kernels of its own. The defaults are a real step's."""
+
+    footprints: Footprints
+    # Surrounds replays and copies, which no mode of the block may see.
+    unobserved: Callable[[], AbstractContextManager[None]] = unobserved
+    replay_share: float = 1.0  # of the usual number of replays, after which the limit counts as not met
+    records: bool = True  # with no tape nothing is dropped, and no leaf is kept alive
+
+    @property
+    def is_real(self) -> bool:
+        return self.footprints.are_of_real_calls

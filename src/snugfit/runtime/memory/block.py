@@ -1,0 +1,67 @@
+"""What lasts for one `with budget:` block: its state, and the extensions that take part in it."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from snugfit.runtime.tape.records import Handle
+
+
+class Extension:
+    """A part that follows a block's events. It overrides those that it needs."""
+
+    def installed(self) -> AbstractContextManager[Any]:
+        """Surrounds the user's code."""
+        return nullcontext()
+
+    def before_reads(self, tensors: list[Tensor]) -> None:
+        """A call is about to read these, and room has yet to be made for it."""
+
+    def after_save(self, tensor: Tensor, handle: Handle) -> None:
+        """Autograd has saved the tensor for backward."""
+
+    def before_next_forward(self) -> None:
+        """The first operator with gradients on since a backward is about to run."""
+
+    def before_update(self) -> None:
+        """An optimizer is about to change weights."""
+
+    def after_failed_step(self, optimizer: Optimizer, error: BaseException) -> None:
+        """The optimizer's `step` has raised."""
+
+    def remedies(self) -> list[str]:
+        """What would help with the activations of a step that is being refused."""
+        return []
+
+
+@dataclass(eq=False)
+class BlockState:
+    """Made on entry and dropped on exit, so no block inherits another's state. The default is for no block.
+
+    Dropping it also breaks the only cycle of references, so deleting a Budget frees its model at once.
+    """
+
+    is_open: bool = False
+    extensions: tuple[Extension, ...] = ()
+    stream: torch.Stream | None = None  # of an accelerator: the one that the block began on
+    advice: Callable[[], list[str]] = list
+    weight_gradient_bytes: Callable[[], int] = int  # the rest of what backward has made is temporary
+    module_names: dict[int, str] = field(default_factory=dict)  # by the module's identity
+    unseen_workspace_bytes: int = 0  # for a kernel that is running out of the dispatch mode's sight
+    replay_seconds: float = 0.0
+    dropped_by_module: Counter[str] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        # These two events come with every operator, so only the extensions that override them are called.
+        self.before_reads = self._overriding(Extension.before_reads)
+        self.after_save = self._overriding(Extension.after_save)
+
+    def _overriding(self, event: Callable[..., None]) -> list[Callable[..., None]]:
+        methods = (getattr(extension, event.__name__) for extension in self.extensions)
+        return [method for method in methods if method.__func__ is not event]

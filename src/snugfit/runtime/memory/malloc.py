@@ -1,0 +1,160 @@
+"""Keeps the process near its limit where tensors come from the GNU C library's `malloc`.
+
+That allocator seldom reuses the place of a freed tensor and does not give it back, so a process that drops
+tensors grows to several times its limit. Free pages are returned whenever the next call could take it past.
+Fetching them again costs a fault for each, so from then on blocks put tensors on huge pages. So they do from
+the first large tensor, which `malloc` would map afresh at each step.
+
+No option of `malloc` is ever set: `mallopt` would stop it from adapting its thresholds, with no way back.
+"""
+
+import ctypes
+import functools
+import mmap
+import os
+import platform
+import re
+from pathlib import Path
+
+import psutil
+
+from snugfit.runtime.tape.ledger import Ledger
+from snugfit.runtime.tape.records import Kind
+
+_MiB = 2**20
+# Freed memory may stay resident up to a share of the room above the weights, less what a first step loads.
+_SLACK, _LOADED_CODE, _LEAST_SLACK = 1 / 8, 40 * _MiB, 4 * _MiB
+# malloc reuses sizes up to 32 MiB. This is twice that, since a call's size includes a bound on workspace.
+_LARGE = 64 * _MiB
+_MOST_GROWTH = 1.5  # over the most that tensors have needed, however distant the limit
+# malloc maps afresh what is above its threshold and finds no place on the heap. The threshold rises to the
+# size of each mapped block that is freed, up to 32 MiB. So freeing the first size puts the second below it.
+_LARGEST_ADAPTED, _PIECE = 31 * _MiB, 30 * _MiB
+_MADV_HUGEPAGE, _MADV_NOHUGEPAGE = 14, 15
+_HUGE_PAGE_MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_USERS_VARIABLES = ("MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TOP_PAD_", "MALLOC_TRIM_THRESHOLD_")
+_USERS_TUNABLES = re.compile(r"glibc\.malloc\.(mmap_max|mmap_threshold|top_pad|trim_threshold|hugetlb)=")
+_PROCESS = Path("/proc/self")
+_SIZES = _PROCESS / "statm"
+
+
+def glibc() -> ctypes.CDLL | None:
+    """The C library, unless `malloc` is another's, or the user has tuned it or wants it left alone."""
+    is_users = (
+        os.environ.get("SNUGFIT_MALLOC") == "0"
+        or any(name in os.environ for name in _USERS_VARIABLES)
+        or _USERS_TUNABLES.search(os.environ.get("GLIBC_TUNABLES", ""))
+    )
+    return None if is_users else _load_glibc()
+
+
+@functools.cache
+def _load_glibc() -> ctypes.CDLL | None:
+    if platform.system() != "Linux" or platform.libc_ver()[0] != "glibc" or not _PROCESS.exists():
+        return None
+    library = ctypes.PyDLL("libc.so.6")
+    in_use, own = (ctypes.cast(each.malloc, ctypes.c_void_p) for each in (ctypes.PyDLL(None), library))
+    if in_use.value != own.value:
+        return None
+    library.malloc.restype = library.sbrk.restype = ctypes.c_void_p
+    library.malloc.argtypes = library.sbrk.argtypes = library.malloc_trim.argtypes = [ctypes.c_size_t]
+    library.free.argtypes = [ctypes.c_void_p]
+    library.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    return library
+
+
+def _huge_page_mode() -> str:
+    """Which memory Linux puts on huge pages: "always", "never", or "madvise" for what is marked."""
+    modes = _HUGE_PAGE_MODE.read_text() if _HUGE_PAGE_MODE.exists() else "[never]"
+    return modes.partition("[")[2].partition("]")[0]
+
+
+def _resident() -> int:
+    with _SIZES.open("rb", buffering=0) as file:  # under a tight limit, this runs for most operators
+        return int(file.read(64).split()[1]) * mmap.PAGESIZE
+
+
+class MallocTrimmer:
+    def __init__(self, library: ctypes.CDLL, ledger: Ledger, limit: int) -> None:
+        self._library = library
+        self._ledger = ledger
+        room = limit - ledger.by_kind[Kind.WEIGHTS] - ledger.by_kind[Kind.OPTIMIZER_STATE]
+        self._allowed = limit + max(_LEAST_SLACK, int(room * _SLACK) - _LOADED_CODE)
+        self._besides_tensors = _resident() - ledger.total
+        self._unchecked = 0  # bytes that may be requested before the next look
+        self._is_tending = False
+        self._most_needed = 0
+        self._huge_page_mode = _huge_page_mode()
+        self._top_piece: int | None = None  # untouched, and held so that the heap below it does not shrink
+        self._start = int((_PROCESS / "stat").read_bytes().rpartition(b")")[2].split()[44])
+        self._marked_end = 0
+        self._has_marked = False
+        # Linux refuses to fork a process with a mapping larger than the memory, however little is resident.
+        self._widest = psutil.virtual_memory().total // 2
+
+    def expect(self, size: int) -> None:
+        """Called before `size` bytes are allocated."""
+        self._unchecked -= size
+        if self._unchecked >= 0 and size < _LARGE:
+            return
+        self._is_tending |= size >= _LARGE
+        allowed = self._allowed
+        if self._is_tending:
+            self._most_needed = max(self._most_needed, self._ledger.total + size)
+            allowed = min(allowed, int(self._most_needed * _MOST_GROWTH))
+        resident = _resident()
+        self._besides_tensors = min(self._besides_tensors, resident - self._ledger.total)
+        if resident + size > self._besides_tensors + allowed:
+            self._library.malloc_trim(0)
+            self._is_tending, self._marked_end, resident = True, 0, _resident()
+            self._besides_tensors = resident - self._ledger.total
+        self._unchecked = self._besides_tensors + allowed - resident - size
+        if self._is_tending:
+            self._unchecked = min(self._unchecked, _MiB)
+            self._ask_for_huge_pages(size)
+
+    def _ask_for_huge_pages(self, size: int) -> None:
+        """Only the heap can be marked ahead of use, so this sees that the allocation will find room there."""
+        library = self._library
+        if self._huge_page_mode == "never" or library.sbrk(0) - self._start + size > self._widest:
+            return
+        if not self._fits_on_heap(size):
+            self._grow(size)
+        if self._huge_page_mode == "madvise" and (end := library.sbrk(0)) != self._marked_end:
+            library.madvise(self._start, end - self._start, _MADV_HUGEPAGE)
+            self._marked_end, self._has_marked = end, True
+
+    def _is_on_heap(self, address: int | None) -> bool:
+        return address is not None and self._start <= address < self._library.sbrk(0)
+
+    def _fits_on_heap(self, size: int) -> bool:
+        address = self._library.malloc(size)
+        self._library.free(address)  # which may shrink the heap
+        return self._is_on_heap(address)
+
+    def _grow(self, size: int) -> None:
+        """Add `size` free bytes to the heap without touching them, by allocating pieces and freeing them."""
+        library = self._library
+        library.free(library.malloc(_LARGEST_ADAPTED))
+        wanted_end = library.sbrk(0) + size + _PIECE
+        pieces = [self._top_piece]
+        try:
+            self._top_piece = None
+            while library.sbrk(0) < wanted_end:
+                pieces.append(library.malloc(_PIECE))
+                if not self._is_on_heap(pieces[-1]):  # the program has set a threshold, or has another arena
+                    return
+            self._top_piece = pieces.pop()
+        finally:
+            for piece in pieces:
+                library.free(piece)
+
+    def end_block(self) -> None:
+        library = self._library
+        if (piece := self._top_piece) is not None:
+            self._top_piece = None
+            library.free(piece)
+        if self._has_marked:
+            library.madvise(self._start, library.sbrk(0) - self._start, _MADV_NOHUGEPAGE)
+        self._unchecked = self._marked_end = 0
+        self._has_marked = False

@@ -1,0 +1,294 @@
+"""Protects the bytes that replays start from: inputs, weights and whatever cannot be replayed."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Protocol
+
+from torch import Tensor, UntypedStorage
+
+from snugfit.runtime.errors import RecomputeError, calling_line
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.memory.protocols import DiscardCost
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.tensors import unobserved
+from snugfit.runtime.pytorch.weak import WeakList
+from snugfit.runtime.tape.records import Entry, Kind, LeafPin, Value
+from snugfit.runtime.tape.witness import Witness
+from snugfit.sizes import format_size
+
+# Shares of the limit: an input up to this size is copied when a block ends and a graph still needs it, and
+# saved tensors up to this total are simply kept then.
+_SMALL_INPUT = 1 / 16
+_SMALL_GRAPH = 1 / 64
+# A checksum reads at most this many bytes for each that the operator makes, and may always read this many.
+_CHECKED_PER_BYTE_MADE, _ALWAYS_CHECKED = 16, 2**20
+
+
+class Reader(Protocol):
+    """Something that will want today's contents of some storages later."""
+
+    def before_write(self, storage: UntypedStorage, headroom: int) -> None: ...
+
+    def before_sharing(self, storage: UntypedStorage) -> None: ...
+
+    def before_release(self, storage: UntypedStorage) -> None: ...
+
+    def before_block_ends(self) -> None: ...
+
+
+class _OldBytes:
+    """A copy that a leaf lives on in, since its storage has changed. It lives as long as its anchor."""
+
+    def __init__(self, overwrites: "OverwriteGuard", value: Value) -> None:
+        self._overwrites = overwrites
+        self._value = value
+
+    def discard(self, needed_soon: Collection[Value]) -> None:
+        if self._value not in needed_soon:
+            self._overwrites.cut_for_lack_of_room(self._value)
+
+
+class _Backup:
+    """A copy of a shared leaf, which takes the leaf's place if a checksum shows that it has changed."""
+
+    def __init__(self, overwrites: "OverwriteGuard", entry: Entry, copy: UntypedStorage) -> None:
+        self._overwrites = overwrites
+        self._entry = entry
+        self.copy = copy
+
+    def discard(self, needed_soon: Collection[Value]) -> None:
+        self._overwrites.discard_backup(self._entry)
+
+
+class OverwriteGuard:
+    """Keeps every anchored leaf as it was recorded, or else makes the values that need it raise."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._tape = pool.tape
+        self._ledger = pool.ledger
+        self.readers: WeakList[Reader] = WeakList()
+        self.has_written_weights = False  # until someone resets it
+
+    def copy(self, storage: UntypedStorage, headroom: int = 0) -> UntypedStorage | None:
+        """A private copy, if one fits with `headroom` bytes to spare."""
+        size = self._ledger.size_of(storage)
+        if not self._pool.try_to_make_room(size + headroom):
+            return None
+        self._ledger.note_peak(Kind.ACTIVATIONS, size)
+        with unobserved():
+            copy: UntypedStorage = storage.clone()
+        self._ledger.enter(copy, Kind.ACTIVATIONS).why_kept = "copies of tensors that may be overwritten"
+        return copy
+
+    def take_evidence(self, witness: Witness, entry: Entry, tensor: Tensor, bytes_made: int) -> None:
+        """Start a witness for bytes that a call is about to read, and that may have aliases out of sight."""
+        storage = tensor.untyped_storage()
+        witness.follow(tensor, None)
+        if entry.is_shared or self._tape.verifies:
+            witness.take_checksum(storage)
+        elif entry.kind is not Kind.ACTIVATIONS or entry.block != self._ledger.block:
+            # Checksums of all weights would slow every step, so a weight has one only if it has an alias.
+            is_likely = entry.has_aliases or entry.kind is not Kind.WEIGHTS
+            if is_likely and storage.nbytes() <= max(_ALWAYS_CHECKED, _CHECKED_PER_BYTE_MADE * bytes_made):
+                witness.take_checksum(storage)
+            else:
+                witness.take_samples(storage)
+
+    def before_writes(self, storages: list[UntypedStorage], headroom: int) -> None:
+        """Copy on write, where a dropped value needs the old bytes or a copy keeps larger ones droppable."""
+        for reader in self.readers:
+            for storage in storages:
+                reader.before_write(storage, headroom)
+        entries = [self._ledger.enter(storage, Kind.INPUTS) for storage in storages]
+        self.has_written_weights |= any(entry.is_parameter for entry in entries)
+        # Severing one leaf can make a leaf of another storage that the same call writes.
+        while pinned_leaves := [entry for entry in entries if entry.value and entry.value.leaf_pin()]:
+            for entry in pinned_leaves:
+                self._let_go(entry, headroom)
+
+    def _let_go(self, entry: Entry, headroom: int) -> None:
+        value, storage = entry.value, entry()
+        assert value is not None and storage is not None
+        pinned = self._tape.bytes_pinned_by_cut(value)
+        if pinned is None or (pinned > value.size and any(self._tape.saved_values)):
+            self.check(entry, storage, reads_bytes=True)
+            if entry.value is not value or self._move_to_copy(value, headroom):
+                return
+        self.cut_for_lack_of_room(value)
+        self._tape.overwrite(entry, storage, None)
+
+    def _move_to_copy(self, value: Value, headroom: int) -> bool:
+        if (leaf_pin := value.leaf_pin()) is None:
+            return False
+        copy = (
+            leaf_pin.discardable.copy
+            if isinstance(leaf_pin.discardable, _Backup)
+            else self.copy(leaf_pin.storage, headroom)
+        )
+        if copy is None:
+            return False
+        self._tape.move(leaf_pin, copy)
+        leaf_pin.discardable = _OldBytes(self, value)
+        self._pool.discardables[DiscardCost.LATE_BACKWARD].append(leaf_pin.discardable)
+        return True
+
+    def cut_for_lack_of_room(self, leaf: Value) -> None:
+        line = calling_line() if any(self._tape.saved_values) else None
+        problem = (
+            f"The limit of {format_size(self._pool.limit)} cannot be met: a tensor of "
+            f"{format_size(leaf.size)} was overwritten before backward, and there was no room for the copy "
+            "that recomputing needs."
+        )
+        error = functools.partial(self._pool.explained, problem, self._pool.limit + 1)
+        self._tape.cut_dependants(
+            leaf, error, why_kept=line and f"computed from a tensor that was overwritten by {line}"
+        )
+
+    def share(self, entry: Entry, storage: UntypedStorage) -> None:
+        """Prepare for writes that no mode will see: take a checksum, and a copy of a leaf if it fits."""
+        for reader in self.readers:
+            reader.before_sharing(storage)
+        self.check(entry, storage, reads_bytes=True)
+        entry.is_shared = True
+        if (value := entry.value) is None:
+            return
+        if value.node is not None or value.leaf_pin() is not None:
+            value.witness.take_checksum(storage)
+        # A kernel seldom writes a weight, and a copy of each one that it reads would cost too much.
+        is_wanted = (
+            (leaf_pin := value.leaf_pin()) is not None
+            and leaf_pin.discardable is None
+            and not entry.is_parameter
+        )
+        if is_wanted and leaf_pin is not None and (copy := self.copy(storage)) is not None:
+            leaf_pin.discardable = _Backup(self, entry, copy)
+            self._pool.discardables[DiscardCost.LATE_READ].append(leaf_pin.discardable)
+
+    def before_rebinding(self, entry: Entry, storage: UntypedStorage) -> None:
+        """A tensor is about to leave this storage, and its version counter will count writes to another."""
+        for reader in self.readers:
+            reader.before_sharing(storage)
+        self.check(entry, storage, reads_bytes=False)
+        if entry.value is not None:
+            entry.value.witness.stop_following()
+
+    def unshare(self, entry: Entry) -> None:
+        """The code that was given the bytes has returned."""
+        self.discard_backup(entry)
+        entry.is_shared = False
+        if (value := entry.value) is not None and value.node is not None and not self._tape.verifies:
+            value.witness.checksum = None
+
+    def discard_backup(self, entry: Entry) -> None:
+        """Compare the bytes, and drop their backup unless that shows it to be needed."""
+        if (storage := entry()) is not None:
+            self.check(entry, storage, reads_bytes=True)
+        if entry.value and (leaf_pin := entry.value.leaf_pin()) and isinstance(leaf_pin.discardable, _Backup):
+            leaf_pin.discardable = None
+
+    def check(self, entry: Entry, storage: UntypedStorage, reads_bytes: bool) -> None:
+        """Give the storage a new value if its bytes have changed unseen."""
+        if (value := entry.value) is None:
+            return
+        if value.node is not None:
+            self._tape.trusted_storage(value)
+        elif (leaf_pin := value.leaf_pin()) is None:
+            value.witness = Witness()  # nothing was recorded from the bytes, so any change is harmless
+        elif not (value.witness.is_intact(storage, reads_bytes) or self._falls_back_on_backup(leaf_pin)):
+            self._tape.cut_dependants(
+                value, self._changed(leaf_pin), why_kept="computed from a tensor that then changed"
+            )
+            self._tape.overwrite(entry, storage, None)
+
+    def _falls_back_on_backup(self, leaf_pin: LeafPin) -> bool:
+        return isinstance(leaf_pin.discardable, _Backup) and self._move_to_copy(leaf_pin.value, 0)
+
+    def require_intact(self, leaf_pin: LeafPin, backward_id: int) -> None:
+        """Raise unless a replay can read the leaf. Unshared bytes are read once in each call of backward."""
+        entry, witness = self._ledger.enter(leaf_pin.storage, Kind.INPUTS), leaf_pin.value.witness
+        is_verified = 0 <= leaf_pin.verified_in == backward_id and leaf_pin.storage.nbytes() > 0
+        if witness.is_intact(leaf_pin.storage, not is_verified or entry.is_shared or self._tape.verifies):
+            entry.value = entry.value or leaf_pin.value  # a released leaf has come back
+            leaf_pin.verified_in = backward_id if entry.value is leaf_pin.value else -1
+        elif not self._falls_back_on_backup(leaf_pin):
+            raise self._changed(leaf_pin)()
+
+    def _changed(self, leaf_pin: LeafPin) -> Callable[[], RecomputeError]:
+        is_weight = self._ledger.enter(leaf_pin.storage, Kind.INPUTS).kind is Kind.WEIGHTS
+        reader = next((node.operator.name for node in leaf_pin.value.users), "forward")
+        cause = (
+            f"{'a weight or buffer' if is_weight else 'an input'} of {format_size(leaf_pin.value.size)} that "
+            f"{reader} read has been freed or overwritten out of snugfit's sight: between blocks, by another "
+            "thread, or through NumPy, DLPack or a pointer. Call backward before the change, make the change "
+            "with an operator inside the block, or give the model a clone"
+        )
+        return functools.partial(RecomputeError, cause)
+
+    def before_release(self, entry: Entry, storage: UntypedStorage) -> None:
+        """The bytes are about to be freed, and may come back as they were: FSDP gathers them for backward.
+
+        A value that only autograd holds is not needed before then, so it may still be dropped.
+        """
+        for reader in self.readers:
+            reader.before_release(storage)
+        if (value := entry.value) is not None and value.node is not None:
+            self._tape.mark_unreplayable(value)
+        elif value is not None:
+            self._tape.keep_visible_dependants(value)
+            if (leaf_pin := value.leaf_pin()) is not None:
+                leaf_pin.verified_in = -1
+                value.witness.take_checksum(storage)
+        entry.value = None
+
+    def _leaf_pins(self) -> list[LeafPin]:
+        return [*self._tape.weight_pins, *self._tape.other_pins]
+
+    def after_block_begins(self) -> None:
+        for entry in list(self._ledger.entries.values()):
+            if entry.kind is Kind.WEIGHTS and (storage := entry()) is not None:
+                entry.has_aliases = internals.tensor_count(storage) > 1
+        for leaf_pin in self._leaf_pins():
+            # Otherwise the leaf was released, and is yet to come back.
+            if (entry := self._ledger.enter(leaf_pin.storage, Kind.INPUTS)).value is leaf_pin.value:
+                self.check(entry, leaf_pin.storage, reads_bytes=True)
+
+    def cut_tape(self) -> None:
+        """Keep only the part of the tape that autograd still needs."""
+        self._ledger.collect()
+        saved_values = list(self._tape.saved_values)
+        if sum(saved_value.value.size for saved_value in saved_values) <= self._pool.limit * _SMALL_GRAPH:
+            for saved_value in saved_values:
+                if self._tape.trusted_storage(saved_value.value) is not None:
+                    self._tape.make_leaf(saved_value.value)
+        for entry in list(self._ledger.entries.values()):
+            value, storage = entry.value, entry()
+            if value is not None and storage is not None and internals.tensor_count(storage):
+                # The user can write it, and between blocks nothing watches.
+                self._tape.mark_unreplayable(value, "held by your code when an earlier block ended")
+        del saved_values
+        for entry in list(self._ledger.entries.values()):
+            if entry.value is not None and not (entry.value.leaf_pin() or entry.value.saved_value()):
+                self._tape.mark_unreplayable(entry.value)
+                entry.value = None
+
+    def before_block_ends(self) -> None:
+        """No write is seen between blocks, so copy the small inputs of a graph, and checksum the rest."""
+        for reader in self.readers:
+            reader.before_block_ends()
+        self.cut_tape()
+        for leaf_pin in self._leaf_pins():
+            entry = self._ledger.enter(leaf_pin.storage, Kind.INPUTS)
+            if entry.value is not leaf_pin.value or not internals.tensor_count(leaf_pin.storage):
+                continue
+            self.check(entry, leaf_pin.storage, reads_bytes=True)
+            is_small = not entry.is_parameter and entry.size <= self._pool.limit * _SMALL_INPUT
+            if entry.value is leaf_pin.value and not (is_small and self._move_to_copy(leaf_pin.value, 0)):
+                leaf_pin.value.witness.take_checksum(leaf_pin.storage)
+
+    def forget_inputs(self) -> None:
+        """Tensors from outside count from their first read in a block, not for ever."""
+        for entry in list(self._ledger.entries.values()):
+            value = entry.value
+            if entry.kind is Kind.INPUTS and not (value and (value.leaf_pin() or value.saved_value())):
+                self._ledger.forget(entry)

@@ -1,0 +1,191 @@
+"""Keeps the ledger under the limit by letting go of what can be had again."""
+
+import threading
+from collections.abc import Collection
+
+from snugfit.runtime.errors import BudgetError
+from snugfit.runtime.memory.backend import Backend
+from snugfit.runtime.memory.block import BlockState
+from snugfit.runtime.memory.malloc import MallocTrimmer
+from snugfit.runtime.memory.policy import OnlinePolicy
+from snugfit.runtime.memory.protocols import Discardable, DiscardCost, EvictionPolicy, Observer
+from snugfit.runtime.pytorch import checksums, internals
+from snugfit.runtime.pytorch.weak import WeakList
+from snugfit.runtime.tape import holders
+from snugfit.runtime.tape.records import Kind, Value
+from snugfit.runtime.tape.tape import Tape
+from snugfit.sizes import format_size
+
+# A tensor from outside is counted only once it exists, so a share of the room above the weights stays free.
+_MARGIN = 0.01
+# What kept the device from giving its memory may pass, so each block tries for a little of it again.
+_HEADROOM_KEPT = 63 / 64
+_MOST_NAMED, _SMALLEST_NAMED = 3, 1 / 20  # of the groups of tensors in a refusal; a share of the limit
+_MADE_FROM_FREED_LEAF = "computed from a tensor that could not be recomputed itself"
+
+
+def _checksum_of(value: Value) -> checksums.Checksum | None:
+    storage = value.storage()
+    return None if storage is None else checksums.of_all(storage)
+
+
+class Pool:
+    def __init__(
+        self, tape: Tape, online: OnlinePolicy, policy: EvictionPolicy, observer: Observer, backend: Backend
+    ) -> None:
+        self.ledger = tape.ledger
+        self.tape = tape
+        self.online = online  # it follows the tape, and `policy` falls back on it
+        self._policy = policy
+        self.observer = observer
+        self.backend = backend
+        self.limit = 0
+        self.margin = 0  # kept free by dropping, but never by refusing
+        self.oom_headroom = 0  # of the limit, going by the device's last failure
+        self.future_state_bytes = 0  # for optimizer state that does not exist yet
+        self.work = 0.0  # the costs of all that has run, replays included
+        self.trimmer: MallocTrimmer | None = None
+        self.block = BlockState()
+        self.lock = threading.RLock()  # with an accelerator, backward runs on more than one thread
+        self.discardables: dict[DiscardCost, WeakList[Discardable]] = {
+            worth: WeakList() for worth in DiscardCost
+        }
+        self._checksum_workspace = (
+            0  # always kept free, since checksums are compared while room is being made
+        )
+
+    @property
+    def free_bytes(self) -> int:
+        self.ledger.collect()
+        return (
+            self.limit
+            - self.future_state_bytes
+            - self.block.unseen_workspace_bytes
+            - self._checksum_workspace
+            - self.ledger.total
+        )
+
+    @property
+    def fixed_bytes(self) -> int:
+        """Weights, and the optimizers' state that exists or has room kept for it."""
+        return (
+            self.ledger.by_kind[Kind.WEIGHTS]
+            + self.ledger.by_kind[Kind.OPTIMIZER_STATE]
+            + self.future_state_bytes
+        )
+
+    def begin_block(self, state: BlockState) -> None:
+        self.block = state
+        self.ledger.begin_block()
+
+    def end_block(self) -> None:
+        self.block = BlockState()
+        if self.trimmer is not None:
+            self.trimmer.end_block()
+
+    def keep_headroom(self, size: int) -> None:
+        """Keep at least this much of the limit free from now on, since the device could not supply it."""
+        self.oom_headroom = max(self.oom_headroom, size)
+        self.margin = max(self.margin, self.oom_headroom)
+
+    def set_margin(self) -> None:
+        self._checksum_workspace = checksums.workspace(self.limit, self.ledger.device)
+        self.oom_headroom = int(self.oom_headroom * _HEADROOM_KEPT)
+        self.margin = max(self.oom_headroom, int((self.limit - self.ledger.by_kind[Kind.WEIGHTS]) * _MARGIN))
+
+    def make_room(self, size: int, purpose: str, needed_soon: Collection[Value] = ()) -> None:
+        """Free memory until `size` more bytes fit, or raise `BudgetError`."""
+        # Outside a block nothing is promised, and a backward there should still finish.
+        if self.try_to_make_room(size, needed_soon) or not self.block.is_open:
+            return
+        if not self._discard(size, needed_soon):
+            raise self.refusal(size, purpose)
+
+    def free_at_any_price(self, size: int, needed_soon: Collection[Value]) -> None:
+        """Come as near to `size` bytes of room as can be, giving up spares only if nothing else would go."""
+        room = self.free_bytes
+        self._free(size, needed_soon)
+        if self.free_bytes <= room:
+            self._discard(room + 1, needed_soon)
+
+    def _discard(self, size: int, needed_soon: Collection[Value]) -> bool:
+        for discardables in self.discardables.values():
+            for discardable in list(discardables):
+                discardable.discard(needed_soon)
+                if self.try_to_make_room(size, needed_soon):
+                    return True
+        return False
+
+    def try_to_make_room(self, size: int, needed_soon: Collection[Value] = ()) -> bool:
+        """Free only what can be restored, and say whether `size` more bytes now fit."""
+        fits = self.free_bytes >= size + self.margin or self._free(size, needed_soon)
+        if fits:
+            if self.trimmer is not None and self.block.is_open:
+                self.trimmer.expect(size)
+            self.observer.on_request(size + self.future_state_bytes + self.block.unseen_workspace_bytes)
+        return fits
+
+    def _free(self, size: int, needed_soon: Collection[Value]) -> bool:
+        wanted = size + self.margin
+        self._release_leaves(wanted, needed_soon, at_any_price=False)
+        self._drop_saved_values(wanted, needed_soon)
+        if self.free_bytes < size:
+            self._policy.release_holds()
+            self._drop_saved_values(size, needed_soon)
+        if self.free_bytes < size:
+            self._release_leaves(size, needed_soon, at_any_price=True)
+        if self.free_bytes < size and needed_soon:
+            self._drop_saved_values(size, ())
+        return self.free_bytes >= size
+
+    def _drop_saved_values(self, size: int, needed_soon: Collection[Value]) -> None:
+        while self.free_bytes < size and (victim := self._policy.choose(needed_soon)) is not None:
+            value = victim.value
+            if self.tape.verifies and value.checksum is None:
+                value.checksum = _checksum_of(value)
+            if victim.evict():
+                self.block.dropped_by_module[victim.module] += value.size
+                self.online.note_drop()
+            else:
+                needed_soon = {*needed_soon, value}
+
+    def _release_leaves(self, size: int, needed_soon: Collection[Value], at_any_price: bool) -> None:
+        """Let go of leaves that only the tape holds, at the price of keeping what was made from them."""
+        for leaf_pin in self.tape.other_pins:
+            value = leaf_pin.value
+            if leaf_pin.is_considered and not at_any_price:
+                continue
+            if (
+                internals.tensor_count(leaf_pin.storage)
+                or value.saved_value()
+                or value in needed_soon
+                or not value.size
+            ):
+                continue
+            leaf_pin.is_considered = True
+            pinned = self.tape.bytes_pinned_by_cut(value)
+            if pinned is not None and (at_any_price or pinned <= value.size):
+                self.tape.cut_dependants(value, why_kept=_MADE_FROM_FREED_LEAF)
+                del leaf_pin
+                if self.free_bytes >= size:
+                    return
+
+    def refusal(self, size: int, purpose: str) -> BudgetError:
+        needed = max(self.limit - self.free_bytes + size, self.limit + 1)
+        sizes = {kind.label.replace("_", " "): self.ledger.by_kind[kind] for kind in Kind}
+        sizes["gradients"] = min(sizes["gradients"], self.block.weight_gradient_bytes())
+        sizes["temporaries of backward"] = self.ledger.by_kind[Kind.GRADIENTS] - sizes["gradients"]
+        sizes["optimizer state to come"] = self.future_state_bytes
+        held = ", ".join(f"{name} {format_size(amount)}" for name, amount in sizes.items() if amount)
+        on_top = f"It asks for {format_size(size)} on top of" if size else "That is"
+        problem = (
+            f"The limit of {format_size(self.limit)} cannot be met: {purpose} needs at least "
+            f"{format_size(needed)}.\n{on_top} what cannot be dropped: {held or 'nothing'}."
+        )
+        largest = holders.holders(list(self.ledger.entries.values()))[:_MOST_NAMED]
+        named = [f"  - {holder}" for holder in largest if holder.size >= self.limit * _SMALLEST_NAMED]
+        return self.explained("\n".join((problem, *(["Among them:", *named] if named else []))), needed)
+
+    def explained(self, problem: str, needed: int) -> BudgetError:
+        remedies = (f"  - {remedy}" for remedy in (*self.block.advice(), "a higher limit"))
+        return BudgetError("\n".join((problem, "What would help:", *remedies)), needed)

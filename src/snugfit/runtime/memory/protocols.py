@@ -1,0 +1,54 @@
+"""What the pool and the replayer ask of the parts above them, so that they import none of those."""
+
+import enum
+from collections.abc import Collection, Container
+from typing import Protocol
+
+from snugfit.runtime.tape.records import Entry, Node, Value
+
+
+class Evictable(Protocol):
+    """Memory that can be freed now and restored when it is needed, at a cost in time alone."""
+
+    value: Value
+    module: str  # whose name the report gives
+
+    def evict(self) -> bool:
+        """Free the bytes. False if something else still holds them."""
+
+
+class EvictionPolicy(Protocol):
+    """Decides the order of evictions. A bad order costs time, and never changes a result."""
+
+    def choose(self, needed_soon: Container[Value]) -> Evictable | None:
+        """The next to evict, or None if nothing outside `needed_soon` would free memory."""
+
+    def release_holds(self) -> None:
+        """Let go of whatever the policy itself keeps in memory."""
+
+
+class Observer(Protocol):
+    """Hears what the pool and the replayer do."""
+
+    def on_request(self, size: int) -> None:
+        """Room was made for this many bytes."""
+
+    def on_replay(self, node: Node) -> None:
+        """The node is about to run again."""
+
+    def on_restored(self, node: Node, result: int, entry: Entry) -> None:
+        """A replay has brought back the node's result with this index."""
+
+
+class DiscardCost(enum.Enum):
+    """What discarding something costs, cheapest first."""
+
+    TIME = enum.auto()  # it can be computed again
+    LATE_READ = enum.auto()  # reading old logits becomes an error
+    LATE_BACKWARD = enum.auto()  # backward through an old graph becomes an error
+
+
+class Discardable(Protocol):
+    """Memory that is kept as a precaution, and discarded only when the alternative is a refusal."""
+
+    def discard(self, needed_soon: Collection[Value]) -> None: ...

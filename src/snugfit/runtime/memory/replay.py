@@ -1,0 +1,200 @@
+"""Restores a dropped value by running part of the tape again."""
+
+import functools
+import time
+import weakref
+from collections import Counter
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from snugfit.runtime.errors import RecomputeError
+from snugfit.runtime.memory import rng
+from snugfit.runtime.memory.kernels import KernelRunner
+from snugfit.runtime.memory.overwrites import OverwriteGuard
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.memory.replay_limit import ReplayLimiter
+from snugfit.runtime.pytorch import checksums, internals
+from snugfit.runtime.pytorch.tensors import map_items, tensors_in
+from snugfit.runtime.pytorch.weak import nothing
+from snugfit.runtime.tape.records import Entry, Kind, Node, Operand, SparseOperand, Value
+from snugfit.runtime.tape.witness import Witness
+
+
+class Replayer:
+    def __init__(self, pool: Pool, overwrites: OverwriteGuard, kernels: KernelRunner) -> None:
+        self._pool = pool
+        self._tape = pool.tape
+        self._ledger = pool.ledger
+        self._overwrites = overwrites
+        self._kernels = kernels
+        self._backward_id = -1
+        self._limiter = ReplayLimiter(pool)
+
+    def restore(self, values: list[Value]) -> list[UntypedStorage]:
+        """The storages of some results of one node."""
+        if (current := internals.backward_id()) != self._backward_id or current < 0:
+            self._backward_id, self._limiter = current, ReplayLimiter(self._pool)
+        started, work = time.perf_counter(), self._pool.work
+        stream = (
+            self._pool.block.stream or nullcontext()
+        )  # backward may be on another, which nothing waits for
+        self._ledger.timeline.is_replaying = True
+        try:
+            with stream, self._pool.backend.unobserved(), torch.enable_grad():  # as most nodes were recorded
+                return self._restore(values)
+        finally:
+            self._ledger.timeline.is_replaying = False
+            # An accelerator's kernels run after the host has queued them, so their cost is by formula.
+            is_host = self._ledger.device.type == "cpu"
+            self._pool.block.replay_seconds += (
+                time.perf_counter() - started if is_host else self._pool.work - work
+            )
+
+    def _restore(self, targets: list[Value]) -> list[UntypedStorage]:
+        schedule: list[Node] = []
+        uses: Counter[Value] = Counter()
+        intermediates: dict[Value, UntypedStorage] = {}
+        self._limiter.note_restore()
+        while True:
+            found = [kept for value in targets if (kept := value.storage()) is not None]
+            if len(found) == len(targets):
+                return found
+            # Making room may have dropped something that the schedule counted on.
+            if not schedule or any(value.storage() is None for value in schedule[-1].inputs):
+                schedule, uses = self._plan(targets)
+                intermediates = {value: kept for value, kept in intermediates.items() if value in uses}
+                self._limiter.note_plan(schedule)
+                self._verify(schedule)
+                continue
+            node = schedule.pop()
+            self._limiter.note_replay(node)
+            self._pool.observer.on_replay(node)
+            self._run(node, uses, intermediates)
+            for value in node.inputs:
+                uses[value] -= 1
+                if not uses[value]:
+                    del uses[value]
+                    intermediates.pop(value, None)
+
+    def _plan(self, targets: list[Value]) -> tuple[list[Node], Counter[Value]]:
+        """The nodes to run, last first, and how often each value is read."""
+        nodes: set[Node] = set()
+        uses = Counter(targets)
+        missing = [value for value in targets if value.storage() is None]
+        while missing:
+            value = missing.pop()
+            if (node := value.node) is None:
+                raise (value.error or RecomputeError)()
+            if node not in nodes:
+                nodes.add(node)
+                uses.update(node.inputs)
+                missing += [value for value in node.inputs if self._tape.trusted_storage(value) is None]
+        return sorted(nodes, key=lambda node: -node.position), uses
+
+    def _verify(self, schedule: list[Node]) -> None:
+        for node in schedule:
+            for leaf_pin in node.leaf_pins:
+                self._overwrites.require_intact(leaf_pin, self._backward_id)
+
+    def _run(self, node: Node, uses: Counter[Value], intermediates: dict[Value, UntypedStorage]) -> None:
+        storages = {value: storage for value in node.inputs if (storage := value.storage()) is not None}
+        # A tensor on each storage keeps the pool from dropping it.
+        args, kwargs = self._arguments(node, storages)
+        # An in-place call may use up its input only if nothing else wants it.
+        to_copy = [
+            value
+            for value in node.overwritten
+            if uses[value] > 1 or value.node is None or value.saved_value()
+        ]
+        self._kernels.make_room_to_replay(node, sum(value.size for value in to_copy), uses)
+        for value in node.overwritten:
+            if value in to_copy:
+                storages[value] = storages[value].clone()
+            else:
+                value.storage = nothing
+                self._ledger.enter(storages[value], Kind.ACTIVATIONS).value = None
+        if to_copy:
+            args, kwargs = self._arguments(node, storages)
+        call = functools.partial(_as_recorded, node, args, kwargs)
+        made = _storages_in(self._kernels.run_kernel(call, node.footprint, not node.overwritten, uses)[0])
+        made += [storages[value] for value in node.overwritten]
+        for index, (result, storage) in enumerate(zip(node.results, made, strict=True)):
+            wanted = result()
+            if wanted is not None and wanted.node is node and wanted.storage() is None:
+                entry = self._adopt(wanted, storage, uses, intermediates)
+                self._pool.observer.on_restored(node, index, entry)
+
+    def _adopt(
+        self,
+        value: Value,
+        storage: UntypedStorage,
+        uses: Counter[Value],
+        intermediates: dict[Value, UntypedStorage],
+    ) -> Entry:
+        entry = self._ledger.enter(storage, Kind.ACTIVATIONS)
+        if entry.size != value.size:
+            raise RuntimeError(f"A replay gave {entry.size} bytes where the first run gave {value.size}.")
+        if value.checksum is not None and not checksums.are_equal(value.checksum, checksums.of_all(storage)):
+            raise _differs(value)
+        entry.value, value.storage = value, weakref.ref(storage)
+        value.witness = Witness()
+        if (saved_value := value.saved_value()) is not None:
+            saved_value.storage = storage
+            self._pool.online.note_resident(saved_value)
+        elif value in uses:
+            intermediates[value] = storage
+        return entry
+
+    @staticmethod
+    def _arguments(node: Node, storages: dict[Value, UntypedStorage]) -> Any:
+        if node.footprint.places is None or not node.footprint.is_dense:
+            return map_items(
+                (node.args, node.kwargs), (Operand, SparseOperand), lambda item: item.on(storages)
+            )
+        return tuple(
+            [item.on(storages) if type(item) is Operand else item for item in node.args]
+        ), node.kwargs
+
+
+def _storages_in(result: Any) -> list[UntypedStorage]:
+    return [tensor.untyped_storage() for tensor in tensors_in(result)]
+
+
+def _differs(value: Value) -> RecomputeError:
+    assert value.node is not None
+    name = value.node.operator.name
+    if value.node.operator.is_custom:
+        return RecomputeError(
+            f"the operator {name} gave other bytes when it was run again. If it keeps state or is not "
+            "deterministic, give it the tag torch.Tag.nondeterministic_bitwise, and it is never replayed"
+        )
+    return RecomputeError(
+        f"verification found that {name} gave other bytes when it was run again. Either it is not "
+        "deterministic, or something that it was computed from was written out of snugfit's sight"
+    )
+
+
+def _as_recorded(node: Node, args: Any, kwargs: Any) -> Any:
+    switches = internals.read_kernel_switches()
+    if switches == node.switches and node.random_state is None and not node.footprint.has_lazy_signs:
+        return node.operator.kernel(*args, **kwargs)
+    changed = [
+        (write, present, recorded)
+        for (_, write), present, recorded in zip(
+            internals.KERNEL_SWITCHES, switches, node.switches, strict=True
+        )
+        if present != recorded
+    ]
+    try:
+        for write, _, recorded in changed:
+            write(recorded)
+        if node.random_state is not None:
+            return rng.redraw(node.operator, args, kwargs, node.random_state)
+        with internals.honouring_lazy_signs():
+            return node.operator.func(*args, **kwargs)
+    finally:
+        for write, present, _ in changed:
+            write(present)

@@ -1,0 +1,53 @@
+"""Decides when one backward has replayed so much that its limit counts as not met."""
+
+from collections import Counter
+
+from snugfit.runtime.errors import BudgetError
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.tape.records import Node
+from snugfit.sizes import format_size
+
+# Near the floor, replays grow with the square of the depth. Backward may replay this many operators for each
+# that it has got past, a few passes to get started, and an allowance for short tapes.
+_PER_OPERATOR_PASSED = 64
+_STARTING_PASSES = 4
+_ALLOWANCE = 4000
+# Restoring one value goes in circles when each attempt drops what the last one made.
+_MOST_EQUAL_PLANS = 3
+_MOST_PLANS = 64
+
+
+class ReplayLimiter:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._per_operator = _PER_OPERATOR_PASSED * pool.backend.replay_share
+        self._start = self._reached = pool.online.cursor
+        self._replayed = 0
+        self._distinct: set[int] = set()
+        self._plans: Counter[int] = Counter()
+
+    def note_restore(self) -> None:
+        cursor = self._pool.online.cursor
+        self._start, self._reached = max(self._start, cursor), min(self._reached, cursor)
+        self._plans.clear()
+
+    def note_plan(self, schedule: list[Node]) -> None:
+        plan = hash(tuple(node.position for node in schedule))
+        self._plans[plan] += 1
+        if self._plans[plan] > _MOST_EQUAL_PLANS or self._plans.total() > _MOST_PLANS:
+            raise self._refusal()
+
+    def note_replay(self, node: Node) -> None:
+        self._replayed += 1
+        self._distinct.add(node.position)
+        earned = self._per_operator * (self._start - self._reached) + _STARTING_PASSES * len(self._distinct)
+        if self._replayed > earned + _ALLOWANCE:
+            raise self._refusal()
+
+    def _refusal(self) -> BudgetError:
+        limit = self._pool.limit
+        problem = (
+            f"The limit of {format_size(limit)} cannot be met: it leaves so little room that backward has "
+            "recomputed the same tensors over and over."
+        )
+        return self._pool.explained(problem, limit + 1)

@@ -1,0 +1,1 @@
+"""Keeps an optimizer's state and update under the limit."""

@@ -1,0 +1,152 @@
+"""Foresees an optimizer's state and temporaries by running its step on tensors that have no memory.
+
+A step that could change anything but the copy that it runs on is never rehearsed.
+"""
+
+import copy
+import inspect
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from snugfit.runtime.optim.step_code import StepCode, is_plain_data
+from snugfit.runtime.pytorch.devices import allocated_size
+from snugfit.runtime.pytorch.internals import DispatchMode, OpOverload, no_torch_function
+from snugfit.runtime.pytorch.operators import Args, describe
+from snugfit.runtime.pytorch.tensors import META, local_part, map_items, meta_twin, tensors_in, unobserved
+from snugfit.runtime.sizing.footprint import Footprints, scan
+from snugfit.runtime.sizing.meta import meta_call, meta_result
+from snugfit.runtime.tape.ledger import Ledger
+from snugfit.runtime.tape.records import Kind
+
+# Every optimizer has these, beside its dictionaries of hooks.
+_STANDARD_ATTRIBUTES = ("defaults", "state", "param_groups", "step")
+
+
+@dataclass(frozen=True)
+class UpdateForecast:
+    state: list[int]  # bytes for each parameter
+    temporaries: int
+    is_certain: bool
+
+
+def step_without_hooks(optimizer: Optimizer) -> None:
+    """A step without the hooks and wrappers that count steps."""
+    with torch.no_grad():
+        inspect.unwrap(type(optimizer).step)(optimizer)
+
+
+def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    """What its class keeps on it, beyond what every optimizer has."""
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if name not in _STANDARD_ATTRIBUTES and not name.endswith("_hooks")
+    }
+
+
+def forecast_update(
+    optimizer: Optimizer, parameters: list[Tensor], footprints: Footprints
+) -> UpdateForecast | None:
+    """What a step allocates when exactly these parameters have dense gradients, if that can be told."""
+    code = StepCode(type(optimizer))
+    if not code.is_self_contained:
+        return None
+    try:
+        with no_torch_function():
+            return _dry_run(optimizer, parameters, footprints, code.is_pytorchs_own)
+    except Exception:  # it wants a closure, sparse gradients or real values
+        return None
+
+
+def _dry_run(
+    optimizer: Optimizer, parameters: list[Tensor], footprints: Footprints, is_pytorchs_own: bool
+) -> UpdateForecast:
+    with unobserved():
+        twins = {parameter: meta_twin(local_part(parameter)).requires_grad_() for parameter in parameters}
+        for twin in twins.values():
+            twin.grad = meta_twin(twin)
+        double = _copy_on_meta(optimizer, twins, footprints.device)
+    mode = _DryRunMode(footprints)
+    with mode:
+        step_without_hooks(double)
+        step_without_hooks(double)  # some optimizers only copy the gradient the first time
+    state = [sum(map(mode.size_of, tensors_in(double.state.get(twin)))) for twin in twins.values()]
+    is_fused = all(group.get("fused") for group in optimizer.param_groups)
+    temporaries = 4096 if is_fused else max(0, mode.peak - sum(state))
+    # PyTorch's optimizers allocate the same whatever values they read. Others may branch on them.
+    return UpdateForecast(state, temporaries, is_certain=is_pytorchs_own or not mode.has_made_up_values)
+
+
+def _copy_on_meta(optimizer: Optimizer, twins: dict[Tensor, Tensor], device: torch.device) -> Optimizer:
+    double = object.__new__(type(optimizer))
+    vars(double).update(_copied(own_attributes(optimizer)))
+    double.defaults = _copied_options(optimizer.defaults)
+    double.state = defaultdict(dict)
+    double.param_groups = []
+    for group in optimizer.param_groups:
+        options = _copied_options(group)
+        if options.get("foreach", False) is None:
+            options["foreach"] = device.type != "cpu"  # PyTorch's default, which meta tensors would hide
+        options.update({name: False for name in ("fused", "capturable") if name in options})
+        double.param_groups.append({**options, "params": [twins[p] for p in group["params"] if p in twins]})
+    return double
+
+
+def _copied_options(group: dict[str, Any]) -> dict[str, Any]:
+    options = {name: value for name, value in group.items() if name != "params"}
+    return _copied(map_items(options, Tensor, lambda _: 0.5))
+
+
+def _copied(values: dict[str, Any]) -> dict[str, Any]:
+    if not is_plain_data(values):
+        raise TypeError("an object could lead the rehearsal back to what the real optimizer uses")
+    return copy.deepcopy(values)
+
+
+class _DryRunMode(DispatchMode):
+    """Allocates nothing, writes nothing, and keeps the peak that the real calls would have."""
+
+    def __init__(self, footprints: Footprints) -> None:
+        super().__init__()
+        self._footprints = footprints
+        self._ledger = Ledger(META)
+        self._results: dict[tuple[Any, ...], Any] = {}
+        self.peak = 0
+        self.has_made_up_values = False
+
+    def size_of(self, tensor: Tensor) -> int:
+        return allocated_size(tensor.untyped_storage().nbytes(), self._footprints.device)
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        operator, kwargs = describe(func), kwargs or {}
+        if operator.name == "_local_scalar_dense":
+            self.has_made_up_values |= args[0].is_meta
+            return 1.0 if args[0].is_floating_point() else 1
+        if operator.is_view:
+            return func(*args, **kwargs)
+        footprint, _ = self._footprints.of(operator, args, kwargs)
+        self._ledger.collect()
+        size = footprint.sure_outputs + (0 if footprint.is_guess else footprint.workspace)
+        self.peak = max(self.peak, self._ledger.total + size)
+        if operator.writes:
+            target = operator.argument(operator.writes[0], args, kwargs)
+            return target if isinstance(target, Tensor) else None
+        result = self._meta_result(func, args, kwargs)
+        for tensor in tensors_in(result):
+            entry = self._ledger.enter(tensor.untyped_storage(), Kind.WORKSPACE)
+            self._ledger.add(Kind.WORKSPACE, self.size_of(tensor) - entry.size)
+            entry.size = self.size_of(tensor)
+        return result
+
+    def _meta_result(self, func: OpOverload, args: Args, kwargs: Any) -> Any:
+        signature: list[Any] = [func, *kwargs]
+        scan((args, list(kwargs.values())), signature, [], keep_numbers=True)
+        key = tuple(signature)
+        if key not in self._results:  # a meta run is slow, and layers repeat
+            self._results[key] = meta_result(meta_call(describe(func), args, kwargs))
+        return map_items(self._results[key], Tensor, meta_twin)

@@ -1,0 +1,68 @@
+"""What an optimizer's update will allocate: rehearsed where that is possible, and otherwise guessed."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from snugfit.runtime.optim.dry_run import UpdateForecast, forecast_update
+from snugfit.runtime.optim.probe import Proportions, proportions_of
+from snugfit.runtime.pytorch.tensors import local_part, size_in_bytes
+from snugfit.runtime.sizing.footprint import Footprints
+
+_MOST_FORECASTS = 1024
+_ADAMS = Proportions(state=2, temporaries=3)
+# A sparse update coalesces the gradient, then works on the rows that it touches. These bound the copies.
+_GRADIENT_COPIES, _ROW_COPIES = 4, 8
+
+
+def guess_sparse_temporaries(parameter: Tensor, gradient: Tensor) -> int:
+    size = size_in_bytes(gradient)
+    return _GRADIENT_COPIES * size + _ROW_COPIES * min(size, size_in_bytes(parameter))
+
+
+def _option_kind(value: Any) -> Any:
+    """What of an option can change an update's allocations. A scheduled number must not fill the cache."""
+    if isinstance(value, str | torch.dtype | None):
+        return value
+    return bool(value) if isinstance(value, int | float) else type(value)
+
+
+class Forecasts:
+    def __init__(self, footprints: Footprints, may_probe: bool) -> None:
+        """A miniature gives a better guess, but runs the optimizer's code whatever else that does."""
+        self._footprints = footprints
+        self._may_probe = may_probe
+        self._known: dict[tuple[Any, ...], UpdateForecast] = {}
+        self._proportions: dict[tuple[Any, ...], Proportions] = {}
+
+    def of(self, optimizer: Optimizer, parameters: list[Tensor]) -> UpdateForecast:
+        """For a step in which exactly these parameters have dense gradients."""
+        options = [
+            (name, _option_kind(value))
+            for group in optimizer.param_groups
+            for name, value in group.items()
+            if name not in ("params", "lr")
+        ]
+        kind = (id(optimizer), type(optimizer), *options)
+        groups = {p: number for number, group in enumerate(optimizer.param_groups) for p in group["params"]}
+        key = (*kind, *((groups[p], p.shape, p.dtype) for p in parameters))
+        if key not in self._known:
+            if len(self._known) >= _MOST_FORECASTS:
+                self._known.clear()
+                self._proportions.clear()
+            forecast = forecast_update(optimizer, parameters, self._footprints)
+            self._known[key] = forecast or self._guess(optimizer, parameters, kind)
+        return self._known[key]
+
+    def _guess(self, optimizer: Optimizer, parameters: list[Tensor], kind: tuple[Any, ...]) -> UpdateForecast:
+        if self._may_probe and kind not in self._proportions:
+            found = [proportions_of(optimizer, g, self._footprints) or _ADAMS for g in optimizer.param_groups]
+            self._proportions[kind] = Proportions(*map(max, zip(*found, strict=True)))
+        proportions = self._proportions.get(kind, _ADAMS)
+        sizes = [size_in_bytes(local_part(parameter)) for parameter in parameters]
+        state = [math.ceil(proportions.state * size) for size in sizes]
+        temporaries = math.ceil(proportions.temporaries * max(sizes, default=0))
+        return UpdateForecast(state, temporaries, is_certain=False)

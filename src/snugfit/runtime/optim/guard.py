@@ -1,0 +1,276 @@
+"""Keeps room for optimizer state, and refuses an update before it changes any weight.
+
+Only what is certain leads to a refusal. An update that cannot be foreseen is kept under the limit one
+operator at a time, like other work. A trial on fake tensors runs no update, so it goes by guesses too.
+"""
+
+import contextlib
+import inspect
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from snugfit.runtime.capture.dispatch_mode import Interceptor
+from snugfit.runtime.errors import BudgetError
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.memory.replay import Replayer
+from snugfit.runtime.optim.dry_run import step_without_hooks
+from snugfit.runtime.optim.forecast import Forecasts, guess_sparse_temporaries
+from snugfit.runtime.optim.probe import Group, only_parameter, stored_bytes
+from snugfit.runtime.optim.reserve import StateReserve
+from snugfit.runtime.pytorch.tensors import size_in_bytes, storages_of, tensors_in
+from snugfit.runtime.tape.records import Kind
+from snugfit.sizes import format_size
+
+
+class _Needs(NamedTuple):
+    state: int
+    temporaries: int
+
+
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """The optimizer inside wrappers such as Accelerate's, which is the one that runs hooks."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = inner
+    return optimizer
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _can_be_fused(optimizer: Optimizer) -> bool:
+    arguments = inspect.signature(type(optimizer)).parameters.values()
+    return (
+        "fused" in optimizer.defaults
+        and any(each.name == "fused" or each.kind is each.VAR_KEYWORD for each in arguments)
+        and not any(group.get("fused") or group.get("differentiable") for group in optimizer.param_groups)
+        and all(
+            p.is_floating_point()
+            and (p.grad is None or not p.grad.is_sparse)
+            and (p.is_cpu or not isinstance(optimizer, torch.optim.Adagrad))
+            for p in parameters_of(optimizer)
+        )
+    )
+
+
+class OptimizerGuard:
+    def __init__(
+        self,
+        pool: Pool,
+        interceptor: Interceptor,
+        replayer: Replayer,
+        optimizers: list[Optimizer],
+        reserve: StateReserve | None,
+    ) -> None:
+        self._pool = pool
+        self._interceptor = interceptor
+        self._replayer = replayer
+        self.optimizers = optimizers
+        self._is_trial = not pool.backend.is_real
+        self._forecasts = Forecasts(pool.backend.footprints, may_probe=self._is_trial)
+        self._reserve = reserve
+        self._has_warned = False
+        self._is_in_backward = False
+        self._temporaries = 0  # of the update being prepared or run
+        self.updating: Optimizer | None = None  # whose update is being prepared or run
+        self._stepping: Optimizer | None = None  # the same, or whose closure is running
+        self._is_under_way = False
+
+    def _on_device(self, optimizer: Optimizer) -> list[Tensor]:
+        device = self._pool.ledger.device
+        return [
+            p for p in parameters_of(optimizer) if p.requires_grad and p.device == device and storages_of(p)
+        ]
+
+    def _missing_by_parameter(self, optimizer: Optimizer) -> dict[Tensor, int]:
+        parameters = self._on_device(optimizer)
+        forecast = self._forecasts.of(optimizer, parameters)
+        if not (forecast.is_certain or self._is_trial):
+            return {}
+        sizes = zip(parameters, forecast.state, strict=True)
+        return {p: size for p, size in sizes if not tensors_in(optimizer.state.get(p))}
+
+    def _missing_state(self, optimizer: Optimizer, only_with_gradient: bool) -> int:
+        missing = self._missing_by_parameter(optimizer)
+        return sum(size for p, size in missing.items() if p.grad is not None or not only_with_gradient)
+
+    def full_state(self) -> int:
+        """The given optimizers' state once every trainable parameter has been updated, as far as is known."""
+        return sum(map(self._full_state, self.optimizers))
+
+    def _full_state(self, optimizer: Optimizer) -> int:
+        parameters = self._on_device(optimizer)
+        if (forecast := self._forecasts.of(optimizer, parameters)).is_certain:
+            return sum(forecast.state)
+        present = stored_bytes(tensors_in([optimizer.state.get(parameter) for parameter in parameters]))
+        return present + self._missing_state(optimizer, only_with_gradient=False)
+
+    def reserve(self, except_for: Optimizer | None = None) -> None:
+        # After its first update, a parameter still without state is probably unused.
+        waiting = [each for each in self.optimizers if not each.state and each is not except_for]
+        missing: Counter[Tensor] = Counter()
+        for each in waiting:
+            missing.update(self._missing_by_parameter(each))
+        self._pool.future_state_bytes = missing.total()
+        if self._reserve is not None:
+            self._reserve.watch(missing if self._pool.block.is_open else {})
+
+    def _needs(self, optimizer: Optimizer, with_guesses: bool = False) -> _Needs:
+        """New state and temporaries of an update with the present gradients."""
+        gradients = {p: p.grad for p in self._on_device(optimizer) if p.grad is not None}
+        forecast = self._forecasts.of(optimizer, [p for p, g in gradients.items() if not g.is_sparse])
+        if with_guesses or self._is_trial:
+            sparse = [guess_sparse_temporaries(p, g) for p, g in gradients.items() if g.is_sparse]
+            temporaries = forecast.temporaries + max(sparse, default=0)
+        else:
+            temporaries = forecast.temporaries if forecast.is_certain else 0
+        return _Needs(self._missing_state(optimizer, only_with_gradient=True), temporaries)
+
+    def is_in_block(self) -> bool:
+        return self._interceptor.is_active()
+
+    def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if self._is_in_backward:  # a subclass calling its parent's step
+            return None
+        self._stepping = optimizer
+        closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            self._prepare(optimizer)
+            return None
+
+        def closure_then_prepare() -> Any:
+            self._interceptor.phase.output_kind = self.updating = None
+            loss = closure()
+            self._prepare(optimizer)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], closure_then_prepare, *args[2:]), kwargs
+        return args, {**kwargs, "closure": closure_then_prepare}
+
+    def _prepare(self, optimizer: Optimizer) -> None:
+        with self._pool.lock:  # a step in a hook runs on one of autograd's threads
+            for extension in self._pool.block.extensions:
+                extension.before_update()
+            self.count_tensors(optimizer)
+            self.reserve(except_for=optimizer)
+            state, self._temporaries = self._needs(optimizer)
+            self.updating = optimizer
+            self._make_room(optimizer, state + self._temporaries)
+            self._restore_leftovers(optimizer, state + self._temporaries)
+        self._interceptor.phase.output_kind = Kind.OPTIMIZER_STATE
+        self._is_under_way = True
+
+    def dry_run(self, optimizer: Optimizer) -> int:
+        """Make room for an update without running it, and give its peak."""
+        self._pool.future_state_bytes = sum(
+            self._missing_state(each, each is optimizer) for each in self.optimizers
+        )
+        temporaries = self._needs(optimizer).temporaries
+        self._make_room(optimizer, temporaries)
+        return self._pool.limit - self._pool.free_bytes + temporaries
+
+    def step_one(self, optimizer: Optimizer, group: Group, parameter: Tensor) -> None:
+        with only_parameter(optimizer, group, parameter):
+            self._pool.ledger.count_parameters([parameter])
+            state, temporaries = self._needs(optimizer)
+            self._pool.future_state_bytes = max(0, self._pool.future_state_bytes - state)
+            self._make_room(optimizer, state + temporaries)
+            self._interceptor.phase.output_kind, self._is_in_backward = Kind.OPTIMIZER_STATE, True
+            try:
+                step_without_hooks(optimizer)
+            finally:
+                self._interceptor.phase.output_kind, self._is_in_backward = None, False
+
+    def dry_run_one(self, optimizer: Optimizer, group: Group, parameter: Tensor) -> None:
+        """Make room for `step_one` without running it. The room for its state stays reserved."""
+        with only_parameter(optimizer, group, parameter):
+            temporaries = self._needs(optimizer).temporaries
+        self._make_room(optimizer, temporaries)
+        self._pool.ledger.note_peak(workspace=temporaries)
+
+    def _make_room(self, optimizer: Optimizer, size: int) -> None:
+        self._pool.make_room(size, f"the update of {type(optimizer).__name__}")
+
+    def _restore_leftovers(self, optimizer: Optimizer, needed: int) -> None:
+        """Bring back what a surviving graph has dropped, where copies of the old weights would not fit."""
+        pool = self._pool
+        dropped = [
+            saved_value
+            for saved_value in pool.tape.saved_values
+            if saved_value.storage is None and saved_value.value.node is not None
+        ]
+        room = pool.free_bytes - needed
+        if dropped and sum(saved_value.value.size for saved_value in dropped) <= room < sum(
+            map(size_in_bytes, parameters_of(optimizer))
+        ):
+            with contextlib.suppress(BudgetError):
+                for saved_value in dropped:
+                    self._replayer.restore([saved_value.value])
+            self._make_room(optimizer, needed)
+
+    def after_step(self) -> None:
+        if not self._is_in_backward:
+            self.end()
+            self.reserve()
+
+    def after_failed_step(self, error: BaseException) -> None:
+        if self._is_in_backward:
+            return
+        self.note_partial_update(error)
+        if self._stepping is not None:
+            for extension in self._pool.block.extensions:
+                extension.after_failed_step(self._stepping, error)
+        self.after_step()
+
+    def note_partial_update(self, error: BaseException) -> None:
+        if self._is_under_way and isinstance(error, BudgetError):
+            error.add_note("This was during an optimizer's step, so the update is partial.")
+
+    def end(self) -> None:
+        self._interceptor.phase.output_kind = self.updating = self._stepping = None
+        self._is_under_way = False
+        self._temporaries = 0
+
+    def end_block(self) -> None:
+        self.end()
+        if self._reserve is not None:
+            self._reserve.watch({})
+
+    def remedies(self) -> list[str]:
+        """What would shrink the temporaries of the update that is being refused."""
+        if (optimizer := self.updating) is None or self._temporaries <= self._pool.limit // 100:
+            return []
+        cost = f"this one's step takes {format_size(self._temporaries)} of temporaries"
+        choices = [group.get("foreach", False) for group in optimizer.param_groups]
+        if _can_be_fused(optimizer):
+            return [f"a fused optimizer (fused=True{' in place of foreach=True' * any(choices)}): {cost}"]
+        if any(choices) or (None in choices and self._pool.ledger.device.type != "cpu"):
+            return [f"an optimizer that updates one tensor at a time (foreach=False): {cost}"]
+        return []
+
+    def count_tensors(self, optimizer: Optimizer) -> None:
+        ledger = self._pool.ledger
+        ledger.count_parameters(parameters_of(optimizer))
+        ledger.count(tensors_in(list(optimizer.state.values())), Kind.OPTIMIZER_STATE)
+
+    def warn_if_unguarded(self, optimizer: Optimizer) -> None:
+        pool = self._pool
+        if self._has_warned or pool.block.is_open:
+            return
+        self.count_tensors(optimizer)
+        self.reserve(except_for=optimizer)
+        peak = pool.limit - pool.free_bytes + sum(self._needs(optimizer, with_guesses=True))
+        if peak > pool.limit:
+            self._has_warned = True
+            warnings.warn(
+                f"optimizer.step() is running outside `with budget:` and may reach {format_size(peak)}, "
+                f"above the limit of {format_size(pool.limit)}. Move it inside a block.",
+                stacklevel=5,
+            )

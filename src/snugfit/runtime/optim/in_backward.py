@@ -1,0 +1,228 @@
+"""`update_in_backward`: updates each parameter and drops its gradient as soon as that is safe.
+
+The result must be the ordinary step's, so whatever would make it differ is refused.
+"""
+
+import functools
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from snugfit.runtime.capture.dispatch_mode import Interceptor
+from snugfit.runtime.capture.distributed import is_data_parallel
+from snugfit.runtime.memory.block import Extension
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.optim.guard import OptimizerGuard, parameters_of
+from snugfit.runtime.optim.probe import Group, is_per_parameter
+from snugfit.runtime.optim.step_code import StepCode
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.patches import patched
+from snugfit.runtime.pytorch.tensors import storages_of, unobserved
+from snugfit.runtime.pytorch.weak import WeakList
+from snugfit.runtime.tape.records import Handle
+
+_CANNOT = "update_in_backward=True cannot be used with"
+_ALREADY = "Weights have already been updated in backward."
+
+
+def require_suitable(models: list[Module], optimizers: list[Optimizer]) -> None:
+    if not optimizers:
+        raise ValueError("update_in_backward=True needs the optimizer: give it to Budget")
+    _require_one_process(models)
+    parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+    if len(set(parameters)) < len(parameters):
+        raise ValueError(f"{_CANNOT} a parameter that is in its optimizers twice")
+    for optimizer in optimizers:
+        if not is_per_parameter(optimizer):
+            raise ValueError(
+                f"{_CANNOT} {type(optimizer).__name__}: in a trial on tiny weights, it could not update them "
+                "one by one with the result that it gives for all together. Its parameters depend on each "
+                "other, or it keeps something for them all, such as a count of steps"
+            )
+
+
+def is_surely_suitable(models: list[Module], optimizers: list[Optimizer]) -> bool:
+    """Whether `require_suitable` would pass, as far as can be said without running an optimizer."""
+    return (
+        bool(optimizers)
+        and not is_data_parallel(models)
+        and not any(isinstance(each, torch.optim.LBFGS) for each in optimizers)
+        and all(StepCode(type(each)).is_pytorchs_own for each in optimizers)
+    )
+
+
+def _require_one_process(models: list[Module]) -> None:
+    if is_data_parallel(models):
+        raise ValueError(f"{_CANNOT} data parallelism: gradients would be applied before they are averaged")
+
+
+def _refuse_clipping(
+    updated: dict[Tensor, Any], clip: Any, parameters: Any, max_norm: Any, *rest: Any
+) -> Any:
+    # Trainers clip to infinity to log the norm.
+    if float(max_norm) < math.inf and any(parameter in updated for parameter in parameters):
+        raise RuntimeError(f"{_CANNOT} gradient clipping, which needs all gradients at once. {_ALREADY}")
+    return clip(parameters, max_norm, *rest)
+
+
+def _options_of(optimizer: Optimizer) -> list[Group]:
+    with unobserved():
+        return [
+            {
+                name: value.tolist() if isinstance(value, Tensor) else value
+                for name, value in group.items()
+                if name != "params"
+            }
+            for group in optimizer.param_groups
+        ]
+
+
+class BackwardUpdater(Extension):
+    def __init__(
+        self, pool: Pool, interceptor: Interceptor, updates: OptimizerGuard, models: list[Module]
+    ) -> None:
+        self._pool = pool
+        self._interceptor = interceptor
+        self._models = models
+        self._optimizers = updates.optimizers
+        self._update = updates.step_one if pool.backend.is_real else updates.dry_run_one
+        self._saved: defaultdict[int, WeakList[Handle]] = defaultdict(WeakList)  # by the weight's storage
+        # The rest is since the loop last called `optimizer.step()`.
+        self._waiting: dict[Tensor, tuple[Optimizer, Group]] = {}
+        self._updated: dict[Tensor, Optimizer] = {}
+        self._changed: set[int] = set()  # their storages
+        self._options: dict[Optimizer, list[Group]] = {}
+        self._clipping_guard = ExitStack()  # clipping may come after the block
+        self._is_updating = False
+        weakref.finalize(self, self._clipping_guard.close)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        _require_one_process(self._models)
+        with ExitStack() as stack:
+            for optimizer in self._optimizers:
+                for group in optimizer.param_groups:
+                    hook = functools.partial(self._on_gradient, optimizer, group)
+                    for parameter in group["params"]:
+                        if parameter.requires_grad:
+                            stack.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+            stack.enter_context(patched(torch.amp.GradScaler, "scale", self._refuse_scaling))
+            try:
+                yield
+            except BaseException as error:
+                self._note_how_far(error)
+                self.forget()
+                raise
+
+    def after_save(self, tensor: Tensor, handle: Handle) -> None:
+        for storage in storages_of(tensor) if handle.saved_value is None else ():
+            if (entry := self._pool.ledger.find(storage)) is not None and entry.is_parameter:
+                self._saved[id(storage)].append(handle)
+
+    def after_failed_step(self, optimizer: Optimizer, error: BaseException) -> None:
+        if optimizer in self._optimizers:
+            self._note_how_far(error)
+            self.forget(optimizer)
+
+    def _note_how_far(self, error: BaseException) -> None:
+        done = len(self._updated)
+        total = sum(p.requires_grad for optimizer in self._options for p in parameters_of(optimizer))
+        if done and "nested_tensorlist" in str(error):  # how clip_grad_value_ says that it found no gradient
+            error.add_note(f"{_CANNOT} gradient clipping after backward.")
+        if done:
+            outcome = "so the update is partial" if done < total else "so the step has been taken"
+            error.add_note(f"{done} of {total} parameters had been updated in backward, {outcome}.")
+
+    def _refuse_scaling(self, scale: Any, scaler: torch.amp.GradScaler, outputs: Any) -> Any:
+        if scaler.is_enabled() and self._interceptor.is_active():
+            raise RuntimeError(
+                f"{_CANNOT} loss scaling: a step may have to be skipped. bf16 needs no scaling."
+            )
+        return scale(scaler, outputs)
+
+    def before_reads(self, tensors: list[Tensor]) -> None:
+        """Refuses a backward that reads a weight which it has already updated."""
+        if self._changed and not self._is_updating and internals.backward_id() >= 0:
+            for tensor in tensors:
+                if not self._changed.isdisjoint(map(id, storages_of(tensor))):
+                    raise self._second_use()
+
+    @staticmethod
+    def _second_use() -> RuntimeError:
+        return RuntimeError(
+            f"{_CANNOT} gradient accumulation: backward has come back to a parameter that it updated. Call "
+            "optimizer.step() after each backward. A weight that several checkpointed segments use, or a "
+            f"loss that reaches another optimizer's model, has the same effect. {_ALREADY}"
+        )
+
+    @internals.hidden_from_compiler
+    def _on_gradient(self, optimizer: Optimizer, group: Group, parameter: Tensor) -> None:
+        if parameter.grad is None:
+            return
+        if parameter in self._updated or parameter in self._waiting:
+            raise self._second_use()
+        self._waiting[parameter] = optimizer, group
+        with self._pool.lock, internals.no_torch_function(), internals.no_autocast():
+            # What is still waiting at the end keeps its gradient for the loop's own step.
+            for ready in [each for each in self._waiting if not self._is_needed(each)]:
+                self._apply(ready, *self._waiting.pop(ready))
+
+    def _is_needed(self, parameter: Tensor) -> bool:
+        """Whether the rest of backward may read its present value, or replay from it."""
+        for storage in storages_of(parameter):
+            if any(self._saved.get(id(storage), ())):
+                return True
+            entry = self._pool.ledger.find(storage)
+            if (
+                entry is not None
+                and entry.value is not None
+                and self._pool.tape.bytes_pinned_by_cut(entry.value) is None
+            ):
+                return True
+        return False
+
+    def _apply(self, parameter: Tensor, optimizer: Optimizer, group: Group) -> None:
+        if not self._updated:
+            guard = functools.partial(_refuse_clipping, self._updated)
+            self._clipping_guard.enter_context(patched(*internals.NORM_CLIPPING, guard))
+        if optimizer not in self._options:
+            self._options[optimizer] = _options_of(optimizer)
+        self._is_updating = True
+        try:
+            self._update(optimizer, group, parameter)
+        finally:
+            self._is_updating = False
+        parameter.grad = None
+        self._updated[parameter] = optimizer
+        self._changed.update(map(id, storages_of(parameter)))
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        """The loop's own `optimizer.step()` has run, inside a block or not."""
+        if self._is_updating:  # a subclass calling its parent's step
+            return
+        used = self._options.pop(optimizer, None)
+        self.forget(optimizer)
+        if used is not None and used != _options_of(optimizer):
+            raise RuntimeError(
+                f"{_CANNOT} a learning rate or other option that changes between backward and "
+                f"optimizer.step(): set it before backward, or after the step. {_ALREADY}"
+            )
+
+    def forget(self, optimizer: Optimizer | None = None) -> None:
+        """Start a new step for one optimizer, or for all."""
+        for each in self._optimizers if optimizer is None else [optimizer]:
+            self._options.pop(each, None)
+            for parameter in parameters_of(each):
+                self._waiting.pop(parameter, None)
+                self._updated.pop(parameter, None)
+        self._changed = {id(storage) for parameter in self._updated for storage in storages_of(parameter)}
+        if not self._updated:
+            self._clipping_guard.close()

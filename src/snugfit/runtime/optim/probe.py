@@ -1,0 +1,201 @@
+"""Learns what an optimizer can do by running one of its class, with its options, on tiny weights."""
+
+import copy
+import inspect
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from snugfit.runtime.optim.dry_run import own_attributes, step_without_hooks
+from snugfit.runtime.optim.shared_state import SharedState, comparable
+from snugfit.runtime.optim.step_code import StepCode, is_plain_data
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.operators import describe
+from snugfit.runtime.pytorch.tensors import has_own_dispatch, storages_of, tensors_in
+from snugfit.runtime.sizing.footprint import Footprints
+from snugfit.runtime.tape.ledger import Ledger
+from snugfit.runtime.tape.records import Kind
+
+Group = dict[str, Any]
+
+_STEPS = 3
+_TINY = (2, 3)
+# Low-bit optimizers keep the state of a weight in full precision unless it has a few thousand elements.
+_QUANTIZABLE = (128, 256)
+
+
+@contextmanager
+def only_parameter(optimizer: Optimizer, group: Group, parameter: Tensor) -> Iterator[None]:
+    """Have the optimizer know of one parameter only, and of no hooks: its parent's step would run them."""
+    attributes = vars(optimizer)
+    replacements: dict[str, Any] = {
+        name: {} for name in attributes if name.endswith(("pre_hooks", "post_hooks"))
+    }
+    replacements["param_groups"] = [{**group, "params": [parameter]}]
+    originals = {name: getattr(optimizer, name) for name in replacements}
+    try:
+        for name, value in replacements.items():
+            setattr(optimizer, name, value)
+        yield
+    finally:
+        for name, value in originals.items():
+            setattr(optimizer, name, value)
+
+
+def stored_bytes(tensors: list[Tensor]) -> int:
+    return sum(storage.nbytes() for storage in {each for tensor in tensors for each in storages_of(tensor)})
+
+
+def accepts_gradient(optimizer: Optimizer, group: Group, *, sparse: bool) -> bool:
+    """Whether a step runs on this kind of gradient."""
+    with _Probe(optimizer, [group], _TINY).isolated() as miniature:
+        return miniature.trained(sparse) is not None
+
+
+def is_per_parameter(optimizer: Optimizer) -> bool:
+    """Whether updating parameters one by one leaves everything as updating them together does."""
+    miniature = _Probe(optimizer, optimizer.param_groups, _TINY)
+    for sparse in (False, True):
+        if (together := miniature.outcome(sparse, one_by_one=False)) is not None:
+            return bool(together == miniature.outcome(sparse, one_by_one=True))
+    return False
+
+
+class Proportions(NamedTuple):
+    state: float  # over the size of all weights
+    temporaries: float  # over the size of one
+
+
+def proportions_of(optimizer: Optimizer, group: Group, footprints: Footprints) -> Proportions | None:
+    """What a step allocates for each byte of weights, or None if no step can be taken."""
+    with _Probe(optimizer, [group], _QUANTIZABLE).isolated() as miniature:
+        meter = _Meter(footprints)
+        double = miniature.trained(sparse=False, around_step=meter) or miniature.trained(sparse=True)
+        if double is None:
+            return None
+        state, sizes = stored_bytes(tensors_in(double.state)), [each.nbytes for each in miniature.weights]
+        return Proportions(state / sum(sizes), max(0, meter.peak - state) / max(sizes))
+
+
+class _Meter(internals.DispatchMode):
+    """Keeps the peak that a block would count for what the calls make."""
+
+    def __init__(self, footprints: Footprints) -> None:
+        super().__init__()
+        self._footprints = footprints
+        self._ledger = Ledger(footprints.device)
+        self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator, kwargs = describe(func), kwargs or {}
+        if any(map(has_own_dispatch, types)):
+            return NotImplemented  # the subclass unwraps itself, and its operators come back here
+        if operator.is_view:
+            return func(*args, **kwargs)
+        footprint, _ = self._footprints.of(operator, args, kwargs)
+        self._ledger.collect()
+        self.peak = max(self.peak, self._ledger.total + footprint.total)
+        result = func(*args, **kwargs)
+        if not operator.writes:
+            self._ledger.enter_all(tensors_in(result), Kind.WORKSPACE)
+        return result
+
+
+class _Probe:
+    """Runs optimizers like the given one, with two weights in each of these groups."""
+
+    def __init__(self, optimizer: Optimizer, groups: list[Group], shape: tuple[int, int]) -> None:
+        self._optimizer, self._groups, self._shape = optimizer, groups, shape
+        devices = (p.device for group in groups for p in group["params"] if not p.is_meta)
+        self._device = next(devices, torch.device("cpu"))
+        self._code = StepCode(type(optimizer))
+        self._shared = SharedState(self._code, self._device)
+        self.weights: list[Tensor] = []  # the same objects in each run, for a state may be kept by their ids
+
+    @contextmanager
+    def isolated(self) -> Iterator["_Probe"]:
+        with ExitStack() as stack:
+            stack.enter_context(internals.no_torch_function())
+            stack.enter_context(internals.modes_set_aside())
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.enter_context(self._shared.restored())
+            if not self._code.is_self_contained:  # what it compiles must not be specialized to tiny shapes
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            yield self
+
+    def outcome(self, sparse: bool, one_by_one: bool) -> Any:
+        """All that some steps leave behind, or None if they cannot be taken."""
+        with self.isolated():
+            if (double := self.trained(sparse, one_by_one)) is None:
+                return None
+            state = {
+                key: value for key, value in double.state.items() if not isinstance(value, dict) or value
+            }
+            kept = double.param_groups, double.defaults, state, own_attributes(double)
+            return comparable((self.weights, kept, self._shared.values()))
+
+    def trained(
+        self, sparse: bool, one_by_one: bool = False, around_step: AbstractContextManager[Any] | None = None
+    ) -> Optimizer | None:
+        """An optimizer of the same kind after some steps, or None if they cannot be taken."""
+        shape = (1 + _STEPS, 2 * len(self._groups), *self._shape)
+        numbers = torch.arange(math.prod(shape), dtype=torch.float32, device=self._device).sin().view(shape)
+        self.weights = self.weights or [torch.nn.Parameter(start.clone()) for start in numbers[0]]
+        for weight, start in zip(self.weights, numbers[0], strict=True):
+            weight.data, weight.grad = start.clone(), None
+        try:
+            double = _like(self._optimizer, self._groups, self.weights)
+            for gradients in numbers[1:]:
+                given = [each.to_sparse(1) if sparse else each.clone() for each in gradients]
+                with around_step or nullcontext():
+                    (_step_one_by_one if one_by_one else _step_together)(double, given)
+        except Exception:
+            return None
+        return double
+
+
+def _like(optimizer: Optimizer, groups: list[Group], weights: list[Tensor]) -> Optimizer:
+    accepted = inspect.signature(type(optimizer)).parameters
+    arguments = {name: value for name, value in optimizer.defaults.items() if name in accepted}
+    copies = [{k: v for k, v in group.items() if k not in ("params", "param_names")} for group in groups]
+    arguments, copies = copy.deepcopy((arguments, copies))
+    for number, group in enumerate(copies):
+        group["params"] = weights[2 * number : 2 * number + 2]
+        if "lr" in group:
+            group["lr"] = 0.1 / (1 + number)  # a warm-up starts at 0, which would hide any difference
+    double = type(optimizer)(copies, **arguments)
+    for name, value in own_attributes(optimizer).items():
+        if is_plain_data(value, (tuple,)):  # perhaps an argument of the constructor that `defaults` lacks
+            setattr(double, name, value)
+    return double
+
+
+def _grouped_weights(optimizer: Optimizer) -> list[tuple[Group, Tensor]]:
+    return [(group, weight) for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _step_together(optimizer: Optimizer, gradients: list[Tensor]) -> None:
+    for (_, weight), gradient in zip(_grouped_weights(optimizer), gradients, strict=True):
+        weight.grad = gradient
+    step_without_hooks(optimizer)
+    optimizer.zero_grad()
+
+
+def _step_one_by_one(optimizer: Optimizer, gradients: list[Tensor]) -> None:
+    """What a step comes to under `update_in_backward`, where the loop's own call finds no gradients."""
+    for (group, weight), gradient in reversed(list(zip(_grouped_weights(optimizer), gradients, strict=True))):
+        weight.grad = gradient
+        with only_parameter(optimizer, group, weight):
+            step_without_hooks(optimizer)
+        weight.grad = None
+    options = comparable(optimizer.param_groups)
+    step_without_hooks(optimizer)
+    if comparable(optimizer.param_groups) != options:
+        raise ValueError("the step changes options, which must stay as backward has used them")

@@ -1,0 +1,119 @@
+"""Decides which routes are worth a search, and keeps the plans that beat the online policy."""
+
+import warnings
+from collections import deque
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from snugfit.planner.background import BackgroundSearch, SearchFailed
+from snugfit.runtime.planning.lowering import GraphLowering, Schedule
+from snugfit.runtime.planning.profile import StepProfile
+
+MOST_PLANS = 8
+# A search can take about this much from training, so a route must first spend as much on replays.
+SEARCH_SECONDS = 3.0
+_EFFORT = 0.15
+_REMEMBERED_BLOCKS = 256
+_PROFILES = 8
+_MOST_LOSSES = 3
+# Each plan that has served fewer blocks than this doubles the repeats that the next search waits for.
+_BLOCKS_TO_PAY = 16
+
+
+@dataclass(eq=False)
+class Plan:
+    start_state: Hashable  # what the block started with
+    marks: list[int]
+    schedule: Schedule | None = None  # None where the online policy is as good
+    served: int = 0
+    losses: int = 0  # blocks in a row that replayed more than the online policy had
+
+
+class PlanCache:
+    def __init__(self) -> None:
+        self.known: list[Plan] = []  # the last used first
+        self.searches = 0
+        self.search_seconds = SEARCH_SECONDS
+        self._paid = 0
+        self._history: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED_BLOCKS)
+        self._profiles_left = 0
+        self._pending: tuple[Plan, GraphLowering, BackgroundSearch] | None = None
+        self._has_failed = False
+
+    def take_profile(self) -> bool:
+        """Whether to survey the block that is starting, in the hope that its route is one worth a search."""
+        is_wanted = self._profiles_left > 0 and self._pending is None and not self._has_failed
+        self._profiles_left -= is_wanted
+        return is_wanted
+
+    def matching(self, start_state: Hashable, marks: list[int]) -> Plan | None:
+        usable = (plan for plan in self.known if plan.schedule and plan.start_state == start_state)
+        return next((plan for plan in usable if plan.marks[: len(marks)] == marks), None)
+
+    def note_planned(self, plan: Plan, seconds: float) -> None:
+        """`seconds` is what the block's replays came to, at the plan's own prices."""
+        plan.served += 1
+        self._paid += plan.served == _BLOCKS_TO_PAY
+        self.known.sort(key=lambda each: each is not plan)
+        has_lost = plan.schedule is not None and seconds > plan.schedule.online_seconds
+        plan.losses = plan.losses + 1 if has_lost else 0
+        if plan.losses == _MOST_LOSSES:
+            plan.schedule = None
+
+    def note_online(
+        self, start_state: Hashable, marks: list[int], seconds: float, profile: StepProfile | None, limit: int
+    ) -> None:
+        """A block that spent this long on replays has ended."""
+        if any(plan.start_state == start_state and plan.marks == marks for plan in self.known):
+            return
+        key = hash((start_state, *marks))
+        self._history.append((key, seconds))
+        spent = [seconds for other, seconds in self._history if other == key]
+        is_worthwhile = sum(spent) >= self.search_seconds
+        has_repeated = len(spent) >= 2 << (self.searches - self._paid)
+        if is_worthwhile and has_repeated and profile is not None:
+            self._search(Plan(start_state, marks), GraphLowering(profile, limit), limit)
+        elif is_worthwhile and (has_repeated or len(self._history) == 1):
+            self._profiles_left = _PROFILES
+
+    def _search(self, plan: Plan, translation: GraphLowering, limit: int) -> None:
+        self._profiles_left = 0
+        self.searches += 1
+        self.known = [plan, *self.known[: MOST_PLANS - 1]]
+        try:
+            self._pending = plan, translation, BackgroundSearch(translation.graph, limit, _EFFORT)
+        except SearchFailed as error:
+            self._stop_planning(error)
+
+    def collect(self, wait: bool = False) -> None:
+        """Take in the result of the search, if it is over."""
+        if self._pending is None or not (wait or self._pending[2].is_done):
+            return
+        (plan, translation, search), self._pending = self._pending, None
+        try:
+            order = search.schedule()
+        except SearchFailed as error:
+            self._stop_planning(error)
+            return
+        if order is not None:
+            schedule = translation.schedule(order)
+            plan.schedule = schedule if schedule.planned_seconds < schedule.online_seconds else None
+
+    @contextmanager
+    def plan_immediately(self) -> Iterator[None]:
+        """For measuring: a route that runs twice in here has a plan at the end, even if none would pay."""
+        usual, self.search_seconds = self.search_seconds, 0
+        try:
+            yield
+            self.collect(wait=True)
+        finally:
+            self.search_seconds = usual
+
+    def _stop_planning(self, error: SearchFailed) -> None:
+        self._has_failed = True
+        warnings.warn(
+            f"snugfit could not plan the repeated step ({error}). Training goes on within the limit and with "
+            "the same results, but may recompute more than it has to.",
+            stacklevel=2,
+        )

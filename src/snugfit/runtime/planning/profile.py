@@ -1,0 +1,150 @@
+"""Watches one block closely: what each operator takes, what else is in memory, and when tensors let go.
+
+A block's *clock* counts its recorded operators and its reads of saved values.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import UntypedStorage
+
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.sizing.footprint import Footprint
+from snugfit.runtime.tape.records import Entry, Node, Value
+from snugfit.runtime.tape.tape import Tape
+
+# A value that has been held for n moments is looked at again after n over this, which keeps the work linear.
+_POLLS_PER_AGE = 16
+
+
+class ValueRef(NamedTuple):
+    """Names a value in any block that takes the same route."""
+
+    node: int  # counted from the start of the block
+    result: int
+
+
+@dataclass(slots=True)
+class ProfiledValue:
+    place: ValueRef
+    size: int
+    holds: list[list[int]] = field(default_factory=list)  # first and last moments with a tensor on it
+    is_pinned: bool = False  # it turned out not to be replayable
+
+
+@dataclass(slots=True)
+class ProfileEvent:
+    """A request for room, or with `is_read`, the start of some reads of saved values."""
+
+    trace_index: int  # once it is over, or for reads, once the first has begun
+    other: int  # bytes that are not items, the request included
+    held: int  # bytes of items with a tensor on them
+    is_read: bool = False
+    footprint: Footprint | None = None  # of the recorded operator that the room was for
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+
+
+class StepProfile:
+    def __init__(self, tape: Tape) -> None:
+        self._ledger = tape.ledger
+        self._start = tape.length
+        self.items: list[ProfiledValue] = []
+        self.events: list[ProfileEvent] = []
+        self.seconds: defaultdict[Footprint, list[float]] = defaultdict(list)
+        self.replayed: list[int] = []
+        self.trace_index = 0
+        self._is_reading = False
+        self._numbers: dict[ValueRef, int] = {}
+        self._resident: dict[int, tuple[Entry, int]] = {}  # item numbers, by the entries' keys
+        self._resident_bytes = 0
+        self._held: dict[int, Entry] = {}
+        self._held_bytes = 0
+        self._polls: defaultdict[int, list[int]] = defaultdict(list)
+
+    def note_request(self, size: int) -> None:
+        if not self._is_reading:  # replays are the plan's to choose
+            self._add_event(size, is_read=False)
+
+    def _add_event(self, size: int, is_read: bool) -> None:
+        now = len(self.events)
+        for number in self._polls.pop(now, ()):
+            if number in self._held:
+                storage, hold = self._held[number](), self.items[number].holds[-1]
+                if storage is not None and internals.tensor_count(storage):
+                    self._polls[now + 1 + (now - hold[0]) // _POLLS_PER_AGE].append(number)
+                else:
+                    self._let_go(number)
+        self._ledger.collect()
+        other = self._ledger.total - self._resident_bytes + size
+        self.events.append(ProfileEvent(self.trace_index, other, self._held_bytes, is_read))
+
+    def _hold(self, number: int, entry: Entry) -> None:
+        if number not in self._held:
+            self._held[number] = entry
+            self._held_bytes += self.items[number].size
+            self.events[-1].held += self.items[number].size
+            self.items[number].holds.append([len(self.events) - 1, -1])
+            self._polls[len(self.events)].append(number)
+
+    def _let_go(self, number: int) -> None:
+        if self._held.pop(number, None) is not None:
+            self._held_bytes -= self.items[number].size
+            self.items[number].holds[-1][1] = len(self.events) - 1
+
+    def _track(self, number: int, entry: Entry) -> None:
+        self.note_freed(entry)  # of the version that was there
+        self._resident[entry.key] = entry, number
+        self._resident_bytes += self.items[number].size
+
+    def note_freed(self, entry: Entry) -> None:
+        if (found := self._resident.pop(entry.key, None)) is not None:
+            self._resident_bytes -= self.items[found[1]].size
+            self._let_go(found[1])
+
+    def note_node(self, node: Node, sources: list[UntypedStorage], seconds: float) -> None:
+        """`sources` are the storages that the node read, and its results have been entered."""
+        self.trace_index += 1
+        event = self.events[-1]
+        event.trace_index, event.footprint = self.trace_index, node.footprint
+        event.inputs = tuple({found[1] for s in sources if (found := self._resident.get(id(s)))})
+        # An accelerator returns before its kernel has run.
+        self.seconds[node.footprint].append(
+            seconds if self._ledger.device.type == "cpu" else node.footprint.cost
+        )
+        for index, result in enumerate(node.results):
+            if (value := result()) is not None and (entry := self._entry_of(value)) is not None:
+                place = ValueRef(node.position - self._start, index)
+                number = self._numbers[place] = len(self.items)
+                self.items.append(ProfiledValue(place, value.size))
+                self._track(number, entry)
+                self._hold(number, entry)
+                event.outputs += (number,)
+                event.other -= value.size
+
+    def _entry_of(self, value: Value) -> Entry | None:
+        storage = value.storage()
+        return None if storage is None else self._ledger.find(storage)
+
+    def note_restored(self, node: Node, index: int, entry: Entry) -> None:
+        if (number := self._numbers.get(ValueRef(node.position - self._start, index))) is not None:
+            self._track(number, entry)
+
+    def before_read(self, reserved: int) -> None:
+        self.trace_index += 1
+        self._is_reading = True
+        if not (self.events and self.events[-1].is_read):
+            self._add_event(reserved, is_read=True)
+
+    def after_read(self, value: Value, storage: UntypedStorage | None) -> None:
+        self._is_reading = False
+        if (found := self._resident.get(id(storage))) is not None:
+            entry, number = found
+            self.items[number].is_pinned |= value.node is None
+            self._hold(number, entry)
+
+    def finish(self, replayed: list[int]) -> None:
+        self.replayed = replayed
+        for number in list(self._held):
+            self._let_go(number)

@@ -1,0 +1,61 @@
+"""Keeps a block around a whole training loop from growing, by ending each step as a block would end."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from snugfit.runtime.memory.block import Extension
+from snugfit.runtime.memory.overwrites import OverwriteGuard
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.planning.planned_policy import PlannedPolicy
+from snugfit.runtime.tape.records import Kind
+
+# One step may take turns between this many updates, as a GAN's does, or this many calls of backward.
+_MOST_UPDATES, _MOST_BACKWARDS = 2, 64
+
+
+class StepBoundaries(Extension):
+    """The steps of one block. It tells the planned policy where each begins and ends."""
+
+    def __init__(self, pool: Pool, overwrites: OverwriteGuard, planned_policy: PlannedPolicy) -> None:
+        self._pool = pool
+        self._overwrites = overwrites
+        self._planned_policy = planned_policy
+        self._updates = self._backwards = 0
+        self._replayed_before = 0.0  # seconds, in the block's earlier steps
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        self._updates = self._backwards = 0
+        self._overwrites.has_written_weights = False
+        self._begin_step()
+        try:
+            yield
+        except BaseException:
+            self._planned_policy.end_step(None, 0)
+            raise
+        self._end_step()
+
+    def _begin_step(self) -> None:
+        pool = self._pool
+        pool.ledger.collect()
+        pool.tape.cost_before_block, self._replayed_before = pool.tape.cost, pool.block.replay_seconds
+        # These two sizes are all of a step's start that changes its best plan.
+        self._planned_policy.begin_step((pool.ledger.by_kind[Kind.GRADIENTS], pool.fixed_bytes))
+
+    def _end_step(self) -> None:
+        pool = self._pool
+        self._planned_policy.end_step(
+            pool.block.replay_seconds - self._replayed_before, pool.limit - pool.margin
+        )
+
+    def before_next_forward(self) -> None:
+        has_updated, self._overwrites.has_written_weights = self._overwrites.has_written_weights, False
+        self._updates += has_updated
+        self._backwards = 0 if has_updated else self._backwards + 1
+        is_long = self._backwards > _MOST_BACKWARDS
+        if has_updated or is_long:
+            self._overwrites.forget_inputs()
+        if is_long or (has_updated and self._updates > _MOST_UPDATES):
+            self._end_step()
+            self._overwrites.cut_tape()
+            self._begin_step()

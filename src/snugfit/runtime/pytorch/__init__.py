@@ -1,0 +1,1 @@
+"""Facts about PyTorch's tensors, operators and devices. Nothing here knows of a budget."""

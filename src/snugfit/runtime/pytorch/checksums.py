@@ -1,0 +1,88 @@
+"""Checksums of a storage's bytes.
+
+The bytes are read as a square of 64-bit words and summed by row and by column, which runs at the speed of
+memory and also changes when values move. It detects accidents, and is no defence against a chosen change.
+"""
+
+import ctypes
+import math
+import zlib
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.tensors import unobserved
+
+# On an accelerator the sums stay on the device, so that only a comparison waits for it.
+Checksum = int | Tensor
+
+_LARGEST_READ_WHOLE = 16 * 1024  # up to here, a CRC of every byte is quicker than sums or samples
+_SAMPLES, _SAMPLE_BYTES = 64, 64
+_MOST_ROWS = 255  # to sum more at once, CUDA stages partial sums in a buffer that can exceed the tensor
+
+
+def workspace(size: int, device: torch.device) -> int:
+    """What a checksum of `size` bytes takes from PyTorch's allocator. On the CPU, NumPy does the work."""
+    return 0 if device.type == "cpu" else 128 * math.isqrt(size // 8) + 4096
+
+
+def of_all(storage: UntypedStorage) -> Checksum:
+    if not _has_bytes(storage):
+        return 0
+    if storage.device.type != "cpu":
+        return on_device(storage)
+    data = _bytes_of(storage)
+    if len(data) <= _LARGEST_READ_WHOLE:
+        return zlib.crc32(data)
+    side = _side_of_square(len(data))
+    square = np.frombuffer(data, np.uint64, side * side).reshape(side, side)
+    return zlib.crc32(square.sum(0).tobytes() + square.sum(1).tobytes() + data[8 * side * side :])
+
+
+def of_samples(storage: UntypedStorage) -> Checksum | None:
+    """A checksum of a few evenly spaced runs of bytes, or None where comparing it would wait for a device."""
+    if storage.device.type != "cpu":
+        return None
+    if not _has_bytes(storage) or storage.nbytes() <= _LARGEST_READ_WHOLE:
+        return of_all(storage)
+    spacing = (storage.nbytes() - _SAMPLE_BYTES) // (_SAMPLES - 1)
+    runs = np.ndarray((_SAMPLES, _SAMPLE_BYTES), np.uint8, _bytes_of(storage), strides=(spacing, 1))
+    return zlib.crc32(runs.tobytes())
+
+
+def on_device(storage: UntypedStorage) -> Tensor:
+    with unobserved():
+        data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        side = _side_of_square(len(data))
+        square = data[: 8 * side * side].view(torch.int64).view(side, side)
+        columns = square.new_zeros(side)
+        for rows in square.split(_MOST_ROWS):
+            columns += rows.sum(0)
+        return torch.cat(
+            [columns.view(torch.uint8), square.sum(1).view(torch.uint8), data[8 * side * side :]]
+        )
+
+
+def are_equal(one: Checksum | None, other: Checksum | None) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        with unobserved():
+            return torch.equal(one, other)
+    return type(one) is type(other) and one == other
+
+
+def _has_bytes(storage: UntypedStorage) -> bool:
+    """False for an empty or meta storage, and for the subclass that an estimate uses in place of memory."""
+    return type(storage) is UntypedStorage and storage.nbytes() > 0 and storage.device.type != "meta"
+
+
+def _bytes_of(storage: UntypedStorage) -> memoryview:
+    """Reads through the address, since `Tensor.numpy` would make the storage unresizable for good."""
+    return memoryview((ctypes.c_ubyte * storage.nbytes()).from_address(internals.address_of(storage)))
+
+
+def _side_of_square(size: int) -> int:
+    """The side is odd, because an even number of flipped top bits, as from negating doubles, sums to zero."""
+    side = math.isqrt(size // 8)
+    return max(0, side - 1 + side % 2)

@@ -1,0 +1,340 @@
+"""Every private PyTorch name that snugfit uses. Each has a test that fails when PyTorch changes it."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from operator import call
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils import _python_dispatch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+OpOverload = torch._ops.OpOverload
+
+pop_dispatch_mode = _python_dispatch._pop_mode
+push_dispatch_mode = _python_dispatch._push_mode
+current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
+dispatch_modes: Callable[[], list[Any]] = _python_dispatch._get_current_dispatch_mode_stack
+modes_set_aside: Callable[[], AbstractContextManager[Any]] = _python_dispatch._disable_current_modes
+no_dispatch_modes: Callable[[], AbstractContextManager[Any]] = torch._C._DisableTorchDispatch
+no_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
+no_subclass_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass
+no_autocast: Callable[[], AbstractContextManager[Any]] = torch._C._DisableAutocast
+
+# Identifies the running call of backward, and is -1 outside one.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+# Autograd turns forward-mode gradients off while a custom Function's forward runs.
+outside_custom_forward: Callable[[], bool] = torch._C._is_fwd_grad_enabled
+
+# Set while PyTorch works out shapes on tensors with no memory, as it does for distributed tensors.
+fake_mode: Callable[[], Any] = partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE)
+
+# Switches that choose a kernel or its precision, as (read, write).
+KERNEL_SWITCHES: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
+    (torch.is_grad_enabled, torch._C._set_grad_enabled),
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
+    (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
+    (torch._C._get_cudnn_deterministic, torch._C._set_cudnn_deterministic),
+    (torch._C._get_cudnn_benchmark, torch._C._set_cudnn_benchmark),
+    (torch._C._get_cublas_allow_fp16_accumulation, torch._C._set_cublas_allow_fp16_accumulation),
+    (
+        torch._C._get_cublas_allow_fp16_reduced_precision_reduction,
+        lambda pair: torch._C._set_cublas_allow_fp16_reduced_precision_reduction(*pair),
+    ),
+    (
+        torch._C._get_cublas_allow_bf16_reduced_precision_reduction,
+        lambda pair: torch._C._set_cublas_allow_bf16_reduced_precision_reduction(*pair),
+    ),
+    *(
+        (
+            partial(torch._C._get_fp32_precision_getter, backend, kernels),
+            partial(torch._C._set_fp32_precision_setter, backend, kernels),
+        )
+        for backend in ("mkldnn", "cuda")
+        for kernels in ("matmul", "conv")
+    ),
+)
+
+# `clip_grad_norm_` looks this up at each call, however it was imported, and gives it a list of parameters.
+NORM_CLIPPING = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
+
+# These three are what a block's patches stand in front of, so they tell no one of the call.
+address_of: Callable[[UntypedStorage], int] = torch._C.StorageBase.data_ptr  # type: ignore[attr-defined]
+data_of: Callable[[Tensor], Tensor] = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
+set_data: Callable[[Tensor, Tensor], None] = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+
+has_storage: Callable[[Tensor], bool] = torch._C._has_storage
+
+_SWITCH_READERS = [read for read, _ in KERNEL_SWITCHES]
+_Key = torch._C.DispatchKey
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_LAZY_SIGN_KEYS = torch._C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative)
+
+
+def hidden_from_compiler(function: _Function) -> _Function:
+    """Marks its code, so that it and what it calls run as they are. PyTorch's way slows every call."""
+    frames = torch._C._dynamo.eval_frame
+    skipping_all = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skipping_all)
+    return function
+
+
+class DispatchMode(TorchDispatchMode):
+    def __init_subclass__(cls) -> None:
+        hidden_from_compiler(cls.__torch_dispatch__)
+
+
+def schema(operator: OpOverload) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def unwrapped(operator: OpOverload) -> Callable[..., Any]:
+    """Subclasses, such as those for TorchBind, do work of their own in a call."""
+    return operator._op if type(operator) is OpOverload else operator
+
+
+def read_kernel_switches() -> list[Any]:
+    return list(map(call, _SWITCH_READERS))
+
+
+def is_composite(operator: OpOverload) -> bool:
+    """Whether the operator is only a call of other operators, at least on the CPU."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    name = operator.name()
+    return (
+        torch._C._dispatch_has_kernel(name)
+        and has_kernel(name, _Key.CompositeImplicitAutograd)
+        and not any(has_kernel(name, key) for key in (_Key.CPU, _Key.CompositeExplicitAutograd))
+    )
+
+
+def devices_with_kernel(operator: OpOverload) -> frozenset[str]:
+    """The kinds of accelerator on which a composite operator has a kernel of its own."""
+    keys = {"cuda": _Key.CUDA, "xpu": _Key.XPU, "mps": _Key.MPS}
+    keys[torch._C._get_privateuse1_backend_name()] = _Key.PrivateUse1
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return frozenset(kind for kind, key in keys.items() if has_kernel(key))
+
+
+def call_composite(operator: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Run the C++ composition; `decompose()` prefers Python ones, whose bits may differ."""
+    return operator._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def call_device_kernel(operator: OpOverload, device: torch.device, args: Any, kwargs: Any) -> Any:
+    """Run the kernel itself, so that an active mode sees the operators inside it and not this one."""
+    key = getattr(_Key, torch._C._dispatch_key_for_device(device.type))
+    return operator.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+
+
+def honouring_lazy_signs() -> AbstractContextManager[Any]:
+    """Inside a mode, kernels that call other kernels would ignore conjugate and negative views."""
+    excluded = torch._C._dispatch_tls_local_exclude_set() - _LAZY_SIGN_KEYS
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
+def set_lazy_signs(tensor: Tensor, conjugate: bool, negative: bool) -> None:
+    torch._C._set_conj(tensor, conjugate)
+    torch._C._set_neg(tensor, negative)
+
+
+def tensor_count(storage: UntypedStorage) -> int:
+    """How many tensors use the storage. Its one Python object is not counted."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def ownership(tensor: Tensor) -> tuple[int, ...]:
+    """Every count of references to a tensor's bytes. Comparable only between calls made the same way."""
+    counts = (tensor._use_count(), sys.getrefcount(tensor), tensor_count(tensor.untyped_storage()))  # type: ignore[attr-defined]
+    base = tensor._base
+    return counts if base is None else (*counts, base._use_count(), sys.getrefcount(base))  # type: ignore[attr-defined]
+
+
+def version(tensor: Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, number: int) -> None:
+    if not tensor.is_inference():
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
+
+
+def swap_contents(one: Tensor, other: Tensor) -> None:
+    """Unlike `torch.utils.swap_tensors`, this does not mind that something still refers to them."""
+    torch._C._swap_tensor_impl(one, other)
+
+
+def read_only_storage(address: int, device: torch.device, size: int) -> UntypedStorage:
+    """A storage on memory that it does not own. Asking for a pointer to write through raises."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    torch._C._set_throw_on_mutable_data_ptr(torch.empty(0, device=device).set_(storage, 0, (0,), (1,)))
+    return storage  # type: ignore[return-value]
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that a view keeps alive and shares a version counter with, or the tensor itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def next_node_number() -> int:
+    """Each thread numbers the autograd nodes that it makes."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def is_held(lock: Any) -> bool:
+    """Whether this thread holds a `threading.RLock`."""
+    return bool(lock._is_owned())
+
+
+def sparse_coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices and values without coalescing, which the public accessors insist on."""
+    return tensor._indices(), tensor._values()
+
+
+def nested_shapes(tensor: Tensor) -> list[list[int]]:
+    return tensor._nested_tensor_size().tolist()
+
+
+def wrapped_tensors(tensor: Tensor) -> list[Tensor]:
+    """What a wrapper subclass (a quantised weight, say) really stores."""
+    if not _python_dispatch.is_traceable_wrapper_subclass(tensor):
+        return []
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+def running_node_name() -> str:
+    node = torch._C._current_autograd_node()
+    return "" if node is None else str(node.name())
+
+
+def function_of(node: Any) -> type | None:
+    """The custom `autograd.Function` that made a node."""
+    return getattr(node, "_forward_cls", None)
+
+
+def function_in_backward() -> type | None:
+    """The custom `autograd.Function` whose backward is running."""
+    return function_of(torch._C._current_autograd_node())
+
+
+def top_pack_hook() -> Any:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+def inside_transform() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is active."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def running_module() -> torch.nn.Module | None:
+    """The innermost module being called, read from the stack so that no hook has to be installed."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _MODULE_CALL:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
+
+
+def make_wrapper(cls: type[Tensor], like: Tensor, device: torch.device) -> Any:
+    """A tensor of `cls` with the geometry and dtype of `like`, and no memory."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def set_activation_memory_budget(share: float) -> None:
+    """The share of its activations that `torch.compile` may save for backward, in this whole process."""
+    from torch._functorch import config
+
+    config.activation_memory_budget = share
+
+
+def compiled_graph_class() -> type:
+    """Each region that Inductor compiled is one of these, called with a list of inputs."""
+    from torch._inductor.output_code import CompiledFxGraph
+
+    return CompiledFxGraph
+
+
+@cache
+def show_inside_wrapped_regions(mode_class: type[TorchDispatchMode]) -> None:
+    """With `wrap_inductor_compiled_regions`, a region reaches a mode as one operator. This opens it again."""
+    from torch._higher_order_ops.wrap import inductor_compiled_code
+
+    @inductor_compiled_code.py_impl(mode_class)
+    def opened(mode: TorchDispatchMode, region: Any, inputs: list[Any], **_: Any) -> Any:
+        with mode:
+            return region(inputs)
+
+
+class CompiledFacts(NamedTuple):
+    is_training_forward: bool
+    is_backward: bool
+    written: list[int]  # places among its inputs
+    has_atomics: bool
+    names: dict[str, Any] | None  # the globals of its generated Python, unless that is not what allocates
+
+
+def compiled_facts(graph: Any) -> CompiledFacts:
+    options = graph.fx_kwargs
+    is_backward = bool(options["is_backward"])
+    is_opaque = options.get("cpp_wrapper") or (options["cudagraphs"] and "cuda" in graph.device_types)
+    return CompiledFacts(
+        is_training_forward=not (is_backward or options["is_inference"]),
+        is_backward=is_backward,
+        written=sorted(graph.mutated_input_idxs),
+        has_atomics="atomic_add" in graph.source_code,
+        names=None if is_opaque else _generated_names(graph.current_callable),
+    )
+
+
+def _generated_names(function: Any) -> dict[str, Any] | None:
+    """Inductor may have wrapped the generated function in closures."""
+    if "empty_strided_cpu" in (names := getattr(function, "__globals__", {})):
+        return names
+    inner = (cell.cell_contents for cell in getattr(function, "__closure__", None) or ())
+    wrapped = (getattr(item, "compiled_callable", item) for item in inner if callable(item))
+    return next(filter(None, map(_generated_names, wrapped)), None)
+
+
+def zeros_like_buckets(wrapper: torch.nn.parallel.DistributedDataParallel) -> None:
+    wrapper.reducer._get_zeros_like_grad_buckets()
+
+
+def is_fsdp_hook(hook: Any) -> bool:
+    """The one that FSDP puts on a unit's outputs, which gathers weights and ignores the gradient."""
+    return getattr(hook, "__qualname__", None) == "FSDPState._pre_backward"
+
+
+@contextmanager
+def profiling_only_memory() -> Iterator[None]:
+    """Inside a profile. The public switch prints a warning each time."""
+    torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(True)
+
+
+def convolution_backend(*args: Any) -> str:
+    """The name of the kernel that `aten.convolution(*args)` would choose."""
+    return str(torch._C._select_conv_backend(*args).name)

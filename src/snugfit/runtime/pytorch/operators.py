@@ -1,0 +1,204 @@
+"""What an operator writes, whether it draws random numbers, and whether it may be run again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.internals import OpOverload
+from snugfit.runtime.pytorch.tensors import tensors_in
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+# They return views, though their schemas do not say so.
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+# They may change which bytes a tensor has, or how many.
+_RESIZING = {"resize_", "resize_as_", "set_", "_resize_output_"}
+# They update running statistics, though their schemas do not say so.
+_UNDECLARED_WRITERS = {
+    "batch_norm_gather_stats",
+    "batch_norm_gather_stats_with_counts",
+    "batch_norm_update_stats",
+    "cudnn_batch_norm",
+    "miopen_batch_norm",
+    "native_batch_norm",
+}
+_STATISTICS = ("running_mean", "running_var")
+# Recurrent kernels keep dropout state of their own, and a zero tensor has no bytes.
+_NEVER_REPLAYED = {
+    "_cudnn_rnn",
+    "_cudnn_init_dropout_state",
+    "miopen_rnn",
+    "_efficientzerotensor",
+    *_RESIZING,
+}
+# On an accelerator, atomics or ties let these differ from one run to the next.
+_UNSTABLE_OFF_CPU = {
+    "_embedding_bag", "bincount", "cumsum", "histc", "index_add", "index_copy", "index_reduce", "kthvalue",
+    "max_unpool2d", "max_unpool3d", "median", "mode", "nanmedian", "nll_loss2d_forward",
+    "put", "scatter", "scatter_add",
+    "scatter_reduce", "sort", "topk",
+}  # fmt: skip
+# Their results are memory that nothing has written yet.
+_UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+# They write their first argument without reading it.
+_FILLING = {
+    "bernoulli_", "cauchy_", "copy_", "exponential_", "fill_", "geometric_", "log_normal_", "normal_",
+    "random_", "uniform_", "zero_",
+}  # fmt: skip
+# Operators of these namespaces communicate or keep state, whatever their schemas say.
+_STATEFUL_NAMESPACES = (
+    "c10d",
+    "_c10d",
+    "_dtensor",
+    "fsdp",
+    "symm_mem",
+    "profiler",
+    "prim",
+    "debugprims",
+    "streams",
+)
+_PRODUCTS = {
+    "_addmm_activation", "_cdist_forward", "_euclidean_dist", "_grouped_mm", "_int_mm",
+    "_native_multi_head_attention", "_scaled_mm", "_transformer_encoder_layer_fwd", "_trilinear", "addbmm",
+    "addmm", "addmv", "affine_grid_generator", "baddbmm", "bmm", "dot", "mm", "mv", "vdot",
+}  # fmt: skip
+_INDEXED_WRITES = {"index_put", "_index_put_impl", "_unsafe_index_put", "put"}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Operator:
+    func: OpOverload
+    kernel: Callable[..., Any]  # the same, with one Python call fewer
+    name: str
+    family: str  # the name without the underscore of an in-place variant
+    positions: dict[str, int]
+    writes: tuple[str, ...]
+    is_view: bool
+    is_composite: bool
+    devices_with_kernel: frozenset[str]  # where a composite operator is not one after all
+    uses_blas: bool
+    is_pointwise: bool
+    is_sized_by_numbers: bool  # whether the numbers among its arguments can change what it allocates
+    is_random: bool
+    is_replayable: bool
+    updates_statistics: bool
+    changes_arguments: bool
+    is_custom: bool  # registered by another library, so that no rule knows its kernel
+    is_uninitialized: bool
+    is_region: bool = False  # many calls that `torch.compile` made into one
+
+    @property
+    def may_be_retried(self) -> bool:
+        """A call that writes may be half done when it fails, and other ranks may have joined a collective."""
+        return not self.changes_arguments and "c10d" not in self.name
+
+    def is_only_composite_for(self, args: Args) -> bool:
+        kinds = self.devices_with_kernel
+        return not (kinds and any(tensor.device.type in kinds for tensor in tensors_in(args)))
+
+    def argument(self, name: str, args: Args, kwargs: Kwargs, default: Any = None) -> Any:
+        position = self.positions.get(name, len(args))
+        return args[position] if position < len(args) else kwargs.get(name, default)
+
+    def with_argument(self, name: str, value: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        position = self.positions[name]
+        if position < len(args):
+            return (*args[:position], value, *args[position + 1 :]), kwargs
+        return args, {**kwargs, name: value}
+
+    def written(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
+        names = self.writes
+        if self.updates_statistics and self.argument("training", args, kwargs, True):
+            names += _STATISTICS
+        return [tensor for name in names for tensor in tensors_in(self.argument(name, args, kwargs))]
+
+    def filled(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
+        """The arguments that it writes without reading them, such as `out`."""
+        names = (name for name in self.writes if self.name in _FILLING or self.positions[name] > 0)
+        return [tensor for name in names for tensor in tensors_in(self.argument(name, args, kwargs))]
+
+    def for_replay(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """The call without side effects: in training, batch norm's result ignores its running statistics."""
+        if self.updates_statistics and self.argument("training", args, kwargs):
+            for name in _STATISTICS:
+                args, kwargs = self.with_argument(name, None, args, kwargs)
+        return args, kwargs
+
+    def repeats_itself(self, args: Args, kwargs: Kwargs, device: torch.device) -> bool:
+        if self.family in ("copy", "_to_copy") and self.argument("non_blocking", args, kwargs):
+            # Between devices, the caller waits before reading or refilling either side, and a replay cannot.
+            return all(tensor.device == device for tensor in tensors_in(args))
+        if self.name == "convolution" and device.type != "cpu":
+            return not self.argument("transposed", args, kwargs)  # it is a backward kernel, with atomics
+        if self.family in _INDEXED_WRITES:
+            # Threads race over repeated indices, which a mask cannot have.
+            return all(index.dtype is torch.bool for index in tensors_in(args[1]))
+        if (
+            self.is_custom and device.type != "cpu"
+        ):  # a kernel that takes indices probably scatters with atomics
+            return not any(tensor.dtype in (torch.int32, torch.int64) for tensor in tensors_in(args))
+        return device.type == "cpu" or self.family not in _UNSTABLE_OFF_CPU
+
+
+def compiled_region(replay: Any) -> Operator:
+    pure = describe(torch.ops.aten.mm.default)
+    name = "a compiled region"
+    return replace(pure, func=replay, kernel=replay, name=name, family=name, positions={}, is_region=True)
+
+
+_described: dict[int, Operator] = {}  # by identity, since hashing an operator runs Python
+
+
+def describe(func: OpOverload) -> Operator:
+    return _described.get(id(func)) or _described.setdefault(id(func), _describe(func))
+
+
+def _describe(func: OpOverload) -> Operator:
+    schema = internals.schema(func)
+    namespace, _, name = schema.name.partition("::")
+    is_aten = namespace == "aten"
+    changes_geometry = torch.Tag.inplace_view in func.tags and name not in _RESIZING
+    is_composite = internals.is_composite(func)
+    # `reshape` and `to` are declared as views but may copy, which their parts will show.
+    is_view = is_aten and not is_composite and (func.is_view or changes_geometry or name in _UNDECLARED_VIEWS)
+    writes = tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
+    if namespace == "c10d" and name.endswith("_"):  # a collective fills its first argument, undeclared
+        writes = (schema.arguments[0].name,)
+    updates_statistics = is_aten and name in _UNDECLARED_WRITERS
+    # A subclass of `OpOverload` takes TorchBind objects, which have state.
+    is_custom = not (is_aten or namespace.startswith(_STATEFUL_NAMESPACES)) and type(func) is OpOverload
+    is_functional = (
+        not writes
+        and any("Tensor" in str(result.type) for result in schema.returns)
+        and not any(result.alias_info for result in schema.returns)
+    )
+    return Operator(
+        func=func,
+        kernel=internals.unwrapped(func),
+        name=name if is_aten else schema.name,
+        family=name.removesuffix("_") if is_aten else schema.name,
+        positions={argument.name: position for position, argument in enumerate(schema.arguments)},
+        writes=writes,
+        is_view=is_view,
+        is_composite=is_composite,
+        devices_with_kernel=internals.devices_with_kernel(func) if is_composite else frozenset(),
+        uses_blas=is_custom
+        or name.removesuffix("_") in _PRODUCTS
+        or "linalg_" in name.replace("linalg_vector", ""),
+        is_pointwise=torch.Tag.pointwise in func.tags,
+        is_sized_by_numbers=torch.Tag.pointwise not in func.tags
+        and not name.startswith(("_foreach_", "_fused_")),
+        is_random=torch.Tag.nondeterministic_seeded in func.tags,
+        is_replayable=(is_aten or (is_custom and is_functional))
+        and name not in _NEVER_REPLAYED
+        and torch.Tag.nondeterministic_bitwise not in func.tags,
+        updates_statistics=updates_statistics,
+        changes_arguments=bool(writes) or updates_statistics,
+        is_custom=is_custom,
+        is_uninitialized=is_aten and name in _UNINITIALIZED,
+    )

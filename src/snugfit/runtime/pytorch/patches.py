@@ -1,0 +1,95 @@
+"""Steps in front of the few PyTorch functions that no mode or hook hears of, only for as long as needed."""
+
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from snugfit.runtime.pytorch import internals
+
+# It is given the function that it stands in for, then the call's arguments.
+Handler = Callable[..., Any]
+
+_lock = threading.RLock()
+_patches: dict[tuple[Any, str], "_Patch"] = {}
+
+
+class _Patch:
+    """Replaces one attribute. Each use of a property has one handler for reading and one for assigning."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.uses: list[tuple[Handler, ...]] = []
+        original: Any = inspect.getattr_static(owner, name)
+        self.undo = (
+            functools.partial(setattr, owner, name, original)
+            if name in vars(owner)
+            else functools.partial(delattr, owner, name)
+        )
+        is_property = hasattr(original, "__set__")
+        setattr(
+            owner, name, _Property(self, original) if is_property else _Function(self, getattr(owner, name))
+        )
+
+    def through_handlers(self, call: Callable[..., Any], place: int) -> Callable[..., Any]:
+        for handlers in self.uses:
+            call = functools.partial(handlers[place], call)
+        return call
+
+
+class _Function:
+    """It equals the original, so that a `__torch_function__` still finds it in its own tables."""
+
+    def __init__(self, patch: _Patch, original: Callable[..., Any]) -> None:
+        self._patch, self._original = patch, original
+        functools.update_wrapper(self, original, updated=())
+
+    @internals.hidden_from_compiler
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._patch.through_handlers(self._original, 0)(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other == self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+
+class _Property:
+    """The class still shows the original, which is what a `__torch_function__` is then given."""
+
+    def __init__(self, patch: _Patch, original: Any) -> None:
+        self._patch, self._original = patch, original
+
+    @internals.hidden_from_compiler
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self._original
+        return self._patch.through_handlers(self._original.__get__, 0)(instance)
+
+    @internals.hidden_from_compiler
+    def __set__(self, instance: Any, value: Any) -> None:
+        self._patch.through_handlers(self._original.__set__, 1)(instance, value)
+
+
+@contextmanager
+def patched(owner: Any, name: str, *handlers: Handler) -> Iterator[None]:
+    """Takes one handler for a function, or two for a property. Each hears the calls of every thread.
+
+    Uses may overlap and end in any order.
+    """
+    with _lock:
+        patch = _patches[owner, name] = _patches.get((owner, name)) or _Patch(owner, name)
+        patch.uses = [*patch.uses, handlers]
+    try:
+        yield
+    finally:
+        with _lock:
+            patch.uses = [other for other in patch.uses if other is not handlers]
+            if not patch.uses:
+                _patches.pop((owner, name)).undo()

@@ -1,0 +1,153 @@
+"""Live bytes, counted per storage and by kind."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from snugfit.runtime.pytorch import devices
+from snugfit.runtime.pytorch.tensors import storages_of
+from snugfit.runtime.tape import holders
+from snugfit.runtime.tape.records import Entry, Kind
+from snugfit.runtime.tape.timeline import Timeline
+
+_WORKSPACE = int(Kind.WORKSPACE)
+_MOST_EXPLAINED = 20
+
+
+class Ledger:
+    def __init__(
+        self, device: torch.device, on_free: Callable[[Entry], None] | None = None, explains: bool = False
+    ) -> None:
+        """With `explains`, each new peak lists its largest tensors, which takes time."""
+        self.device = device
+        self._is_cpu = device.type == "cpu"
+        self.entries: dict[int, Entry] = {}
+        self.by_kind = [0] * len(Kind)
+        self.total = 0
+        self._without_entries = [0] * len(Kind)
+        self.block = 0
+        self.peak = 0
+        self.by_kind_at_peak = list(self.by_kind)
+        self.timeline = Timeline(len(Kind))
+        self.explains = explains
+        self.largest_at_peak: tuple[holders.LiveTensor, ...] = ()
+        self._on_free = on_free
+        self._freed: list[Entry] = []
+        self._note_freed = self._freed.append  # a C method, so no Ctrl-C can be lost in it
+
+    def begin_block(self) -> None:
+        """Adds everything up afresh: FSDP resizes storages between blocks, and Ctrl-C can cut a sum short."""
+        self.block += 1
+        self.timeline = Timeline(len(Kind))
+        self.peak = 0
+        self.by_kind[:] = self._without_entries
+        for key, entry in list(self.entries.items()):
+            if (storage := entry()) is None:
+                del self.entries[key]
+                continue
+            entry.size, entry.is_shared = self.size_of(storage), False
+            self.by_kind[entry.kind] += entry.size
+        self.total = sum(self.by_kind)
+
+    def find(self, storage: UntypedStorage) -> Entry | None:
+        entry = self.entries.get(id(storage))
+        return entry if entry is not None and entry() is storage else None
+
+    def enter(self, storage: UntypedStorage, kind: Kind) -> Entry:
+        """The storage's entry, made with `kind` if it has none."""
+        key = id(storage)
+        entry = self.entries.get(key)
+        if entry is not None:
+            if entry() is storage:
+                return entry
+            self.forget(entry)
+        entry = Entry(storage, self._note_freed)
+        entry.key, entry.kind, entry.block = key, kind, self.block
+        entry.is_parameter = entry.is_shared = entry.has_aliases = False
+        entry.value = entry.origin = entry.why_kept = None
+        size = entry.size = self.size_of(storage)
+        self.entries[key] = entry  # only once it is whole, since Ctrl-C can come between any two lines
+        self.by_kind[kind] += size
+        self.total += size
+        return entry
+
+    def enter_read(self, tensor: Tensor) -> Entry:
+        """The entry of a dense tensor that is about to be read. One that has none came from outside."""
+        storage = tensor.untyped_storage()
+        entry = self.entries.get(id(storage))
+        if entry is None or entry() is not storage:
+            entry = self.enter(storage, Kind.INPUTS)
+            if 2 * tensor.numel() * tensor.element_size() <= entry.size:
+                entry.why_kept = holders.SLICED
+        return entry
+
+    def enter_all(self, tensors: list[Tensor], kind: Kind) -> None:
+        for tensor in tensors:
+            if type(tensor) is Tensor and tensor.layout is torch.strided:
+                self.enter(tensor.untyped_storage(), kind)
+            else:
+                for storage in storages_of(tensor):
+                    self.enter(storage, kind)
+
+    def measure(self, entry: Entry, storage: UntypedStorage) -> None:
+        size = self.size_of(storage)
+        self._add(entry.kind, size - entry.size)
+        entry.size = size
+
+    def size_of(self, storage: UntypedStorage) -> int:
+        if storage.device != self.device:
+            return 0
+        return storage.nbytes() if self._is_cpu else devices.allocated_size(storage.nbytes(), self.device)
+
+    def charge_for(self, size: int) -> int:
+        return devices.allocated_size(size, self.device)
+
+    def count(self, tensors: Iterable[Tensor], kind: Kind, is_parameter: bool = False) -> None:
+        """Enter tensors whose kind is known, correcting what their entries say."""
+        for tensor in tensors:
+            for storage in storages_of(tensor):
+                entry = self.enter(storage, kind)
+                entry.is_parameter = is_parameter
+                if entry.kind is not kind or entry.size != self.size_of(storage):
+                    self._add(entry.kind, -entry.size)
+                    entry.kind, entry.size = kind, 0
+                    self.measure(entry, storage)
+
+    def count_parameters(self, parameters: list[Tensor]) -> None:
+        self.count(parameters, Kind.WEIGHTS, is_parameter=True)
+        self.count((p.grad for p in parameters if p.is_leaf and p.grad is not None), Kind.GRADIENTS)
+
+    def add(self, kind: Kind, size: int) -> None:
+        """Count bytes that have no storage to show for them."""
+        self._without_entries[kind] += size
+        self._add(kind, size)
+
+    def _add(self, kind: Kind, size: int) -> None:
+        self.by_kind[kind] += size
+        self.total += size
+
+    def forget(self, entry: Entry) -> None:
+        if self.entries.get(entry.key) is entry:
+            del self.entries[entry.key]
+            self.by_kind[entry.kind] -= entry.size
+            self.total -= entry.size
+            entry.value = None
+            if self._on_free is not None:
+                self._on_free(entry)
+
+    def collect(self) -> None:
+        """Take off the books what was freed since the last call."""
+        while self._freed:
+            self.forget(self._freed.pop())
+
+    def note_peak(self, kind: Kind = Kind.WORKSPACE, outputs: int = 0, workspace: int = 0) -> None:
+        """Record the high point of a call that is about to allocate this much."""
+        by_kind = self.by_kind.copy()
+        by_kind[kind] += outputs
+        by_kind[_WORKSPACE] += workspace
+        self.timeline.add(by_kind)
+        if self.total + outputs + workspace > self.peak:
+            self.peak, self.by_kind_at_peak = self.total + outputs + workspace, by_kind
+            if self.explains:
+                self.largest_at_peak = holders.largest(list(self.entries.values()), _MOST_EXPLAINED)

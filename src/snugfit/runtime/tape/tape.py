@@ -1,0 +1,146 @@
+"""The record of how each value was made.
+
+A `Value` is one version of one storage. It is *replayable* if it has a `Node`, and a *leaf* otherwise.
+Strong references point only backward (claim -> value -> node -> inputs), so the tape frees itself.
+
+One invariant keeps every replayable value restorable: each input of a node is replayable too, or is a
+leaf that the node holds by an `LeafPin`. Before a leaf's bytes go, `cut_dependants` turns its dependants into leaves.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+
+from torch import UntypedStorage
+
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.weak import WeakList, nothing
+from snugfit.runtime.tape.ledger import Ledger
+from snugfit.runtime.tape.records import Entry, Kind, LeafPin, Node, SavedValue, Value
+from snugfit.runtime.tape.witness import Witness
+
+_WRITTEN_UNSEEN = "written by a custom kernel or another thread, or shared with NumPy"
+
+
+def _made_from(stack: list[Value]) -> Iterator[Value]:
+    """The results of the nodes that read these values, each once. The caller adds those to go on from."""
+    seen: set[Node] = set()
+    while stack:
+        for node in stack.pop().users:
+            if node not in seen:
+                seen.add(node)
+                yield from list(node.live_results())
+
+
+class Tape:
+    def __init__(self, ledger: Ledger, verifies: bool = False) -> None:
+        self.ledger = ledger
+        self.length = 0
+        self.verifies = verifies  # whether every storage counts as shared, and every replay is checked
+        self.cost = 0.0
+        self.cost_before_block = 0.0
+        self.saved_values: WeakList[SavedValue] = WeakList()
+        self.weight_pins: WeakList[LeafPin] = WeakList()
+        self.other_pins: WeakList[LeafPin] = WeakList()
+
+    def append(self, node: Node) -> None:
+        self.length += 1
+        self.cost = node.cost_so_far = self.cost + node.footprint.cost
+        for value in node.inputs:
+            value.users.append(node)
+            if value.node is None:
+                node.leaf_pins.append(self._leaf_pin(value))
+
+    def _leaf_pin(self, value: Value) -> LeafPin:
+        leaf_pin = value.leaf_pin()
+        if leaf_pin is None:
+            storage = value.storage()
+            assert storage is not None
+            leaf_pin = LeafPin(value, storage)
+            is_weight = self.ledger.enter(storage, Kind.INPUTS).kind is Kind.WEIGHTS
+            (self.weight_pins if is_weight else self.other_pins).append(leaf_pin)
+        return leaf_pin
+
+    def overwrite(self, entry: Entry, storage: UntypedStorage, node: Node | None) -> Value:
+        """Give the storage a new value. Claims follow it, since plain backward would read the new bytes."""
+        old = entry.value
+        new = Value(node, entry, storage)
+        if old is not None:
+            old.storage = nothing
+            saved_value = old.saved_value()
+            if saved_value is not None:
+                saved_value.value, saved_value.storage = new, storage
+                new.saved_value, old.saved_value = old.saved_value, nothing
+        return new
+
+    def move(self, leaf_pin: LeafPin, copy: UntypedStorage) -> None:
+        """Let a leaf live on in a copy, leaving its storage free to change."""
+        self.overwrite(self.ledger.enter(leaf_pin.storage, Kind.INPUTS), leaf_pin.storage, None)
+        self.ledger.enter(copy, Kind.ACTIVATIONS).value = leaf_pin.value
+        leaf_pin.value.witness = Witness()
+        leaf_pin.storage, leaf_pin.value.storage = copy, weakref.ref(copy)
+
+    def mark_unreplayable(self, value: Value, why_kept: str | None = None) -> None:
+        """Stop believing that a replayable value's storage still holds it."""
+        storage = value.storage()
+        if storage is not None and value.node is not None:
+            entry = self.ledger.enter(storage, Kind.ACTIVATIONS)
+            entry.why_kept = why_kept
+            self.overwrite(entry, storage, None)
+
+    def trusted_storage(self, value: Value) -> UntypedStorage | None:
+        """The value's bytes. If a replayable value's have changed unseen, it is distrusted and has none."""
+        storage = value.storage()
+        if storage is None or value.node is None:
+            return storage
+        # NumPy makes a storage unresizable, and its array may be written at any later time.
+        if not (storage.resizable() and value.witness.is_intact(storage)):
+            self.mark_unreplayable(value, _WRITTEN_UNSEEN)
+            return None
+        if value.witness.checksum is not None and not internals.tensor_count(storage):
+            value.witness.checksum = None  # nothing is left to write through
+        return storage
+
+    def bytes_pinned_by_cut(self, leaf: Value) -> int | None:
+        """Bytes that `cut_dependants` would make undroppable, or None if a dropped claim needs the leaf."""
+        pinned, stack = 0, [leaf]
+        for value in _made_from(stack):
+            if self.trusted_storage(value) is not None:
+                pinned += value.size
+            elif value.saved_value() is not None:
+                return None
+            else:
+                stack.append(value)
+        return pinned
+
+    def cut_dependants(
+        self, leaf: Value, error: Callable[[], Exception] | None = None, why_kept: str | None = None
+    ) -> None:
+        """Replay nothing from this leaf again. Reading a dropped claim that needed it raises `error`."""
+        stack = [leaf]
+        while stack:
+            for node in stack.pop().users:
+                for value in list(node.live_results()):
+                    if (storage := self.trusted_storage(value)) is None:
+                        value.node, value.error = None, error
+                        stack.append(value)
+                    else:
+                        self.ledger.enter(storage, Kind.ACTIVATIONS).why_kept = why_kept
+                        self.make_leaf(value)
+                node.leaf_pins.clear()
+
+    def keep_visible_dependants(self, leaf: Value) -> None:
+        """Make leaves of what comes from this one and has a tensor on it: anything may read those."""
+        stack = [leaf]
+        for value in _made_from(stack):
+            storage = self.trusted_storage(value)
+            if storage is not None and internals.tensor_count(storage):
+                self.make_leaf(value)
+            else:
+                stack.append(value)
+
+    def make_leaf(self, value: Value) -> None:
+        """Forget how a resident value was made."""
+        value.node = None
+        for user in value.users:
+            if any(user.live_results()):
+                user.leaf_pins.append(self._leaf_pin(value))

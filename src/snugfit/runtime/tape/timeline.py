@@ -1,0 +1,36 @@
+"""Memory by kind through one block, for its report's plot."""
+
+from array import array
+from time import perf_counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+MOST_SAMPLES = 16_384
+
+
+class Timeline:
+    def __init__(self, kinds: int) -> None:
+        self.is_replaying = False
+        self._width = 2 + kinds
+        self._numbers = array("d")
+
+    def add(self, by_kind: list[int]) -> None:
+        self._numbers.fromlist([perf_counter(), self.is_replaying, *by_kind])
+        if len(self._numbers) >= MOST_SAMPLES * self._width:
+            self._thin()
+
+    def _thin(self) -> None:
+        """Keep the highest sample in each of some equal spans of time, and any mark of a replay."""
+        samples = self.samples()
+        edges = np.linspace(samples[0, 0], samples[-1, 0], MOST_SAMPLES // 2, endpoint=False)
+        spans = np.searchsorted(edges, samples[:, 0], side="right")
+        by_height = np.lexsort((-samples[:, 2:].sum(1), spans))
+        starts = np.unique(spans, return_index=True)[1]
+        kept = samples[by_height[starts]]
+        kept[:, 1] = np.maximum.reduceat(samples[:, 1], starts)
+        self._numbers = array("d", kept.tobytes())
+
+    def samples(self) -> NDArray[np.float64]:
+        """Rows of the time, whether a replay was running, and the bytes of each kind."""
+        return np.array(self._numbers).reshape(-1, self._width)

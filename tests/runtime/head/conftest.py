@@ -1,9 +1,0 @@
-import pytest
-
-from snugfit.runtime.head.mode import HeadMode
-
-
-@pytest.fixture
-def always_deferred(monkeypatch):
-    """Defer even where the whole logits fit, so that uses which need them can be compared."""
-    monkeypatch.setattr(HeadMode, "_is_too_large", lambda *_: True)

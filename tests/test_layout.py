@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import re
 import sys
 from pathlib import Path
@@ -21,8 +22,24 @@ LAYERS = [
     "text",
     "training",
     "recipes",
+    "bench",
     "cli",
     "__main__",
+]
+# A part of the runtime may import only from the parts on earlier lines, and from itself.
+RUNTIME_LAYERS = [
+    ["errors"],
+    ["pytorch"],
+    ["sizing"],
+    ["tape"],
+    ["memory"],
+    ["planning"],
+    ["capture"],
+    ["optim", "rowwise"],
+    ["report", "advice", "given"],
+    ["engine"],
+    ["budget"],
+    ["__init__"],
 ]
 
 
@@ -44,6 +61,51 @@ def test_imports_point_one_way():
         for name in imports_of(file):
             if name.startswith("snugfit.") and name != "snugfit.__version__":
                 assert LAYERS.index(name.split(".")[1]) <= layer, f"{file} imports {name}"
+
+
+def name_of(file):
+    return ".".join(("snugfit", *file.relative_to(SOURCE).with_suffix("").parts)).removesuffix(".__init__")
+
+
+MODULE_NAMES = set(map(name_of, modules()))
+
+
+def modules_imported_by(file):
+    """Those under `TYPE_CHECKING` and inside functions count too."""
+    names = (name if name in MODULE_NAMES else name.rpartition(".")[0] for name in imports_of(file))
+    return {name for name in names if name in MODULE_NAMES}
+
+
+def test_the_runtimes_folders_import_one_way():
+    rank = {part: number for number, parts in enumerate(RUNTIME_LAYERS) for part in parts}
+    for file in (SOURCE / "runtime").rglob("*.py"):
+        own = file.relative_to(SOURCE).parts[1].removesuffix(".py")
+        for name in (name for name in imports_of(file) if name.startswith("snugfit.runtime.")):
+            part = name.split(".")[2]
+            assert part == own or rank[part] < rank[own], f"{file} imports {name}"
+            is_general = file.parent.name == "rowwise"
+            assert not (is_general and name.startswith("snugfit.runtime.rowwise.loss")), (
+                f"{file} imports {name}"
+            )
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {name_of(file): modules_imported_by(file) for file in modules()}
+    assert "snugfit.runtime.tape.records" in graph["snugfit.runtime.tape.ledger"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises, and names the circle
+
+
+def test_other_packages_use_only_what_the_runtime_offers():
+    for file in (file for file in modules() if file.relative_to(SOURCE).parts[0] != "runtime"):
+        inner = {name for name in modules_imported_by(file) if name.startswith("snugfit.runtime.")}
+        assert {name.split(".")[2] for name in inner} <= {"pytorch", "sizing"}, f"{file} imports {inner}"
+
+
+def test_every_class_and_module_of_the_runtime_says_what_it_is():
+    for file in (SOURCE / "runtime").rglob("*.py"):
+        nodes = ast.walk(ast.parse(file.read_text(encoding="utf-8")))
+        silent = [n for n in nodes if isinstance(n, ast.Module | ast.ClassDef) and not ast.get_docstring(n)]
+        assert [getattr(node, "name", "the module") for node in silent] == [], file
 
 
 def test_the_library_needs_nothing_from_the_train_extra():

@@ -1,1 +1,1 @@
-"""Hears what the user's code does, through a dispatch mode, saved-tensor hooks and a few patches."""
+"""Observes the user's code, through a dispatch mode, saved-tensor hooks and a few patches."""

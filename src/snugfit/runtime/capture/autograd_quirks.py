@@ -1,7 +1,8 @@
 """Undoes what the mere presence of a dispatch mode changes in autograd.
 
-Under any mode, autograd takes the paths written for tensor subclasses. Some use twice the memory, and a few
-round differently.
+Under any mode, autograd takes the paths written for tensor subclasses (`isTensorSubclassLike` in PyTorch's
+source). Some work out of place and so use twice the memory: those calls are turned back into in-place ones. A
+few round differently: those nodes run with the mode popped. Only the nodes listed here are corrected.
 """
 
 import functools
@@ -19,28 +20,30 @@ from snugfit.runtime.tape.records import Kind
 
 aten = torch.ops.aten
 
-IN_PLACE_TWINS: dict[OpOverload, OpOverload] = {
+IN_PLACE_VARIANTS: dict[OpOverload, OpOverload] = {
     aten.add.Tensor: aten.add_.Tensor,
     aten.index_add.default: aten.index_add_.default,
     aten.index_put.default: aten.index_put_.default,
     aten.scatter.src: aten.scatter_.src,
     aten.scatter_add.default: aten.scatter_add_.default,
 }
-TWINNED_NAMES = {describe(func).name for func in IN_PLACE_TWINS}  # hashing an operator is slow
-# Each of these makes zeros, scatters the gradient into them and returns the result.
+NAMES_WITH_IN_PLACE_VARIANT = {
+    describe(func).name for func in IN_PLACE_VARIANTS
+}  # hashing an operator is slow
+# Each of these nodes makes zeros, scatters the gradient into them and returns the result.
 _SCATTERING_NODES = {
     "GatherBackward0", "IndexBackward0", "IndexSelectBackward0", "KthvalueBackward0", "MaxBackward0",
     "MinBackward0", "ModeBackward0", "SortBackward0", "SortBackward1", "TopkBackward0",
 }  # fmt: skip
-# None of these adds anything itself, so an addition while one runs is the engine summing gradients. A
-# formula's own addition looks the same, but the formula may go on to use the operand.
+# These nodes add nothing themselves, so an addition while one runs is autograd's engine summing gradients.
+# Other nodes are left alone: a formula's own addition looks the same, but it may use the operand again.
 _NODES_WITHOUT_ADDITION = {
     "AddBackward0", "AddmmBackward0", "BmmBackward0", "CloneBackward0", "ConvolutionBackward0",
     "EmbeddingBackward0", "MmBackward0", "MulBackward0", "NativeLayerNormBackward0", "PermuteBackward0",
     "SelectBackward0", "SliceBackward0", "TBackward0", "ToCopyBackward0", "TransposeBackward0",
     "UnsafeViewBackward0", "ViewBackward0", *_SCATTERING_NODES,
 }  # fmt: skip
-# These give other bits under a mode. The number bounds their workspace, in sizes of their input.
+# These nodes round differently under a mode. The number bounds their workspace, as a multiple of the input.
 _MODE_SENSITIVE_NODES = {"ProdBackward0": 8, "ProdBackward1": 8, "CumprodBackward0": 16}
 MODE_SENSITIVE_OPERATORS = {"prod", "cumprod"}
 
@@ -63,12 +66,14 @@ def may_run_in_place(func: OpOverload, args: Args, ownership: tuple[int, ...], p
 
 
 class _OwnershipProbe(DispatchMode):
+    """Collects the reference counts of each out-of-place call's first argument, during `calibrate`."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.seen: dict[OpOverload, set[tuple[int, ...]]] = {func: set() for func in IN_PLACE_TWINS}
+        self.seen: dict[OpOverload, set[tuple[int, ...]]] = {func: set() for func in IN_PLACE_VARIANTS}
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        if func in IN_PLACE_TWINS:
+        if func in IN_PLACE_VARIANTS:
             self.seen[func].add(internals.ownership(args[0]))
         return func(*args, **(kwargs or {}))
 
@@ -82,7 +87,7 @@ def _sole_ownership(func: OpOverload) -> set[tuple[int, ...]]:
 
 @functools.cache
 def calibrate() -> None:
-    """Learn the reference counts of a gradient that only the engine holds. They vary between releases."""
+    """Learn the reference counts of a gradient that only autograd holds. They vary between releases."""
     with torch.inference_mode(False), torch.enable_grad(), internals.no_autocast():
         weight = torch.ones(2, 2, requires_grad=True, device="cpu")
         index = torch.zeros(2, 2, dtype=torch.long, device="cpu")
@@ -100,7 +105,10 @@ def calibrate() -> None:
 
 
 def run_without_mode(node: Any, input_size: int, mode: DispatchMode, pool: Pool) -> None:
-    """Have a node whose formula is sensitive to modes run as in plain PyTorch."""
+    """If the autograd node rounds differently under a mode, hook it to run with `mode` popped.
+
+    Its operators then go unseen, so room for its whole workspace is made first.
+    """
     factor = _MODE_SENSITIVE_NODES.get(node.name())
     if factor is None:
         return

@@ -1,7 +1,8 @@
 """Runs what `torch.compile` made inside the limit, and puts each forward region on the tape as one operator.
 
-While a region runs, its own allocations go through the dispatcher, so room is made for each and nothing has
-to be predicted. What they add up to is the footprint of its replays, which run at full speed.
+During a region's first run in a step, its allocations are sent through the dispatcher, so room is made for
+each and nothing has to be predicted. Their peak is the footprint of the region's replays, which run
+unobserved. A region with CUDA graphs or a C++ wrapper allocates by other means, and only gets a warning.
 """
 
 import dataclasses
@@ -29,9 +30,9 @@ from snugfit.runtime.pytorch.tensors import Geometry, is_dense, storages_of, ten
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.tape.records import Kind, Node
 
-Run = Callable[[list[Any]], Any]  # it empties the list, so that inputs are freed as it goes
+Run = Callable[[list[Any]], Any]  # calls a region, which empties the list to free its inputs early
 
-_UNSEEN = (
+_UNSEEN_ALLOCATIONS_WARNING = (
     "A region compiled with CUDA graphs or a C++ wrapper allocates out of snugfit's sight: its temporaries "
     "are not counted and nothing that it saves is dropped, so the limit may be exceeded. Compile it in the "
     "default mode."
@@ -40,13 +41,15 @@ _UNSEEN = (
 
 @dataclasses.dataclass
 class _Region:
+    """One of Inductor's compiled graphs, and the operator that replays it."""
+
     graph: Any  # kept so that its identity is not reused
     facts: internals.CompiledFacts
     operator: Operator
 
 
 def _replay(run: Run, written: list[int], *args: Any) -> Any:
-    """What it writes, such as running statistics, are snapshots that must stay as they are."""
+    """Run a region again. Inputs that it writes, such as running statistics, are recorded, so clone them."""
     inputs = list(args)
     for place in written:
         inputs[place] = Geometry.of(inputs[place]).on(inputs[place].untyped_storage().clone())
@@ -55,6 +58,8 @@ def _replay(run: Run, written: list[int], *args: Any) -> Any:
 
 
 class CompiledRegions(Extension):
+    """Patches Inductor's call of a compiled graph, to count and record it during a block."""
+
     def __init__(
         self, pool: Pool, overwrites: OverwriteGuard, interceptor: Interceptor, planned_policy: PlannedPolicy
     ) -> None:
@@ -64,17 +69,17 @@ class CompiledRegions(Extension):
         self._recorder = Recorder(pool, overwrites)
         self._interceptor = interceptor
         self._planned_policy = planned_policy
-        self._known: dict[int, _Region] = {}
+        self._regions: dict[int, _Region] = {}
         self._is_running = False
-        self._largest = 0  # the most that one forward region has made
+        self._largest_outputs = 0  # bytes, of any one forward region in this block
         internals.show_inside_wrapped_regions(Interceptor)
 
     def installed(self) -> AbstractContextManager[None]:
-        self._largest = 0
+        self._largest_outputs = 0
         return patched(internals.compiled_graph_class(), "__call__", self._call)
 
     def remedies(self) -> list[str]:
-        if not (self._is_running or self._largest > self._pool.limit // 10):
+        if not (self._is_running or self._largest_outputs > self._pool.limit // 10):
             return []
         return ["compiling smaller parts: a compiled region is recomputed whole, with no tiled loss"]
 
@@ -82,7 +87,7 @@ class CompiledRegions(Extension):
         if not self._interceptor.is_active():
             return call(graph, inputs)
         run = functools.partial(call, graph)
-        region = self._known.get(id(graph)) or self._describe(graph, run)
+        region = self._regions.get(id(graph)) or self._describe(graph, run)
         with self._pool.lock, internals.no_torch_function():
             self._ledger.enter_all(tensors_in(inputs), Kind.INPUTS)
             for before_reads in self._pool.block.before_reads:
@@ -96,9 +101,9 @@ class CompiledRegions(Extension):
     def _describe(self, graph: Any, run: Run) -> _Region:
         facts = internals.compiled_facts(graph)
         if facts.names is None:
-            warnings.warn(_UNSEEN, stacklevel=2)
+            warnings.warn(_UNSEEN_ALLOCATIONS_WARNING, stacklevel=2)
         operator = compiled_region(functools.partial(_replay, run, facts.written))
-        return self._known.setdefault(id(graph), _Region(graph, facts, operator))
+        return self._regions.setdefault(id(graph), _Region(graph, facts, operator))
 
     def _run(self, region: _Region, run: Run, inputs: list[Any]) -> Any:
         facts, ledger = region.facts, self._ledger
@@ -111,7 +116,7 @@ class CompiledRegions(Extension):
         node, sources = (None, []) if is_off_stream else self._draft(region, inputs, targets)
         if facts.is_backward:
             self._mark_donations_unreplayable(inputs)
-        with self._allocating_in_sight(facts.names):
+        with self._allocating_through_dispatcher(facts.names):
             result = run(inputs) if node is None else self._record(node, sources, run, inputs, kind)
         counted = ledger.total
         ledger.enter_all(tensors_in(result), kind)
@@ -122,7 +127,7 @@ class CompiledRegions(Extension):
         return result
 
     def _mark_donations_unreplayable(self, inputs: list[Any]) -> None:
-        """Backward writes over what forward saved only for it."""
+        """Stop replaying inputs that no recorded call reads: a compiled backward may reuse their memory."""
         for tensor in tensors_in(inputs):
             for storage in storages_of(tensor):
                 value = self._ledger.enter(storage, Kind.INPUTS).value
@@ -130,7 +135,8 @@ class CompiledRegions(Extension):
                     self._pool.tape.mark_unreplayable(value)
 
     @contextmanager
-    def _allocating_in_sight(self, names: dict[str, Any] | None) -> Iterator[None]:
+    def _allocating_through_dispatcher(self, names: dict[str, Any] | None) -> Iterator[None]:
+        """Replace the allocator in `names`, the generated code's globals, with one that the mode sees."""
         device = self._ledger.device
         allocator = f"empty_strided_{device.type}"
         if names is None or allocator not in names:  # for other devices, the code calls the dispatcher
@@ -140,16 +146,16 @@ class CompiledRegions(Extension):
         def empty_strided(size: Any, stride: Any, dtype: torch.dtype) -> Tensor:
             return torch.empty_strided(size, stride, dtype=dtype, device=device.type)
 
-        unseen, names[allocator] = names[allocator], empty_strided
+        original, names[allocator] = names[allocator], empty_strided
         try:
             yield
         finally:
-            names[allocator] = unseen
+            names[allocator] = original
 
     def _draft(
         self, region: _Region, inputs: list[Any], targets: list[UntypedStorage]
     ) -> tuple[Node | None, list[UntypedStorage]]:
-        """Its node, if it may be run again, and the storages that the node reads."""
+        """The region's node, or None if it cannot be replayed, and the storages that the node reads."""
         facts = region.facts
         places = [place for place, item in enumerate(inputs) if type(item) is not int]
         if not (
@@ -190,6 +196,7 @@ class CompiledRegions(Extension):
     def _record(
         self, node: Node, sources: list[UntypedStorage], run: Run, inputs: list[Any], kind: Kind
     ) -> Any:
+        """Run the region under a tally, fill in its footprint, and commit its node if it can be replayed."""
         ledger, tally = self._ledger, Tally(self._ledger)
         random_state = None if tally.generator is None else tally.generator.clone_state()
         started = perf_counter()
@@ -202,8 +209,8 @@ class CompiledRegions(Extension):
         footprint.outputs, footprint.cost = sum(entry.size for entry in made), tally.cost
         footprint.workspace += max(0, tally.peak - footprint.outputs)
         node.random_state = random_state if tally.is_random else None
-        self._largest = max(self._largest, footprint.outputs)
-        self._pool.make_room(0, "a compiled region")  # a survey takes this for the region's moment
+        self._largest_outputs = max(self._largest_outputs, footprint.outputs)
+        self._pool.make_room(0, "a compiled region")  # a step's profile takes this as the region's event
         for entry in made:
             ledger.forget(entry)
         if tally.is_replayable and not tally.calls_custom_operator and all(map(is_dense, outputs)):

@@ -6,8 +6,8 @@ from typing import TypeGuard
 
 from snugfit.runtime.tape.records import Entry
 
-# Each result inside a Function costs two checksums. One that runs more operators than this is a
-# checkpoint or a whole block, which keeps few tensors anyway.
+# A Function is recorded up to this many operators, since each result costs two checksums. A longer one is
+# usually a checkpoint or a whole layer, which saves few tensors anyway.
 _MOST_OPERATORS = 64
 
 
@@ -18,13 +18,13 @@ def may_write_unseen(function: type | None) -> TypeGuard[type]:
 
 @dataclass(slots=True)
 class FunctionCall:
-    """One running forward. Its operators are recorded, and the checksums show where a kernel stepped in."""
+    """One call of a Function's forward. Checksums show whether its own kernels wrote a recorded result."""
 
     name: str
     node: Callable[[], object]  # a weak reference to its node in autograd's graph
     records: bool
     next_node: int = -1  # the number of the first autograd node to be made after it returned
-    shared: dict[int, Entry] = field(default_factory=dict)  # by key: those that are shared until it returns
+    shared: dict[int, Entry] = field(default_factory=dict)  # by key: entries to unshare when it returns
     operators: int = 0
 
     @property

@@ -1,7 +1,8 @@
-"""Learns, from its first call with each signature, what a custom operator takes and whether it repeats.
+"""Learns a custom operator's footprint, and whether it can be replayed, from each signature's first call.
 
 A schema says nothing of workspace, random numbers, collectives or state that the operator keeps. The first
-call therefore runs with the operators inside it in sight, and room is made for each of those.
+call therefore runs with the dispatch mode active inside it, which makes room for each inner operator. Memory
+and state that bypass the dispatcher go unnoticed, apart from the global random generators.
 """
 
 import random
@@ -21,13 +22,13 @@ from snugfit.runtime.tape.ledger import Ledger
 
 
 def can_measure(footprint: Footprint, inputs: list[Tensor]) -> bool:
-    """Whether this is a first call, with tensors that tell which kernel to run."""
+    """Whether this is a signature's first call, on plain tensors whose device selects the kernel."""
     is_ordinary = footprint.is_dense and not footprint.has_lazy_signs and footprint.device.type != "meta"
     return not footprint.is_measured and is_ordinary and bool(inputs)
 
 
 def measure(operator: Operator, run: Callable[[Tally], Any], footprint: Footprint, ledger: Ledger) -> Any:
-    """`run` makes the call under a tally. Corrects the footprint, and leaves the results uncounted."""
+    """Call `run` with a tally and correct the footprint from it. The caller must count the results."""
     tally, before = Tally(ledger), operator.is_replayable and _random_states(footprint.device)
     result = run(tally)
     is_pure = (

@@ -47,6 +47,13 @@ def _with_lazy_signs(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
 
 
 class Interceptor(DispatchMode):
+    """Sees every operator of a block, and runs it under the limit.
+
+    For each call that is not a view, it predicts the footprint, has the pool make room, protects any bytes
+    that the call overwrites, runs the kernel and counts the results. A forward call that can be replayed also
+    goes on the tape. The pool's lock is held throughout, so that no other thread takes the room.
+    """
+
     def __init__(
         self, pool: Pool, overwrites: OverwriteGuard, kernels: KernelRunner, planned_policy: PlannedPolicy
     ) -> None:
@@ -59,16 +66,16 @@ class Interceptor(DispatchMode):
         self._planned_policy = planned_policy
         self._recorder = Recorder(pool, overwrites)
         self._sensitive_input_size: int | None = None
-        self._follows_backward = False
+        self._is_after_backward = False
         self.phase = Phase()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        return True  # otherwise compiled modules would run eagerly, and for good
+        return True  # otherwise compiled modules would run eagerly, even after the block
 
     def begin_block(self) -> None:
-        """Forgets any phase that Ctrl-C left."""
-        self.phase, self._follows_backward = Phase(), False
+        """Reset every thread's phase, which Ctrl-C may have left in the middle of something."""
+        self.phase, self._is_after_backward = Phase(), False
         self.phase.is_recording = self._pool.backend.records
 
     def is_active(self) -> bool:
@@ -77,7 +84,7 @@ class Interceptor(DispatchMode):
 
     @contextmanager
     def tallying(self, tally: Tally) -> Iterator[None]:
-        """Report each call, and count what it makes as workspace."""
+        """Add each of this thread's calls to the tally, unrecorded, and count its results as workspace."""
         phase = self.phase
         before = phase.output_kind, phase.is_recording, phase.tallies
         phase.output_kind, phase.is_recording, phase.tallies = Kind.WORKSPACE, False, (*phase.tallies, tally)
@@ -110,13 +117,16 @@ class Interceptor(DispatchMode):
             if operator.is_view and internals.outside_custom_forward():
                 with internals.no_torch_function():
                     return operator.kernel(*args, **kwargs) if kwargs else operator.kernel(*args)
-            if operator.name in autograd_quirks.TWINNED_NAMES and func in autograd_quirks.IN_PLACE_TWINS:
-                # Counted here, as the probe does, before any other name refers to the tensor.
+            if (
+                operator.name in autograd_quirks.NAMES_WITH_IN_PLACE_VARIANT
+                and func in autograd_quirks.IN_PLACE_VARIANTS
+            ):
+                # Read the reference counts as `calibrate` does: before a local refers to the tensor.
                 ownership = (
                     internals.ownership(args[0]) if isinstance(args[0], Tensor) and is_dense(args[0]) else ()
                 )
                 if autograd_quirks.may_run_in_place(func, args, ownership, self._pool):
-                    operator = describe(autograd_quirks.IN_PLACE_TWINS[func])
+                    operator = describe(autograd_quirks.IN_PLACE_VARIANTS[func])
         kwargs = kwargs or {}
         if operator.is_composite and operator.is_only_composite_for(args):  # as under inference mode
             with self:
@@ -128,11 +138,11 @@ class Interceptor(DispatchMode):
             phase = self.phase
             kind = phase.output_kind or (_GRADIENTS if is_backward else _ACTIVATIONS)
             if is_backward:
-                self._follows_backward = True
+                self._is_after_backward = True
             if internals.outside_custom_forward():
                 records = torch.is_grad_enabled()  # which leaves out backward and updates
-                if records and self._follows_backward and not is_backward and phase.is_recording:
-                    self._follows_backward = False
+                if records and self._is_after_backward and not is_backward and phase.is_recording:
+                    self._is_after_backward = False
                     for extension in self._pool.block.extensions:
                         extension.before_next_forward()
             else:
@@ -140,6 +150,7 @@ class Interceptor(DispatchMode):
             return self._run(operator, args, kwargs, kind, records and phase.is_recording)
 
     def _run(self, operator: Operator, args: Args, kwargs: Kwargs, kind: Kind, records: bool) -> Any:
+        """Make room for one call, run it, count its results, and record it if `records` allows."""
         pool, ledger, kernels = self._pool, self._ledger, self._kernels
         footprint, inputs = self._footprints.of(operator, args, kwargs)
         for before_reads in pool.block.before_reads:
@@ -149,10 +160,10 @@ class Interceptor(DispatchMode):
             tally.add(operator, args, kwargs, footprint)
         is_off_stream = pool.block.stream is not None and self.is_on_other_stream(inputs)
         may_replay = records and operator.is_replayable and not is_off_stream
-        read, sources = self._read(operator, args, kwargs, inputs, footprint, may_replay)
+        dense_inputs, sources = self._enter_inputs(operator, args, kwargs, inputs, footprint, may_replay)
         if ledger.explains:
             origins.note_inputs(pool, inputs)
-        if is_first_custom_call:  # its size is a guess, and room is made for each operator inside it
+        if is_first_custom_call:  # the footprint is a guess, and each inner operator makes its own room
             pool.try_to_make_room(footprint.total)
         size = 0 if is_first_custom_call else kernels.make_room(operator, footprint)
         written: list[Tensor] = []
@@ -165,14 +176,14 @@ class Interceptor(DispatchMode):
                 ledger.count(written, Kind.WEIGHTS)
         node = None
         if sources is not None:
-            node = self._recorder.draft(operator, args, kwargs, read, sources, footprint)
+            node = self._recorder.draft(operator, args, kwargs, dense_inputs, sources, footprint)
 
         started = perf_counter()
         if is_first_custom_call:
-            run = functools.partial(self._run_in_sight, operator, args, kwargs, footprint.device)
+            run = functools.partial(self._run_with_mode_inside, operator, args, kwargs, footprint.device)
             result = custom_operators.measure(operator, run, footprint, ledger)
             node, start, size = node if footprint.repeats_itself else None, None, footprint.outputs
-            pool.make_room(size, operator.name)  # a survey takes this for the call's moment
+            pool.make_room(size, operator.name)  # a step's profile takes this as the call's event
         else:
             ledger.note_peak(kind, min(size, footprint.outputs), max(0, size - footprint.outputs))
             call = _first_run(operator, args, kwargs, footprint, node)
@@ -184,7 +195,7 @@ class Interceptor(DispatchMode):
             storages = (
                 []
                 if self._planned_policy.trace.profile is None
-                else [tensor.untyped_storage() for tensor in read]
+                else [tensor.untyped_storage() for tensor in dense_inputs]
             )
             self._planned_policy.note_node(node, storages, seconds)
         if (written and kind is _ACTIVATIONS) or origins.is_notable(pool, footprint.outputs):
@@ -200,7 +211,7 @@ class Interceptor(DispatchMode):
             self._sensitive_input_size = size_in_bytes(inputs[0])
         return result
 
-    def _read(
+    def _enter_inputs(
         self,
         operator: Operator,
         args: Args,
@@ -209,9 +220,9 @@ class Interceptor(DispatchMode):
         footprint: Footprint,
         records: bool,
     ) -> tuple[list[Tensor], list[UntypedStorage] | None]:
-        """Count a call's inputs. Gives them as dense tensors, and their `sources` if it is to be recorded."""
+        """Count a call's inputs. Gives them, in dense parts if need be, and `Recorder.sources` or None."""
         if not footprint.is_dense:
-            # An accelerator's sparse kernels add with atomics, so they do not repeat their bits.
+            # An accelerator's sparse kernels add with atomics, so a replay could round differently.
             records &= footprint.device.type == "cpu" and not (
                 operator.changes_arguments or operator.is_custom
             )
@@ -225,7 +236,7 @@ class Interceptor(DispatchMode):
         filled = operator.filled(args, kwargs) if operator.writes else []
         return inputs, self._recorder.sources(operator, inputs, entries, footprint, filled)
 
-    def _run_in_sight(
+    def _run_with_mode_inside(
         self, operator: Operator, args: Args, kwargs: Kwargs, device: torch.device, tally: Tally
     ) -> Any:
         with self.tallying(tally), self:
@@ -263,6 +274,7 @@ class Interceptor(DispatchMode):
         return node
 
     def _why_kept(self, operator: Operator, kind: Kind, records: bool, is_off_stream: bool) -> str | None:
+        """Why an unrecorded call's results cannot be dropped, in the words of a refusal or a report."""
         if kind is _GRADIENTS:
             function = internals.function_in_backward()
             return f"made by the backward of {function.__qualname__}" if may_write_unseen(function) else None
@@ -279,17 +291,20 @@ class Interceptor(DispatchMode):
     def _notice_view(self, operator: Operator, tensor: Tensor) -> None:
         if tensor.layout is not torch.strided:
             return
-        if operator.name == "lift_fresh":  # torch.tensor() allocates before any mode hears of it
+        if operator.name == "lift_fresh":  # torch.tensor() has allocated where no mode sees it
             self._ledger.enter(tensor.untyped_storage(), self.phase.output_kind or Kind.ACTIVATIONS)
             self._pool.make_room(0, "a tensor made from Python data")
             self._ledger.note_peak()
-        elif operator.name == "detach" and is_dense(tensor):  # unlike a view, it lets its source die
+        elif operator.name == "detach" and is_dense(tensor):  # the alias may outlive `tensor`
             entry = self._ledger.find(tensor.untyped_storage())
             if entry is not None and entry.value is not None and not entry.is_parameter:
                 entry.value.witness.follow_alias(tensor)
 
     def notice_saved(self, tensor: Tensor) -> None:
-        """Called for each dense tensor that autograd saves. Outputs have their grad_fn by then."""
+        """Hook the node of a mode-sensitive operator that has just run, when autograd saves its output.
+
+        Called for each dense saved tensor. This is the first time that the output has its `grad_fn`.
+        """
         size, self._sensitive_input_size = self._sensitive_input_size, None
         if size is not None and tensor.grad_fn is not None:
             autograd_quirks.run_without_mode(tensor.grad_fn, size, self, self._pool)

@@ -37,19 +37,21 @@ def is_data_parallel(models: list[Module]) -> bool:
 
 
 class Wrappers:
-    """The models' DDP wrappers, given or not: `prepare` and trainers wrap a model without telling it."""
+    """Finds the DDP wrappers around the models. Trainers wrap a model without telling the budget."""
 
     def __init__(self, models: list[Module]) -> None:
         self._models = models
         self._all: WeakList[DistributedDataParallel] = WeakList()
-        self._census: tuple[int, int] | None = None
+        self._counts_at_search: tuple[int, int] | None = None
 
     def find(self) -> list[DistributedDataParallel]:
         if not _has_group():
             return []
-        if self._take_census() != self._census:  # the search goes through every object of the process
+        if (
+            self._reference_counts() != self._counts_at_search
+        ):  # the search goes through every object of the process
             self._all = WeakList(self._search())
-            self._census = self._take_census()
+            self._counts_at_search = self._reference_counts()
         ours = {parameter for model in self._models for parameter in model.parameters()}
         return [
             each for each in self._all if hasattr(each, "reducer") and not ours.isdisjoint(each.parameters())
@@ -62,7 +64,7 @@ class Wrappers:
         ]
         return {each for each in objects if issubclass(type(each), DistributedDataParallel)}
 
-    def _take_census(self) -> tuple[int, int]:
+    def _reference_counts(self) -> tuple[int, int]:
         """Numbers that change when a wrapper is made, since each instance holds a reference to its class."""
         classes = [DistributedDataParallel]
         for each in classes:
@@ -71,7 +73,7 @@ class Wrappers:
 
 
 class _BucketFinder(internals.DispatchMode):
-    """DDP shows its buckets only by making zeros like them. This takes the originals and makes nothing."""
+    """Collects DDP's buckets. DDP shows them only to `zeros_like`, so this intercepts that call."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -85,7 +87,7 @@ class _BucketFinder(internals.DispatchMode):
 
 
 def buckets_of(wrapper: DistributedDataParallel) -> list[Tensor] | None:
-    """None if a weight gets sparse gradients, for then DDP fails to show any."""
+    """The wrapper's gradient buckets, or None if a weight gets sparse gradients: DDP then shows none."""
     if any(weight.requires_grad for weight in sparse_weights(wrapper)):
         return None
     finder = _BucketFinder()
@@ -95,7 +97,7 @@ def buckets_of(wrapper: DistributedDataParallel) -> list[Tensor] | None:
 
 
 class StorageResizeHook(Extension):
-    """FSDP frees a unit's weights, and makes room to gather them again, by resizing their storages."""
+    """Counts `UntypedStorage.resize_`, by which FSDP frees a unit's weights and allocates them again."""
 
     def __init__(self, pool: Pool, overwrites: OverwriteGuard, interceptor: Interceptor) -> None:
         self._pool = pool

@@ -11,8 +11,8 @@ from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.tensors import is_dense, storages_of
 from snugfit.runtime.tape.records import Origin
 
-# Unless the user asks for more, only a tensor of at least this size and share of the limit is noted. The
-# operator that makes it takes far longer than the noting does.
+# Without `explain=True`, only a tensor of at least this size and share of the limit is noted, so that
+# noting costs little beside the operator that makes the tensor.
 _SMALLEST, _SMALLEST_SHARE = 32 * 1024, 1 / 1024
 
 
@@ -21,7 +21,7 @@ def is_notable(pool: Pool, size: int) -> bool:
 
 
 def note_results(pool: Pool, outputs: list[Tensor], why_kept: str | None) -> None:
-    """`why_kept` is the reason why they cannot be dropped, if there is one."""
+    """Note where a call's outputs were made. `why_kept` says why they cannot be dropped, if so."""
     for tensor in filter(is_dense, outputs):
         entry = pool.ledger.find(tensor.untyped_storage())
         if entry is not None and not entry.is_parameter and is_notable(pool, entry.size):

@@ -8,9 +8,9 @@ from snugfit.runtime.tape.records import Kind
 
 
 class Phase(threading.local):
-    """Each thread sees its own fields, since autograd runs the CPU's nodes and each device's side by side."""
+    """Per-thread state of the dispatch mode. Autograd runs each device's nodes on a thread of its own."""
 
-    output_kind: Kind | None = None  # what new tensors count as, where forward or backward does not tell
+    output_kind: Kind | None = None  # what new tensors count as, if not activations or gradients
     is_recording = True
     tallies: tuple[Tally, ...] = ()
     function_call: FunctionCall | None = None  # the innermost that is running

@@ -1,4 +1,4 @@
-"""Puts calls on the tape, where they could be run again with the same result."""
+"""Puts a call on the tape, if running it again would give the same result."""
 
 import weakref
 from collections.abc import Iterator
@@ -17,7 +17,8 @@ from snugfit.runtime.pytorch.weak import nothing
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.tape.records import Entry, Kind, Node, Operand, SparseOperand, Value
 
-# A tensor that NumPy can write is copied for the tape up to this size. Above it, no reader is replayed.
+# The tape copies an input that NumPy or a compiled region may write, up to this size. A call that reads a
+# larger one is not replayed.
 LARGEST_SNAPSHOT = 64 * 1024
 _INPUTS = Kind.INPUTS
 
@@ -41,6 +42,12 @@ def _with_sparse_operands(args: Args, kwargs: Kwargs, operands: Iterator[Operand
 
 
 class Recorder:
+    """Builds the tape's nodes, so that each operand names exactly the bytes that its call read.
+
+    Before the call, `sources` checks the inputs and `draft` builds a node. After it, `commit` appends the
+    node and gives each new storage a value. A draft that is never committed leaves no node on the tape.
+    """
+
     def __init__(self, pool: Pool, overwrites: OverwriteGuard) -> None:
         self._pool = pool
         self._ledger = pool.ledger
@@ -55,13 +62,13 @@ class Recorder:
         footprint: Footprint,
         filled: list[Tensor],
     ) -> list[UntypedStorage] | None:
-        """For each dense input, the bytes that a replay would read, or None if it could not be replayed."""
+        """The storage that a replay would read for each dense input, or None if there can be no replay."""
         sources = []
         for tensor, entry in zip(inputs, entries, strict=True):
             storage = tensor.untyped_storage()
             # Weights loaded from a mapped file are unresizable too, but are not NumPy's.
             if entry.is_parameter or storage.resizable():
-                self._check(tensor, entry, storage, footprint, filled)
+                self._refresh_value(tensor, entry, storage, footprint, filled)
             else:
                 if entry.value is not None:
                     self._tape.trusted_storage(entry.value)
@@ -73,7 +80,7 @@ class Recorder:
             sources.append(storage)
         return sources
 
-    def _check(
+    def _refresh_value(
         self,
         tensor: Tensor,
         entry: Entry,
@@ -145,6 +152,7 @@ class Recorder:
         return Node(operator, args, kwargs, values, overwritten, [], [], footprint, position, switches, None)
 
     def commit(self, node: Node, outputs: list[Tensor], kind: Kind) -> None:
+        """Append the node of a call that has run, and give a value to each storage that it made."""
         ledger, tape, operator = self._ledger, self._tape, node.operator
         tape.append(node)
         self._pool.online.move_to(tape.length, tape.cost)
@@ -156,7 +164,7 @@ class Recorder:
             value = Value(node, ledger.enter(storage, kind), storage, internals.version(tensor))
             if operator.is_uninitialized:
                 value.witness.unwritten = storage.nbytes()
-            elif operator.is_custom and not node.results:  # later results may be scratch that it never fills
+            elif operator.is_custom and not node.results:  # later results may be uninitialized scratch
                 value.checksum = checksums.of_all(storage)
             node.results.append(weakref.ref(value))
 
@@ -167,7 +175,10 @@ class Recorder:
                 self._tape.overwrite(entry, storage, None)
 
     def note_recorded_writes(self, written: list[Tensor], node: Node, kind: Kind) -> None:
-        """Make results of the values that a node overwrote, and leaves of the rest, such as statistics."""
+        """Give each written storage a new value: a result of the node if it is replayed, and else a leaf.
+
+        Running statistics are such leaves, since a replay must not update them again.
+        """
         successors: dict[Value, Value] = {}
         for tensor in written:
             storage = tensor.untyped_storage()
@@ -177,7 +188,7 @@ class Recorder:
             new = successors[old] = self._tape.overwrite(
                 entry, storage, node if old in node.overwritten else None
             )
-            # PyTorch counts the write once the mode has returned.
+            # PyTorch increments the version counter only after the mode has returned.
             new.witness.version = max(old.witness.version or 0, internals.version(tensor)) + 1
             new.witness.unwritten = old.witness.unwritten - tensor.numel() * tensor.element_size()
         node.results += [weakref.ref(successors[old]) for old in node.overwritten]

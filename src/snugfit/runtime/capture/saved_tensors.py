@@ -24,6 +24,13 @@ from snugfit.runtime.tape.records import Handle, SavedValue
 
 
 class SavedTensorHooks:
+    """Packs each saved tensor into a `Handle`, and unpacks it with the bytes that plain autograd would read.
+
+    The handle of a replayable tensor holds a saved value, whose storage the pool may drop and `unpack`
+    restores. Any other handle holds the tensor. Hooks switch off autograd's check for in-place changes, so
+    `unpack` repeats it.
+    """
+
     def __init__(
         self,
         pool: Pool,
@@ -36,7 +43,7 @@ class SavedTensorHooks:
         self._tape = pool.tape
         self._overwrites = overwrites
         self._replayer = replayer
-        self._of_inputs: WeakList[Handle] = WeakList()
+        self._input_handles: WeakList[Handle] = WeakList()
         self._interceptor = interceptor
         self._planned_policy = planned_policy
 
@@ -53,7 +60,7 @@ class SavedTensorHooks:
         self._pool.online.move_to(*place)
         grad_fn = tensor.grad_fn  # a tensor that has one is kept detached, or an output would form a cycle
         if has_own_dispatch(type(tensor)) or not is_dense(tensor):
-            self._note_kept(tensor)
+            self._note_why_kept(tensor)
             return Handle(tensor if grad_fn is None else tensor.detach(), *place)
         self._interceptor.notice_saved(tensor)
         handle = Handle(tensor, *place)
@@ -63,11 +70,11 @@ class SavedTensorHooks:
                 handle.tensor = handle.watcher = tensor.detach()
         if handle.tensor is not tensor and not self._is_output(tensor, grad_fn):
             handle.input = weakref.ref(tensor)
-            self._of_inputs.append(handle)
+            self._input_handles.append(handle)
         return handle
 
     def _is_output(self, tensor: Tensor, grad_fn: object) -> bool:
-        """Whether a tensor with this history is a result of the very call that is saving it."""
+        """Whether a tensor with this `grad_fn` is an output of the call that is saving it."""
         if grad_fn is None:
             return False
         call, next_node = self._interceptor.phase.last_function_call, internals.next_node_number()
@@ -77,31 +84,34 @@ class SavedTensorHooks:
         may_be_result = not internals.is_view(tensor) or id(tensor) == self._interceptor.phase.last_written
         return may_be_result and internals.node_number(grad_fn) == next_node - 1
 
-    def _note_kept(self, tensor: Tensor) -> None:
+    def _note_why_kept(self, tensor: Tensor) -> None:
         for storage in storages_of(tensor):
             if (entry := self._pool.ledger.find(storage)) is not None:
                 form = type(tensor).__name__ if is_dense(tensor) else "sparse, nested or quantized tensor"
                 entry.why_kept = f"saved for backward inside a {form}"
 
     def before_rebinding(self, tensor: Tensor) -> None:
-        """Autograd keeps a saved input as the same object, so backward reads any `.data` given to it."""
+        """Make the handles of this saved input hold it, since its `.data` is about to be assigned.
+
+        Plain autograd keeps a saved input as the same object, so its backward reads the new data.
+        """
         if weakref.getweakrefcount(tensor):
             self._keep_inputs(lambda saved: saved is tensor)
 
     def before_block_ends(self) -> None:
-        """No assignment to `.data` is heard between blocks, so keep each saved input that is in reach."""
+        """Make handles hold each saved input that is still alive: `.data` is not patched between blocks."""
         self._keep_inputs(lambda saved: True)
 
     def _keep_inputs(self, is_wanted: Callable[[Tensor], bool]) -> None:
         with internals.no_torch_function():
-            for handle in self._of_inputs:
+            for handle in self._input_handles:
                 saved = handle.input()
-                # After an in-place change its history leads to this handle, and backward raises anyway.
+                # Skip a tensor changed in place: holding it would form a cycle, and backward raises anyway.
                 if saved is not None and is_wanted(saved) and internals.version(saved) == handle.version:
                     handle.tensor, handle.saved_value, handle.input = saved, None, nothing
 
     def hand_to_pool(self, handle: Handle, tensor: Tensor) -> None:
-        """Swap the handle's tensor for a claim, if it can be replayed."""
+        """Swap the handle's tensor for a saved value that the pool may drop, if it can be replayed."""
         storage = tensor.untyped_storage()
         entry = self._pool.ledger.find(storage)
         if entry is None or entry.value is None or entry.value.node is None:
@@ -136,6 +146,7 @@ class SavedTensorHooks:
             return tensor
 
     def _restored(self, handle: Handle) -> Tensor:
+        """The handle's tensor, rebuilt on its saved value's storage, which is replayed if it was dropped."""
         pool, saved_value, geometry, restore = (
             self._pool,
             handle.saved_value,
@@ -150,7 +161,7 @@ class SavedTensorHooks:
                 restore,
                 pool.future_state_bytes + pool.block.unseen_workspace_bytes,
             )
-            # A derivative of higher order reads the result, whose own version counter stands at one.
+            # Allow version 1, at which the rebuilt tensor starts: a higher derivative may read it.
             saved_value.value.witness.version = max(1, saved_value.value.witness.version or 0)
         else:
             storage = (

@@ -1,8 +1,8 @@
-"""Hears when a tensor's bytes are handed to code whose writes no dispatch mode sees.
+"""Notices when a tensor's bytes are handed to code whose writes no dispatch mode sees.
 
 Triton, ctypes, NumPy and DLPack all ask Python for the bytes, so those methods are patched during a block. A
 C++ extension does not ask, so whatever a custom `autograd.Function` is given, makes or unpacks counts as
-handed out until the call returns. Shared bytes have a checksum, which is compared before they are relied on.
+handed out until the call returns. Shared bytes get a checksum, which is compared before a replay uses them.
 """
 
 import threading
@@ -27,14 +27,14 @@ from snugfit.runtime.pytorch.patches import patched
 from snugfit.runtime.pytorch.tensors import is_dense, storages_of, tensors_in
 from snugfit.runtime.tape.records import Entry, Kind
 
-_GIVING_POINTERS = (Tensor, "data_ptr"), (UntypedStorage, "data_ptr")
-_GIVING_ALIASES = (
+_POINTER_METHODS = (Tensor, "data_ptr"), (UntypedStorage, "data_ptr")
+_ALIASING_FUNCTIONS = (
     (Tensor, "numpy"),
     (Tensor, "__dlpack__"),
     (torch, "to_dlpack"),
     (torch.utils.dlpack, "to_dlpack"),
 )
-# A kernel that holds the pool's lock may be waiting for the very thread that asks for it.
+# The wait for the pool's lock is bounded, since a kernel that holds it may be waiting for the asking thread.
 _SECONDS_TO_WAIT_FOR_LOCK = 1.0
 
 
@@ -49,15 +49,15 @@ class Sharing(Extension):
         self._overwrites = overwrites
         self._interceptor = interceptor
         self._handles = handles
-        self._forward_patch = ExitStack()  # of the Function that is about to run
+        self._forward_patch = ExitStack()  # on the forward of the Function that is about to run
         self._too_long: set[str] = set()  # Functions whose operators are not worth recording
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for method in _GIVING_POINTERS:
+            for method in _POINTER_METHODS:
                 stack.enter_context(patched(*method, self._give_pointer))
-            for function in _GIVING_ALIASES:
+            for function in _ALIASING_FUNCTIONS:
                 stack.enter_context(patched(*function, self._give_alias))
             stack.enter_context(patched(Tensor, "data", self._give_data, self._set_data))
             stack.enter_context(patched(BackwardCFunction, "__init__", self._before_function))
@@ -73,9 +73,9 @@ class Sharing(Extension):
         return give(tensor, *args, **kwargs)
 
     def _give_data(self, give: Any, tensor: Tensor) -> Any:
-        """`.data` has a version counter of its own, so another thread's writes through it leave no trace."""
+        """Share the bytes behind `.data`, whose separate version counter hides other threads' writes."""
         entry = self._entry_of(tensor)
-        # Hand-written updates use the `.data` of every weight, on this thread, where their writes are seen.
+        # On a block's thread only activations are shared: hand-written updates take every weight's `.data`.
         if entry is not None and (entry.kind is Kind.ACTIVATIONS or not self._interceptor.is_active()):
             self._share(tensor, outlives_call=False)
         return give(tensor)
@@ -89,7 +89,7 @@ class Sharing(Extension):
         assign(tensor, data)
 
     def before_outside_step(self, optimizer: Optimizer) -> None:
-        """A fused update moves no version counter, so on another thread it would leave no trace."""
+        """Share the parameters of a step outside the block. A fused update moves no version counter."""
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 self._share(parameter, outlives_call=True)
@@ -113,6 +113,7 @@ class Sharing(Extension):
                 self._pool.lock.release()
 
     def _share(self, owner: Tensor | UntypedStorage, outlives_call: bool) -> None:
+        """Mark the storage as shared. Inside a Function, that ends with forward unless `outlives_call`."""
         # With the lock held, the caller is snugfit itself or an operator's kernel, which declares its writes.
         if internals.is_held(self._pool.lock) or (entry := self._entry_of(owner)) is None:
             return
@@ -121,9 +122,8 @@ class Sharing(Extension):
                 return
             is_own_thread = self._interceptor.is_active()
             if is_own_thread and self._interceptor.phase.output_kind is Kind.OPTIMIZER_STATE:
-                self._overwrites.before_writes(
-                    [storage], 0
-                )  # an optimizer's own kernel is about to update it
+                # An optimizer's own kernel is about to update the storage.
+                self._overwrites.before_writes([storage], 0)
                 return
             if is_own_thread and (call := self._interceptor.phase.function_call) is not None:
                 if outlives_call:
@@ -133,9 +133,9 @@ class Sharing(Extension):
             self._overwrites.share(entry, storage)
 
     def _before_function(self, initialize: Any, node: Any) -> None:
-        """Step in front of one call of a Function's forward. Autograd makes the call's node just before it.
+        """Patch a Function's forward for one call. Autograd constructs the call's node just before that call.
 
-        `apply` cannot be patched, since code that bound it earlier would not see the patch.
+        `apply` cannot be patched instead, since code that bound it earlier would not see the patch.
         """
         initialize(node)
         function = internals.function_of(node)
@@ -151,14 +151,14 @@ class Sharing(Extension):
             if threading.get_ident() != thread:
                 return run(*args, **kwargs)
             self._forward_patch.close()
-            with self._inside(call, tensors_in((args, kwargs)) if is_foreign else []):
+            with self._running_forward(call, tensors_in((args, kwargs)) if is_foreign else []):
                 return run(*args, **kwargs)
 
         self._forward_patch.close()
         self._forward_patch.enter_context(patched(function, "forward", forward))
 
     @contextmanager
-    def _inside(self, call: FunctionCall, arguments: list[Tensor]) -> Iterator[None]:
+    def _running_forward(self, call: FunctionCall, arguments: list[Tensor]) -> Iterator[None]:
         interceptor = self._interceptor
         outer, interceptor.phase.function_call = interceptor.phase.function_call, call
         try:

@@ -10,7 +10,10 @@ from snugfit.runtime.tape.records import Entry, Kind
 
 
 class Tally:
-    """The call's peak and cost, and whether it can be run again. What it makes must count as workspace."""
+    """The call's peak and cost, and whether it can be replayed.
+
+    The peak is the growth of the ledger's workspace, so the call must run under `Interceptor.tallying`.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger

@@ -1,6 +1,7 @@
-"""Foresees an optimizer's state and temporaries by running its step on tensors that have no memory.
+"""Forecasts an optimizer's state and temporaries by running a copy of it on meta tensors.
 
-A step that could change anything but the copy that it runs on is never rehearsed.
+The copy takes two steps under a dispatch mode that adds up their footprints. There is no forecast for a step
+that could change anything but the copy (see `step_code`), or that needs a closure or sparse gradients.
 """
 
 import copy
@@ -29,19 +30,21 @@ _STANDARD_ATTRIBUTES = ("defaults", "state", "param_groups", "step")
 
 @dataclass(frozen=True)
 class UpdateForecast:
+    """The bytes that one step allocates. Only a certain forecast is a reason to refuse a real step."""
+
     state: list[int]  # bytes for each parameter
     temporaries: int
     is_certain: bool
 
 
 def step_without_hooks(optimizer: Optimizer) -> None:
-    """A step without the hooks and wrappers that count steps."""
+    """Call the class's own `step`, without the hooks and wrappers that count steps."""
     with torch.no_grad():
         inspect.unwrap(type(optimizer).step)(optimizer)
 
 
 def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
-    """What its class keeps on it, beyond what every optimizer has."""
+    """The optimizer's attributes, apart from those that every optimizer has."""
     return {
         name: value
         for name, value in vars(optimizer).items()
@@ -59,7 +62,7 @@ def forecast_update(
     try:
         with no_torch_function():
             return _dry_run(optimizer, parameters, footprints, code.is_pytorchs_own)
-    except Exception:  # it wants a closure, sparse gradients or real values
+    except Exception:  # the step needs a closure, sparse gradients or real values
         return None
 
 
@@ -67,34 +70,43 @@ def _dry_run(
     optimizer: Optimizer, parameters: list[Tensor], footprints: Footprints, is_pytorchs_own: bool
 ) -> UpdateForecast:
     with unobserved():
-        twins = {parameter: meta_twin(local_part(parameter)).requires_grad_() for parameter in parameters}
-        for twin in twins.values():
-            twin.grad = meta_twin(twin)
-        double = _copy_on_meta(optimizer, twins, footprints.device)
+        meta_parameters = {
+            parameter: meta_twin(local_part(parameter)).requires_grad_() for parameter in parameters
+        }
+        for meta_parameter in meta_parameters.values():
+            meta_parameter.grad = meta_twin(meta_parameter)
+        replica = _copy_on_meta(optimizer, meta_parameters, footprints.device)
     mode = _DryRunMode(footprints)
     with mode:
-        step_without_hooks(double)
-        step_without_hooks(double)  # some optimizers only copy the gradient the first time
-    state = [sum(map(mode.size_of, tensors_in(double.state.get(twin)))) for twin in twins.values()]
+        step_without_hooks(replica)
+        step_without_hooks(replica)  # some optimizers only copy the gradient the first time
+    state = [
+        sum(map(mode.size_of, tensors_in(replica.state.get(meta_parameter))))
+        for meta_parameter in meta_parameters.values()
+    ]
     is_fused = all(group.get("fused") for group in optimizer.param_groups)
     temporaries = 4096 if is_fused else max(0, mode.peak - sum(state))
     # PyTorch's optimizers allocate the same whatever values they read. Others may branch on them.
     return UpdateForecast(state, temporaries, is_certain=is_pytorchs_own or not mode.has_made_up_values)
 
 
-def _copy_on_meta(optimizer: Optimizer, twins: dict[Tensor, Tensor], device: torch.device) -> Optimizer:
-    double = object.__new__(type(optimizer))
-    vars(double).update(_copied(own_attributes(optimizer)))
-    double.defaults = _copied_options(optimizer.defaults)
-    double.state = defaultdict(dict)
-    double.param_groups = []
+def _copy_on_meta(
+    optimizer: Optimizer, meta_parameters: dict[Tensor, Tensor], device: torch.device
+) -> Optimizer:
+    replica = object.__new__(type(optimizer))
+    vars(replica).update(_copied(own_attributes(optimizer)))
+    replica.defaults = _copied_options(optimizer.defaults)
+    replica.state = defaultdict(dict)
+    replica.param_groups = []
     for group in optimizer.param_groups:
         options = _copied_options(group)
         if options.get("foreach", False) is None:
             options["foreach"] = device.type != "cpu"  # PyTorch's default, which meta tensors would hide
         options.update({name: False for name in ("fused", "capturable") if name in options})
-        double.param_groups.append({**options, "params": [twins[p] for p in group["params"] if p in twins]})
-    return double
+        replica.param_groups.append(
+            {**options, "params": [meta_parameters[p] for p in group["params"] if p in meta_parameters]}
+        )
+    return replica
 
 
 def _copied_options(group: dict[str, Any]) -> dict[str, Any]:
@@ -104,12 +116,12 @@ def _copied_options(group: dict[str, Any]) -> dict[str, Any]:
 
 def _copied(values: dict[str, Any]) -> dict[str, Any]:
     if not is_plain_data(values):
-        raise TypeError("an object could lead the rehearsal back to what the real optimizer uses")
+        raise TypeError("an object could lead the dry run back to what the real optimizer uses")
     return copy.deepcopy(values)
 
 
 class _DryRunMode(DispatchMode):
-    """Allocates nothing, writes nothing, and keeps the peak that the real calls would have."""
+    """Runs calls on the meta device, skips their writes, and keeps the peak that real calls would have."""
 
     def __init__(self, footprints: Footprints) -> None:
         super().__init__()

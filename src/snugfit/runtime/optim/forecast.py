@@ -1,4 +1,4 @@
-"""What an optimizer's update will allocate: rehearsed where that is possible, and otherwise guessed."""
+"""What an optimizer's update will allocate: from a dry run where that is possible, and otherwise a guess."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ from snugfit.runtime.pytorch.tensors import local_part, size_in_bytes
 from snugfit.runtime.sizing.footprint import Footprints
 
 _MOST_FORECASTS = 1024
-_ADAMS = Proportions(state=2, temporaries=3)
+_ADAM_PROPORTIONS = Proportions(state=2, temporaries=3)
 # A sparse update coalesces the gradient, then works on the rows that it touches. These bound the copies.
 _GRADIENT_COPIES, _ROW_COPIES = 4, 8
 
@@ -24,22 +24,30 @@ def guess_sparse_temporaries(parameter: Tensor, gradient: Tensor) -> int:
 
 
 def _option_kind(value: Any) -> Any:
-    """What of an option can change an update's allocations. A scheduled number must not fill the cache."""
+    """The part of an option that can change allocations. A number counts only as zero or not.
+
+    Otherwise a scheduled option would add a forecast to the cache at every step.
+    """
     if isinstance(value, str | torch.dtype | None):
         return value
     return bool(value) if isinstance(value, int | float) else type(value)
 
 
 class Forecasts:
+    """Forecasts of updates, cached by the optimizer, its options and its parameters' shapes and types.
+
+    Where no dry run is possible, the guess is Adam's proportions. With `may_probe` they are measured on tiny
+    weights instead, which is closer but runs the optimizer's code with any side effects that it has.
+    """
+
     def __init__(self, footprints: Footprints, may_probe: bool) -> None:
-        """A miniature gives a better guess, but runs the optimizer's code whatever else that does."""
         self._footprints = footprints
         self._may_probe = may_probe
         self._known: dict[tuple[Any, ...], UpdateForecast] = {}
         self._proportions: dict[tuple[Any, ...], Proportions] = {}
 
     def of(self, optimizer: Optimizer, parameters: list[Tensor]) -> UpdateForecast:
-        """For a step in which exactly these parameters have dense gradients."""
+        """The forecast for a step in which exactly these parameters have dense gradients."""
         options = [
             (name, _option_kind(value))
             for group in optimizer.param_groups
@@ -59,9 +67,12 @@ class Forecasts:
 
     def _guess(self, optimizer: Optimizer, parameters: list[Tensor], kind: tuple[Any, ...]) -> UpdateForecast:
         if self._may_probe and kind not in self._proportions:
-            found = [proportions_of(optimizer, g, self._footprints) or _ADAMS for g in optimizer.param_groups]
+            found = [
+                proportions_of(optimizer, g, self._footprints) or _ADAM_PROPORTIONS
+                for g in optimizer.param_groups
+            ]
             self._proportions[kind] = Proportions(*map(max, zip(*found, strict=True)))
-        proportions = self._proportions.get(kind, _ADAMS)
+        proportions = self._proportions.get(kind, _ADAM_PROPORTIONS)
         sizes = [size_in_bytes(local_part(parameter)) for parameter in parameters]
         state = [math.ceil(proportions.state * size) for size in sizes]
         temporaries = math.ceil(proportions.temporaries * max(sizes, default=0))

@@ -1,7 +1,7 @@
 """Keeps room for optimizer state, and refuses an update before it changes any weight.
 
-Only what is certain leads to a refusal. An update that cannot be foreseen is kept under the limit one
-operator at a time, like other work. A trial on fake tensors runs no update, so it goes by guesses too.
+Only a certain forecast leads to a refusal. An update that cannot be foreseen is kept under the limit one
+operator at a time, like other work. An estimate runs no update, so it uses uncertain forecasts too.
 """
 
 import contextlib
@@ -29,6 +29,8 @@ from snugfit.sizes import format_size
 
 
 class _Needs(NamedTuple):
+    """The bytes that an update is about to allocate."""
+
     state: int
     temporaries: int
 
@@ -60,6 +62,12 @@ def _can_be_fused(optimizer: Optimizer) -> bool:
 
 
 class OptimizerGuard:
+    """Makes room for each optimizer step in a block before the step begins.
+
+    It keeps `Pool.future_state_bytes` at the state that the given optimizers have yet to allocate, so that
+    forward and backward leave room for it. Tensors made during a step count as optimizer state.
+    """
+
     def __init__(
         self,
         pool: Pool,
@@ -72,15 +80,15 @@ class OptimizerGuard:
         self._interceptor = interceptor
         self._replayer = replayer
         self.optimizers = optimizers
-        self._is_trial = not pool.backend.is_real
-        self._forecasts = Forecasts(pool.backend.footprints, may_probe=self._is_trial)
+        self._is_estimate = not pool.backend.is_real
+        self._forecasts = Forecasts(pool.backend.footprints, may_probe=self._is_estimate)
         self._reserve = reserve
         self._has_warned = False
         self._is_in_backward = False
         self._temporaries = 0  # of the update being prepared or run
         self.updating: Optimizer | None = None  # whose update is being prepared or run
-        self._stepping: Optimizer | None = None  # the same, or whose closure is running
-        self._is_under_way = False
+        self._stepping: Optimizer | None = None  # like `updating`, but also set while the closure runs
+        self._may_have_changed_weights = False
 
     def _on_device(self, optimizer: Optimizer) -> list[Tensor]:
         device = self._pool.ledger.device
@@ -89,9 +97,10 @@ class OptimizerGuard:
         ]
 
     def _missing_by_parameter(self, optimizer: Optimizer) -> dict[Tensor, int]:
+        """The forecast bytes of state for each parameter that has none yet."""
         parameters = self._on_device(optimizer)
         forecast = self._forecasts.of(optimizer, parameters)
-        if not (forecast.is_certain or self._is_trial):
+        if not (forecast.is_certain or self._is_estimate):
             return {}
         sizes = zip(parameters, forecast.state, strict=True)
         return {p: size for p, size in sizes if not tensors_in(optimizer.state.get(p))}
@@ -112,7 +121,8 @@ class OptimizerGuard:
         return present + self._missing_state(optimizer, only_with_gradient=False)
 
     def reserve(self, except_for: Optimizer | None = None) -> None:
-        # After its first update, a parameter still without state is probably unused.
+        """Reserve room for the state of each given optimizer that has none yet."""
+        # Once an optimizer has any state, a parameter still without is probably unused.
         waiting = [each for each in self.optimizers if not each.state and each is not except_for]
         missing: Counter[Tensor] = Counter()
         for each in waiting:
@@ -125,7 +135,7 @@ class OptimizerGuard:
         """New state and temporaries of an update with the present gradients."""
         gradients = {p: p.grad for p in self._on_device(optimizer) if p.grad is not None}
         forecast = self._forecasts.of(optimizer, [p for p, g in gradients.items() if not g.is_sparse])
-        if with_guesses or self._is_trial:
+        if with_guesses or self._is_estimate:
             sparse = [guess_sparse_temporaries(p, g) for p, g in gradients.items() if g.is_sparse]
             temporaries = forecast.temporaries + max(sparse, default=0)
         else:
@@ -136,6 +146,7 @@ class OptimizerGuard:
         return self._interceptor.is_active()
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """The step pre-hook: make room for the update now, or after the closure if there is one."""
         if self._is_in_backward:  # a subclass calling its parent's step
             return None
         self._stepping = optimizer
@@ -163,9 +174,9 @@ class OptimizerGuard:
             state, self._temporaries = self._needs(optimizer)
             self.updating = optimizer
             self._make_room(optimizer, state + self._temporaries)
-            self._restore_leftovers(optimizer, state + self._temporaries)
+            self._restore_dropped_values(optimizer, state + self._temporaries)
         self._interceptor.phase.output_kind = Kind.OPTIMIZER_STATE
-        self._is_under_way = True
+        self._may_have_changed_weights = True
 
     def dry_run(self, optimizer: Optimizer) -> int:
         """Make room for an update without running it, and give its peak."""
@@ -177,6 +188,7 @@ class OptimizerGuard:
         return self._pool.limit - self._pool.free_bytes + temporaries
 
     def step_one(self, optimizer: Optimizer, group: Group, parameter: Tensor) -> None:
+        """Update one parameter, for `update_in_backward`."""
         with only_parameter(optimizer, group, parameter):
             self._pool.ledger.count_parameters([parameter])
             state, temporaries = self._needs(optimizer)
@@ -198,8 +210,11 @@ class OptimizerGuard:
     def _make_room(self, optimizer: Optimizer, size: int) -> None:
         self._pool.make_room(size, f"the update of {type(optimizer).__name__}")
 
-    def _restore_leftovers(self, optimizer: Optimizer, needed: int) -> None:
-        """Bring back what a surviving graph has dropped, where copies of the old weights would not fit."""
+    def _restore_dropped_values(self, optimizer: Optimizer, needed: int) -> None:
+        """Restore the dropped values of a graph that outlives the update, if they fit and the weights do not.
+
+        The update overwrites the weights, so a later replay would need copies of the old ones.
+        """
         pool = self._pool
         dropped = [
             saved_value
@@ -230,12 +245,12 @@ class OptimizerGuard:
         self.after_step()
 
     def note_partial_update(self, error: BaseException) -> None:
-        if self._is_under_way and isinstance(error, BudgetError):
+        if self._may_have_changed_weights and isinstance(error, BudgetError):
             error.add_note("This was during an optimizer's step, so the update is partial.")
 
     def end(self) -> None:
         self._interceptor.phase.output_kind = self.updating = self._stepping = None
-        self._is_under_way = False
+        self._may_have_changed_weights = False
         self._temporaries = 0
 
     def end_block(self) -> None:
@@ -261,6 +276,7 @@ class OptimizerGuard:
         ledger.count(tensors_in(list(optimizer.state.values())), Kind.OPTIMIZER_STATE)
 
     def warn_if_unguarded(self, optimizer: Optimizer) -> None:
+        """Warn, once, if a step outside any block may exceed the limit."""
         pool = self._pool
         if self._has_warned or pool.block.is_open:
             return

@@ -30,10 +30,11 @@ from snugfit.runtime.pytorch.weak import WeakList
 from snugfit.runtime.tape.records import Handle
 
 _CANNOT = "update_in_backward=True cannot be used with"
-_ALREADY = "Weights have already been updated in backward."
+_ALREADY_UPDATED = "Weights have already been updated in backward."
 
 
 def require_suitable(models: list[Module], optimizers: list[Optimizer]) -> None:
+    """Raise `ValueError` unless updating parameters one by one gives the ordinary step's result."""
     if not optimizers:
         raise ValueError("update_in_backward=True needs the optimizer: give it to Budget")
     _require_one_process(models)
@@ -69,7 +70,9 @@ def _refuse_clipping(
 ) -> Any:
     # Trainers clip to infinity to log the norm.
     if float(max_norm) < math.inf and any(parameter in updated for parameter in parameters):
-        raise RuntimeError(f"{_CANNOT} gradient clipping, which needs all gradients at once. {_ALREADY}")
+        raise RuntimeError(
+            f"{_CANNOT} gradient clipping, which needs all gradients at once. {_ALREADY_UPDATED}"
+        )
     return clip(parameters, max_norm, *rest)
 
 
@@ -86,6 +89,12 @@ def _options_of(optimizer: Optimizer) -> list[Group]:
 
 
 class BackwardUpdater(Extension):
+    """Updates parameters from their post-accumulate-grad hooks.
+
+    A parameter waits for as long as backward has it saved, or a dropped value would be replayed from it. Each
+    is updated at most once between two calls of `optimizer.step()`, and backward may not read it afterwards.
+    """
+
     def __init__(
         self, pool: Pool, interceptor: Interceptor, updates: OptimizerGuard, models: list[Module]
     ) -> None:
@@ -95,10 +104,10 @@ class BackwardUpdater(Extension):
         self._optimizers = updates.optimizers
         self._update = updates.step_one if pool.backend.is_real else updates.dry_run_one
         self._saved: defaultdict[int, WeakList[Handle]] = defaultdict(WeakList)  # by the weight's storage
-        # The rest is since the loop last called `optimizer.step()`.
+        # The next four fields cover the time since the training loop last called `optimizer.step()`.
         self._waiting: dict[Tensor, tuple[Optimizer, Group]] = {}
         self._updated: dict[Tensor, Optimizer] = {}
-        self._changed: set[int] = set()  # their storages
+        self._updated_storages: set[int] = set()  # by identity
         self._options: dict[Optimizer, list[Group]] = {}
         self._clipping_guard = ExitStack()  # clipping may come after the block
         self._is_updating = False
@@ -118,7 +127,7 @@ class BackwardUpdater(Extension):
             try:
                 yield
             except BaseException as error:
-                self._note_how_far(error)
+                self._note_progress(error)
                 self.forget()
                 raise
 
@@ -129,10 +138,10 @@ class BackwardUpdater(Extension):
 
     def after_failed_step(self, optimizer: Optimizer, error: BaseException) -> None:
         if optimizer in self._optimizers:
-            self._note_how_far(error)
+            self._note_progress(error)
             self.forget(optimizer)
 
-    def _note_how_far(self, error: BaseException) -> None:
+    def _note_progress(self, error: BaseException) -> None:
         done = len(self._updated)
         total = sum(p.requires_grad for optimizer in self._options for p in parameters_of(optimizer))
         if done and "nested_tensorlist" in str(error):  # how clip_grad_value_ says that it found no gradient
@@ -150,9 +159,9 @@ class BackwardUpdater(Extension):
 
     def before_reads(self, tensors: list[Tensor]) -> None:
         """Refuses a backward that reads a weight which it has already updated."""
-        if self._changed and not self._is_updating and internals.backward_id() >= 0:
+        if self._updated_storages and not self._is_updating and internals.backward_id() >= 0:
             for tensor in tensors:
-                if not self._changed.isdisjoint(map(id, storages_of(tensor))):
+                if not self._updated_storages.isdisjoint(map(id, storages_of(tensor))):
                     raise self._second_use()
 
     @staticmethod
@@ -160,7 +169,7 @@ class BackwardUpdater(Extension):
         return RuntimeError(
             f"{_CANNOT} gradient accumulation: backward has come back to a parameter that it updated. Call "
             "optimizer.step() after each backward. A weight that several checkpointed segments use, or a "
-            f"loss that reaches another optimizer's model, has the same effect. {_ALREADY}"
+            f"loss that reaches another optimizer's model, has the same effect. {_ALREADY_UPDATED}"
         )
 
     @internals.hidden_from_compiler
@@ -171,12 +180,12 @@ class BackwardUpdater(Extension):
             raise self._second_use()
         self._waiting[parameter] = optimizer, group
         with self._pool.lock, internals.no_torch_function(), internals.no_autocast():
-            # What is still waiting at the end keeps its gradient for the loop's own step.
+            # A parameter that is still waiting when backward ends is left to the loop's own step.
             for ready in [each for each in self._waiting if not self._is_needed(each)]:
                 self._apply(ready, *self._waiting.pop(ready))
 
     def _is_needed(self, parameter: Tensor) -> bool:
-        """Whether the rest of backward may read its present value, or replay from it."""
+        """Whether the rest of backward may read the parameter's present value, or replay from it."""
         for storage in storages_of(parameter):
             if any(self._saved.get(id(storage), ())):
                 return True
@@ -202,10 +211,10 @@ class BackwardUpdater(Extension):
             self._is_updating = False
         parameter.grad = None
         self._updated[parameter] = optimizer
-        self._changed.update(map(id, storages_of(parameter)))
+        self._updated_storages.update(map(id, storages_of(parameter)))
 
     def after_step(self, optimizer: Optimizer) -> None:
-        """The loop's own `optimizer.step()` has run, inside a block or not."""
+        """Reset after the loop's own step, in a block or not. Raises if options changed since backward."""
         if self._is_updating:  # a subclass calling its parent's step
             return
         used = self._options.pop(optimizer, None)
@@ -213,7 +222,7 @@ class BackwardUpdater(Extension):
         if used is not None and used != _options_of(optimizer):
             raise RuntimeError(
                 f"{_CANNOT} a learning rate or other option that changes between backward and "
-                f"optimizer.step(): set it before backward, or after the step. {_ALREADY}"
+                f"optimizer.step(): set it before backward, or after the step. {_ALREADY_UPDATED}"
             )
 
     def forget(self, optimizer: Optimizer | None = None) -> None:
@@ -223,6 +232,8 @@ class BackwardUpdater(Extension):
             for parameter in parameters_of(each):
                 self._waiting.pop(parameter, None)
                 self._updated.pop(parameter, None)
-        self._changed = {id(storage) for parameter in self._updated for storage in storages_of(parameter)}
+        self._updated_storages = {
+            id(storage) for parameter in self._updated for storage in storages_of(parameter)
+        }
         if not self._updated:
             self._clipping_guard.close()

@@ -1,4 +1,8 @@
-"""Learns what an optimizer can do by running one of its class, with its options, on tiny weights."""
+"""Learns what an optimizer can do by running a new one of its class, with its options, on tiny weights.
+
+A probe takes three steps, so it misses what an optimizer does only later, or only for other shapes. Random
+generators and the globals that `step` names are put back afterwards (see `shared_state`).
+"""
 
 import copy
 import inspect
@@ -25,14 +29,14 @@ from snugfit.runtime.tape.records import Kind
 Group = dict[str, Any]
 
 _STEPS = 3
-_TINY = (2, 3)
+_TINY_SHAPE = (2, 3)
 # Low-bit optimizers keep the state of a weight in full precision unless it has a few thousand elements.
-_QUANTIZABLE = (128, 256)
+_QUANTIZABLE_SHAPE = (128, 256)
 
 
 @contextmanager
 def only_parameter(optimizer: Optimizer, group: Group, parameter: Tensor) -> Iterator[None]:
-    """Have the optimizer know of one parameter only, and of no hooks: its parent's step would run them."""
+    """Hide all other parameters from the optimizer, and its hooks, which `super().step()` would run."""
     attributes = vars(optimizer)
     replacements: dict[str, Any] = {
         name: {} for name in attributes if name.endswith(("pre_hooks", "post_hooks"))
@@ -54,37 +58,39 @@ def stored_bytes(tensors: list[Tensor]) -> int:
 
 def accepts_gradient(optimizer: Optimizer, group: Group, *, sparse: bool) -> bool:
     """Whether a step runs on this kind of gradient."""
-    with _Probe(optimizer, [group], _TINY).isolated() as miniature:
-        return miniature.trained(sparse) is not None
+    with _Probe(optimizer, [group], _TINY_SHAPE).isolated() as probe:
+        return probe.trained(sparse) is not None
 
 
 def is_per_parameter(optimizer: Optimizer) -> bool:
     """Whether updating parameters one by one leaves everything as updating them together does."""
-    miniature = _Probe(optimizer, optimizer.param_groups, _TINY)
+    probe = _Probe(optimizer, optimizer.param_groups, _TINY_SHAPE)
     for sparse in (False, True):
-        if (together := miniature.outcome(sparse, one_by_one=False)) is not None:
-            return bool(together == miniature.outcome(sparse, one_by_one=True))
+        if (together := probe.outcome(sparse, one_by_one=False)) is not None:
+            return bool(together == probe.outcome(sparse, one_by_one=True))
     return False
 
 
 class Proportions(NamedTuple):
-    state: float  # over the size of all weights
-    temporaries: float  # over the size of one
+    """What a step allocates, as multiples of the weights' bytes."""
+
+    state: float  # of all weights
+    temporaries: float  # of the largest weight
 
 
 def proportions_of(optimizer: Optimizer, group: Group, footprints: Footprints) -> Proportions | None:
     """What a step allocates for each byte of weights, or None if no step can be taken."""
-    with _Probe(optimizer, [group], _QUANTIZABLE).isolated() as miniature:
-        meter = _Meter(footprints)
-        double = miniature.trained(sparse=False, around_step=meter) or miniature.trained(sparse=True)
-        if double is None:
+    with _Probe(optimizer, [group], _QUANTIZABLE_SHAPE).isolated() as probe:
+        meter = _PeakMeter(footprints)
+        replica = probe.trained(sparse=False, around_step=meter) or probe.trained(sparse=True)
+        if replica is None:
             return None
-        state, sizes = stored_bytes(tensors_in(double.state)), [each.nbytes for each in miniature.weights]
+        state, sizes = stored_bytes(tensors_in(replica.state)), [each.nbytes for each in probe.weights]
         return Proportions(state / sum(sizes), max(0, meter.peak - state) / max(sizes))
 
 
-class _Meter(internals.DispatchMode):
-    """Keeps the peak that a block would count for what the calls make."""
+class _PeakMeter(internals.DispatchMode):
+    """Runs calls, and keeps the peak that a block would count for their results and workspace."""
 
     def __init__(self, footprints: Footprints) -> None:
         super().__init__()
@@ -116,29 +122,30 @@ class _Probe:
         self._device = next(devices, torch.device("cpu"))
         self._code = StepCode(type(optimizer))
         self._shared = SharedState(self._code, self._device)
-        self.weights: list[Tensor] = []  # the same objects in each run, for a state may be kept by their ids
+        self.weights: list[Tensor] = []  # reused in each run, since state may be keyed by their ids
 
     @contextmanager
     def isolated(self) -> Iterator["_Probe"]:
+        """Hide the probe from any open block, and afterwards restore the `SharedState`."""
         with ExitStack() as stack:
             stack.enter_context(internals.no_torch_function())
             stack.enter_context(internals.modes_set_aside())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(self._shared.restored())
-            if not self._code.is_self_contained:  # what it compiles must not be specialized to tiny shapes
+            if not self._code.is_self_contained:  # a compiled step must not specialize to the tiny shapes
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield self
 
     def outcome(self, sparse: bool, one_by_one: bool) -> Any:
-        """All that some steps leave behind, or None if they cannot be taken."""
+        """The weights, options and state after some steps, in comparable form, or None if a step fails."""
         with self.isolated():
-            if (double := self.trained(sparse, one_by_one)) is None:
+            if (replica := self.trained(sparse, one_by_one)) is None:
                 return None
             state = {
-                key: value for key, value in double.state.items() if not isinstance(value, dict) or value
+                key: value for key, value in replica.state.items() if not isinstance(value, dict) or value
             }
-            kept = double.param_groups, double.defaults, state, own_attributes(double)
+            kept = replica.param_groups, replica.defaults, state, own_attributes(replica)
             return comparable((self.weights, kept, self._shared.values()))
 
     def trained(
@@ -151,17 +158,17 @@ class _Probe:
         for weight, start in zip(self.weights, numbers[0], strict=True):
             weight.data, weight.grad = start.clone(), None
         try:
-            double = _like(self._optimizer, self._groups, self.weights)
+            replica = _new_optimizer_like(self._optimizer, self._groups, self.weights)
             for gradients in numbers[1:]:
                 given = [each.to_sparse(1) if sparse else each.clone() for each in gradients]
                 with around_step or nullcontext():
-                    (_step_one_by_one if one_by_one else _step_together)(double, given)
+                    (_step_one_by_one if one_by_one else _step_together)(replica, given)
         except Exception:
             return None
-        return double
+        return replica
 
 
-def _like(optimizer: Optimizer, groups: list[Group], weights: list[Tensor]) -> Optimizer:
+def _new_optimizer_like(optimizer: Optimizer, groups: list[Group], weights: list[Tensor]) -> Optimizer:
     accepted = inspect.signature(type(optimizer)).parameters
     arguments = {name: value for name, value in optimizer.defaults.items() if name in accepted}
     copies = [{k: v for k, v in group.items() if k not in ("params", "param_names")} for group in groups]
@@ -170,11 +177,11 @@ def _like(optimizer: Optimizer, groups: list[Group], weights: list[Tensor]) -> O
         group["params"] = weights[2 * number : 2 * number + 2]
         if "lr" in group:
             group["lr"] = 0.1 / (1 + number)  # a warm-up starts at 0, which would hide any difference
-    double = type(optimizer)(copies, **arguments)
+    replica = type(optimizer)(copies, **arguments)
     for name, value in own_attributes(optimizer).items():
         if is_plain_data(value, (tuple,)):  # perhaps an argument of the constructor that `defaults` lacks
-            setattr(double, name, value)
-    return double
+            setattr(replica, name, value)
+    return replica
 
 
 def _grouped_weights(optimizer: Optimizer) -> list[tuple[Group, Tensor]]:
@@ -189,7 +196,7 @@ def _step_together(optimizer: Optimizer, gradients: list[Tensor]) -> None:
 
 
 def _step_one_by_one(optimizer: Optimizer, gradients: list[Tensor]) -> None:
-    """What a step comes to under `update_in_backward`, where the loop's own call finds no gradients."""
+    """Step as `update_in_backward` does: each weight alone, then the loop's own call with no gradients."""
     for (group, weight), gradient in reversed(list(zip(_grouped_weights(optimizer), gradients, strict=True))):
         weight.grad = gradient
         with only_parameter(optimizer, group, weight):

@@ -13,30 +13,31 @@ from snugfit.runtime.tape.records import Value
 
 
 class StateReserve(Extension):
-    """A parameter that is never used gets no state, so its share is given up sooner than refuse.
+    """Releases the room reserved for unused parameters' state, when the pool would otherwise refuse.
 
-    The share is taken again when an operator reads the parameter.
+    A parameter that is never used gets no state. Its share is reserved again when an operator reads it with
+    gradients on.
     """
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._unused: dict[int, int] = {}  # bytes of state, by the identity of a parameter's storage
-        self._is_given_up = False
+        self._is_released = False
         pool.discardables[DiscardCost.TIME].append(self)
 
     def watch(self, missing_state: dict[Tensor, int]) -> None:
-        """Called when the pool has just reserved this much for each parameter."""
+        """Treat each parameter without a gradient as unused. The pool has just reserved these bytes."""
         self._unused = {
             id(storages_of(p)[0]): size for p, size in missing_state.items() if size and p.grad is None
         }
-        self._is_given_up = False
+        self._is_released = False
 
     def discard(self, needed_soon: Collection[Value]) -> None:
-        if not self._is_given_up:
-            self._is_given_up = True
+        if not self._is_released:
+            self._is_released = True
             self._pool.future_state_bytes -= sum(self._unused.values())
 
     def before_reads(self, tensors: list[Tensor]) -> None:
         if self._unused and torch.is_grad_enabled():
             used = sum(self._unused.pop(id(each), 0) for tensor in tensors for each in storages_of(tensor))
-            self._pool.future_state_bytes += used if self._is_given_up else 0
+            self._pool.future_state_bytes += used if self._is_released else 0

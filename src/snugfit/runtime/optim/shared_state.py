@@ -72,10 +72,16 @@ def _accesses_to(variable: Variable) -> Iterator[_Access]:
 
 
 class SharedState:
+    """Saves and restores what a probe's steps could change outside the probe.
+
+    It covers the global random generators, and those of `StepCode.shared` that are containers, generators or
+    plain data. Containers are copied one level deep.
+    """
+
     def __init__(self, code: StepCode, device: torch.device) -> None:
         self._accesses: list[_Access] = []
         if code.is_pytorchs_own:
-            return  # it draws no numbers, and putting a stream back would undo another thread's draws
+            return  # PyTorch's steps draw nothing, and restoring would undo another thread's draws
         generators = (torch.default_generator, devices.default_generator(device))
         self._accesses += [(each.get_state, each.set_state) for each in generators if each is not None]
         self._accesses += [(random.getstate, random.setstate), (np.random.get_state, np.random.set_state)]

@@ -1,4 +1,8 @@
-"""Reads the code of an optimizer's step, to learn what running it on a copy could change besides the copy."""
+"""Reads the code of an optimizer's step, to learn what running it on a copy could change besides the copy.
+
+It follows names through the bytecode: methods of the class, globals and closure variables. This is a
+heuristic, and does not follow a name that is computed at run time.
+"""
 
 import dis
 import inspect
@@ -40,7 +44,7 @@ class Variable(NamedTuple):
 
 
 def is_plain_data(item: Any, containers: tuple[type, ...] = (tuple, list, set, frozenset, dict)) -> bool:
-    """Whether it has only numbers, text and the like, inside these containers."""
+    """Whether the item holds only numbers, text and the like, inside these containers."""
     if isinstance(item, containers):
         parts: Any = item
         return all(
@@ -50,7 +54,7 @@ def is_plain_data(item: Any, containers: tuple[type, ...] = (tuple, list, set, f
 
 
 class StepCode:
-    """The functions that `step` leads to by name, apart from PyTorch's own."""
+    """What `step` and the functions that it names can reach. PyTorch's own functions count as harmless."""
 
     def __init__(self, kind: type[Optimizer]) -> None:
         self._kind = kind
@@ -62,7 +66,7 @@ class StepCode:
 
     @property
     def is_self_contained(self) -> bool:
-        """Whether it names nothing outside its optimizer but constants and plain computation."""
+        """Whether the step names nothing outside its optimizer but constants and plain computation."""
         return not self._acts_on_process and all(self._is_harmless(each.get()) for each in self.shared)
 
     def _is_harmless(self, value: Any) -> bool:
@@ -92,7 +96,7 @@ class StepCode:
             return
         self._seen.add(function)
         self._read(getattr(function, "__wrapped__", None))
-        # A compiled function that meets a rehearsal's dispatch mode would run eagerly for good.
+        # A compiled function that meets a dry run's dispatch mode would run eagerly from then on.
         self._acts_on_process |= hasattr(function, "get_compiler_config")
         is_foreign = not _is_pytorchs(function)
         codes = list(_nested(function.__code__))

@@ -1,7 +1,7 @@
-"""Tells a block of the optimizer steps that run inside it. Of any other, it learns only the parameters.
+"""Tells a block of the optimizer steps that run inside it. Other steps go to `before_outside_step`.
 
-PyTorch's global step hooks hear every thread. All open blocks share one pair of them, because a step that is
-going through several hooks fails if another thread adds or removes one.
+PyTorch's global step hooks run on every thread. All open blocks share one pair of them, because a step that
+is going through several hooks fails if another thread adds or removes one.
 """
 
 import threading
@@ -20,6 +20,8 @@ _STEP_RANGE = "Optimizer.step#"
 
 
 class StepListener(Protocol):
+    """Receives the optimizer steps that run inside one block."""
+
     def is_in_block(self) -> bool:
         """Whether the calling thread is inside the listener's block."""
 
@@ -32,7 +34,7 @@ class StepListener(Protocol):
 
 _lock = threading.RLock()
 _listeners: list[StepListener] = []
-_onlookers: list[tuple[StepListener, Callable[[Optimizer], None]]] = []
+_outside_step_callbacks: list[tuple[StepListener, Callable[[Optimizer], None]]] = []
 _hooks = ExitStack()
 
 
@@ -42,7 +44,7 @@ def _listener() -> StepListener | None:
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     listener = _listener()
-    for owner, before_outside_step in _onlookers.copy():
+    for owner, before_outside_step in _outside_step_callbacks.copy():
         if owner is not listener:
             before_outside_step(optimizer)
     return None if listener is None else listener.before_step(optimizer, args, kwargs)
@@ -53,8 +55,8 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         listener.after_step()
 
 
-def _leave_range(leave: Any, profiled: record_function, kind: Any, error: Any, traceback: Any) -> Any:
-    """Notices a step that raises. No hook runs then, but the step leaves its range for the profiler."""
+def _exit_profiler_range(leave: Any, profiled: record_function, kind: Any, error: Any, traceback: Any) -> Any:
+    """Report a step that raises. No hook runs then, but the step still exits its `record_function`."""
     if error is not None and profiled.name.startswith(_STEP_RANGE) and (listener := _listener()) is not None:
         listener.after_failed_step(error)
     return leave(profiled, kind, error, traceback)
@@ -67,16 +69,16 @@ def listening_to_steps(
     try:
         with _lock:
             _listeners.append(listener)
-            _onlookers.append((listener, before_outside_step))
+            _outside_step_callbacks.append((listener, before_outside_step))
             if len(_listeners) == 1:
                 # A compiled optimizer would trace its hooks.
                 _hooks.enter_context(register_optimizer_step_pre_hook(uncompiled(_before_step)))
                 _hooks.enter_context(register_optimizer_step_post_hook(uncompiled(_after_step)))
-                _hooks.enter_context(patched(record_function, "__exit__", _leave_range))
+                _hooks.enter_context(patched(record_function, "__exit__", _exit_profiler_range))
         yield
     finally:
         with _lock:
             _listeners[:] = [each for each in _listeners if each is not listener]
-            _onlookers[:] = [each for each in _onlookers if each[0] is not listener]
+            _outside_step_callbacks[:] = [each for each in _outside_step_callbacks if each[0] is not listener]
             if not _listeners:
                 _hooks.close()

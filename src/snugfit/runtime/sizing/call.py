@@ -11,11 +11,13 @@ from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
 from snugfit.runtime.pytorch.tensors import meta_twin, size_in_bytes
 
-INDEX = 8  # bytes
+INDEX = 8  # bytes of an int64 index
 
 
 @dataclass
 class Call:
+    """An operator with its arguments, as the sizing rules see it. `call[name]` gives an argument."""
+
     operator: Operator
     args: Args
     kwargs: Kwargs
@@ -54,32 +56,34 @@ def by_family(table: dict[_Function, str]) -> dict[str, _Function]:
 
 
 def wide(tensor: Tensor) -> int:
-    """Its size in at least single precision, which kernels compute in."""
+    """The tensor's bytes in at least single precision, which kernels compute in."""
     return tensor.numel() * max(4, tensor.element_size())
 
 
 def compact_copies(call: Call) -> int:
-    """Most kernels start by making their inputs contiguous."""
+    """Bytes of contiguous copies of the inputs that are not contiguous. Most kernels start with those."""
     return sum(size_in_bytes(tensor) for tensor in call.inputs if not tensor.is_contiguous())
 
 
 def transposing_block(tensor: Tensor) -> int:
-    """On the CPU, a transposed matrix is copied through a square block."""
+    """Bytes of the square buffer through which the CPU copies a transposed matrix."""
     return 60 * 60 * max(4, tensor.element_size())
 
 
 def memory_format_of(tensor: Tensor) -> torch.memory_format:
-    """The order that kernels take an image's strides to mean, though it may have gaps."""
+    """The memory format that kernels infer from the tensor's strides, even if it has gaps."""
     order = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
     twin = meta_twin(tensor)
     return order if order and twin.to(memory_format=order) is twin else torch.contiguous_format
 
 
 def copies_into(order: torch.memory_format, tensors: list[Tensor]) -> int:
+    """Bytes of copies of the tensors that are not contiguous in this memory format."""
     return sum(tensor.nbytes for tensor in tensors if not tensor.is_contiguous(memory_format=order))
 
 
 def padded_shape(tensor: Tensor) -> list[int]:
+    """The tensor's shape, or for a nested tensor the shape that it has once padded."""
     if not tensor.is_nested:
         return list(tensor.shape)
     shapes = internals.nested_shapes(tensor)

@@ -1,4 +1,9 @@
-"""Workspace of convolutions, which often exceeds their input and output together."""
+"""Workspace of convolutions, which often exceeds their input and output together.
+
+On the CPU the bound follows the backend that PyTorch will choose. `cpu/onednn.py` models oneDNN's usual
+kernels closely, and looser bounds here cover the rest. To unfold an image is to copy each window of it into a
+column (im2col), so that the convolution becomes a matrix product.
+"""
 
 import math
 from itertools import cycle
@@ -13,7 +18,7 @@ from snugfit.runtime.sizing.cpu import onednn
 
 _BLOCK = 16  # oneDNN pads channels to a multiple of at most this
 _OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
-_ONEDNN = ("Mkldnn", "???")  # its transposed kernel has no name in Python
+_ONEDNN = ("Mkldnn", "???")  # oneDNN's transposed backend has no name in Python
 
 
 def convolution(call: Call) -> int:
@@ -72,7 +77,7 @@ def _onednn_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor, unf
     blocked_w = wide(weight) * x_padding * (1 if is_depthwise else y_padding)
     is_direct = _has_direct_kernel(call) and (groups == 1 or is_depthwise)
     widest_kernel = max(weight.shape[2:])
-    # The few channels of a picture are read where they lie.
+    # An input of up to three channels is read in place, with no blocked copy.
     read_x = x if source.shape[1] <= 3 and groups == 1 and is_direct and widest_kernel > 1 else blocked_x
     threads = torch.get_num_threads()
     per_image = max(blocked_x, blocked_y) / source.shape[0] * (4 if call.is_half else 1)

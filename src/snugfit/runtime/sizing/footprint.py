@@ -1,4 +1,8 @@
-"""What a call will allocate and roughly cost, known before it runs."""
+"""What a call will allocate and roughly cost, known before it runs.
+
+Results are sized by a run on the meta device, or by a bound where that cannot size them. Workspace comes from
+a rule for the operator. On an accelerator, the allocator's counters then correct both.
+"""
 
 import math
 from dataclasses import dataclass
@@ -38,6 +42,11 @@ _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # name: positi
 
 @dataclass(slots=True, eq=False)
 class Footprint:
+    """The bytes of a call's results and workspace, and its cost in rough seconds.
+
+    Calls with the same signature share one footprint, so a correction to it serves them all.
+    """
+
     outputs: int
     workspace: int
     cost: float
@@ -46,17 +55,18 @@ class Footprint:
     # The rest is what else follows from the signature, so that a repeated call need not work it out.
     device: torch.device
     is_dense: bool
-    repeats_itself: bool
+    repeats_itself: bool  # a replay would give the same bits
     geometries: list[Geometry]  # of dense inputs, whose offsets may differ from call to call
     places: list[int] | None  # of the inputs among the arguments, unless some are in lists or named
     signature: int = 0  # as a hash
     # These three matter only on an accelerator.
-    is_guess: bool = False  # its workspace is neither from a kernel's source nor measured twice alike
-    knows_outputs: bool = True  # rather than a bound on them
-    likeness: Likeness | None = None  # None where the values decide, so that it serves one call
+    is_guess: bool = False  # neither a kernel's source nor a measurement has confirmed the workspace
+    knows_outputs: bool = True  # False if `outputs` is only a bound or an estimate
+    likeness: Likeness | None = None  # None if sizes depend on values: the footprint is then not cached
 
     @property
     def is_in_doubt(self) -> bool:
+        """Whether the next call should be measured, where the allocator has counters."""
         return self.is_guess or not (self.is_measured and self.knows_outputs)
 
     @property
@@ -69,6 +79,8 @@ class Footprint:
 
 
 class _Sizes(NamedTuple):
+    """The fields of a `Footprint` that a rule or a meta run gives."""
+
     outputs: int
     workspace: int
     knows_outputs: bool = False
@@ -114,7 +126,7 @@ class Footprints:
 
     def __init__(self, device: torch.device, are_of_real_calls: bool = True) -> None:
         self.device = device
-        self.are_of_real_calls = are_of_real_calls  # an estimate's allocate nothing that could be measured
+        self.are_of_real_calls = are_of_real_calls  # False in an estimate, where nothing can be measured
         self._measurements = Measurements()
         self._known: dict[tuple[Any, ...], Footprint] = {}
 
@@ -139,7 +151,7 @@ class Footprints:
         return footprint, inputs
 
     def correct(self, footprint: Footprint, outputs: int, workspace: int) -> None:
-        """Take in what the allocator's counters showed of a call."""
+        """Replace a prediction with what the allocator's counters measured for a call."""
         # More than was expected may be another thread's doing, so the next call is measured too.
         footprint.is_guess = workspace > footprint.workspace
         footprint.workspace, footprint.is_measured = workspace, True
@@ -151,6 +163,7 @@ class Footprints:
     def _predict(
         self, operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
     ) -> tuple[Footprint, bool]:
+        """A new footprint, and whether it may depend on the inputs' values and so must not be cached."""
         call = Call(operator, args, kwargs, inputs, [], self.device)
         sizes = cpu_rules.without_meta_run(call) if self.device.type == "cpu" else None
         if sizes is None and (rule := UNKNOWN_SHAPES.get(operator.family)):
@@ -194,10 +207,11 @@ class Footprints:
         return footprint, depends_on_values
 
     def _runs_here(self, call: Call) -> bool:
+        """Whether the call allocates on the budget's device."""
         target = call.kwargs.get("device")
         if target is not None:
             return target.type == self.device.type and target.index in (None, self.device.index or 0)
-        here = (self.device.type, "meta")  # meta: an optimizer's rehearsal
+        here = (self.device.type, "meta")  # meta: an optimizer's dry run
         return any(t.device.type in here for t in call.inputs) or (
             not call.inputs and self.device.type == "cpu"
         )
@@ -222,17 +236,18 @@ class Footprints:
 
 def _meta_run(call: Call) -> list[int]:
     """Fill in `call.outputs`, and return the sizes of the storages that the call makes or grows."""
-    operator, twin = call.operator, meta_call(call.operator, call.args, call.kwargs)
-    given = {(s := t.untyped_storage()): s.nbytes() for t in twin.inputs}
+    operator, on_meta = call.operator, meta_call(call.operator, call.args, call.kwargs)
+    given = {(s := t.untyped_storage()): s.nbytes() for t in on_meta.inputs}
     has_no_result = not operator.writes and operator.name in ("_local_scalar_dense", "equal")
     is_sized_already = operator.name.startswith(("_foreach_", "_fused_")) and operator.name.endswith("_")
-    result = None if has_no_result or is_sized_already else meta_result(twin)
+    result = None if has_no_result or is_sized_already else meta_result(on_meta)
     call.outputs = tensors_in(result)
     storages = {t.untyped_storage() for t in call.outputs}
     return [s.nbytes() for s in storages if s.nbytes() > given.get(s, -1)]
 
 
 def _flops(call: Call) -> int:
+    """A rough count of the call's arithmetic. It is zero where moving the bytes is taken to dominate."""
     operator, args = call.operator, call.args
     if not call.outputs:
         return 50 * call.input_bytes

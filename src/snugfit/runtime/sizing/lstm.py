@@ -8,7 +8,7 @@ _PAGE = 4096
 
 
 def lstm(call: Call) -> tuple[int, int]:
-    """oneDNN returns its gates and states for backward, which the meta kernel leaves out."""
+    """Results and workspace of forward. The meta kernel leaves out the buffer that is kept for backward."""
     source, state, hidden = call["input"], call["hx_"], call["hidden_size"]
     rows = source.numel() // source.shape[-1] + state.numel() // hidden
     results = 4 * (rows * hidden + 4 * state.numel())
@@ -17,7 +17,7 @@ def lstm(call: Call) -> tuple[int, int]:
 
 
 def saved_for_backward(call: Call) -> int:
-    """Seven arrays of floats, each on pages of its own."""
+    """Bytes of the gates and states that oneDNN keeps: seven arrays of floats, each in whole pages."""
     source, hidden = call["input"], call["hidden_size"]
     rows = source.numel() // source.shape[-1]
     state_rows = 2 * (rows + call["hx_"].numel() // hidden)
@@ -32,7 +32,7 @@ def saved_for_backward(call: Call) -> int:
 
 
 def _padded(width: int) -> int:
-    """Rows are whole cache lines, and never a multiple of 256 floats, which would share cache sets."""
+    """A row's width in floats: whole cache lines, and never a multiple of 256, which shares cache sets."""
     width = -(-width // 16) * 16
     return width + 16 * (width % 256 == 0)
 

@@ -10,7 +10,7 @@ _ALLOWANCE = 1.25
 
 
 class Likeness(NamedTuple):
-    """What makes calls comparable."""
+    """What a call is compared by, to find the measured call that is most like it."""
 
     family: Hashable  # the operator, with its tensors' types and numbers of dimensions
     size: int  # bytes of its inputs and results
@@ -18,6 +18,8 @@ class Likeness(NamedTuple):
 
 
 class Measurements:
+    """The latest measured workspaces of each family of calls."""
+
     def __init__(self) -> None:
         self._seen: defaultdict[Hashable, deque[tuple[Likeness, int]]] = defaultdict(
             lambda: deque(maxlen=_REMEMBERED)
@@ -30,12 +32,15 @@ class Measurements:
         seen.append((call, workspace))
 
     def workspace(self, call: Likeness, is_guess: bool) -> int:
-        """A guess gives way to the nearest measurement, and a rule only to one that showed it too low."""
+        """The call's workspace, corrected by scaling the measurement that is nearest in size.
+
+        A measurement above its own prediction can raise this one. Any other can only lower a guess.
+        """
         if not (seen := self._seen.get(call.family)):
             return call.predicted
         nearest, measured = min(seen, key=lambda each: abs(math.log((each[0].size + 1) / (call.size + 1))))
         growth = (call.size + 1) / (nearest.size + 1)
-        # Workspace may grow with the square of a length, but no measurement says that it passes the rule.
+        # Workspace may grow with the square of a length. Above the rule, that is capped at twice linear.
         linear, squared = (int(_ALLOWANCE * measured * factor) for factor in (growth, growth**2))
         if measured > nearest.predicted:
             return max(call.predicted, linear, min(squared, 2 * linear))

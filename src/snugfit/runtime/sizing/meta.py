@@ -13,6 +13,7 @@ from snugfit.runtime.sizing.lstm import saved_for_backward
 
 
 def meta_call(operator: Operator, args: Args, kwargs: Kwargs) -> Call:
+    """The same call with meta tensors, and with no generator or pinned memory."""
     args, kwargs = map_items((args, kwargs), Tensor, meta_twin)
     args, kwargs = map_items((args, kwargs), torch.Generator, lambda _: None)
     inputs = tensors_in((args, kwargs))
@@ -24,6 +25,7 @@ def meta_call(operator: Operator, args: Args, kwargs: Kwargs) -> Call:
 
 
 def meta_result(call: Call) -> Any:
+    """Run a call from `meta_call`, making up for the meta kernels that are missing or incomplete."""
     func, args, kwargs = call.operator.func, call.args, call.kwargs
     if call.operator.name == "_grouped_mm":  # its meta kernel takes only the type that GPUs do
         product = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs)

@@ -1,9 +1,9 @@
 """Bounds on the memory that kernels use inside, which no mode can see.
 
-The CPU allocator has no counter, and the profiler cannot be nested inside the user's, so these are rules.
-The operator sweep in the tests checks them against the profiler. On an accelerator they are guesses
-for a first call, after which the allocator's counters take over. The closer rules in `cpu/` and `cuda/` come
-first.
+The CPU allocator has no counter, and the profiler cannot be nested inside the user's, so each operator has a
+rule that gives bytes. The operator sweep in the tests checks the rules against the profiler. On an
+accelerator they are guesses for a first call, after which the allocator's counters take over. The closer
+rules in `cpu/` and `cuda/` come first.
 """
 
 import functools
@@ -20,6 +20,7 @@ from snugfit.runtime.sizing.lstm import lstm_backward
 
 
 def workspace_bound(call: Call, rule: Rule | None = None) -> int:
+    """The rule's bytes, plus a copy of each conjugate or negative view, which kernels resolve first."""
     lazy_signs = sum(size_in_bytes(t) for t in call.inputs if t.is_conj() or t.is_neg())
     return (rule or rule_for(call.operator))(call) + lazy_signs
 
@@ -39,6 +40,7 @@ def collective(call: Call) -> int:
 
 
 def generous(call: Call) -> int:
+    """The bound for an operator with no rule: two copies of every input and result."""
     return 2 * sum(map(wide, (*call.inputs, *call.outputs)))
 
 
@@ -68,6 +70,7 @@ def casts(call: Call) -> int:
 
 
 def _per_tensor(call: Call) -> int:
+    """A `_foreach_` call works on one tensor at a time, so its largest bounds any converted copies."""
     largest = max(map(wide, call.inputs), default=0)
     is_mixed = len({t.dtype for t in call.inputs if t.dim() > 0}) > 1
     return (

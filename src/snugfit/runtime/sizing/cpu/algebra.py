@@ -21,7 +21,7 @@ _LAPACK_BLOCK = 128  # LAPACK works on panels of at most this many rows or colum
 
 
 def _trilinear(call: Call) -> int:
-    """For each slice of one dimension, it contracts the first factor with the second, then with the third."""
+    """For each slice of one dimension, the kernel contracts factors one and two, and then the third."""
     unrolled = 1 if call["unroll_dim"] is None else call["unroll_dim"]
     shapes = []
     for number in "123":
@@ -44,7 +44,7 @@ def _contraction(
     count, size = math.prod(shape), call.inputs[0].element_size()
     if not summed:
         return shape, count * size
-    # It is a batched product. An operand is copied to merge two of its dimensions, or to be read by BLAS.
+    # The sum is a batched product. An operand is copied to merge two dimensions, or for BLAS to read it.
     roles = [(dim in summed, right[dim] > 1) for dim, side in enumerate(left) if side > 1]
     is_left_ready = is_left_fresh and len(set(roles)) == len(roles) and not call.is_half
     is_left_ready &= (True, False) not in roles and roles[:1] != [(True, True)]

@@ -7,7 +7,7 @@ from snugfit.runtime.sizing.workspace import casts, conversions, no_workspace
 
 
 def _of_complex(call: Call) -> int:
-    """The real result is first made as a complex one."""
+    """For a complex input, the real result is first made as a complex one."""
     source = call.inputs[0]
     return source.nbytes if source.is_complex() else casts(call)
 
@@ -17,7 +17,7 @@ def _through_one_copy(call: Call) -> int:
 
 
 def _mvlgamma(call: Call) -> int:
-    """It makes all `p` terms for each element."""
+    """The kernel makes all `p` terms for each element."""
     return int((call["p"] + 2) * wide(call.outputs[0]) * (3 if call.is_half else 1) + 8 * call["p"])
 
 
@@ -43,7 +43,7 @@ def _dropout(call: Call) -> int:
 
 
 def _roll(call: Call) -> int:
-    """It shifts one dimension at a time, and holds each step's result."""
+    """The kernel shifts one dimension at a time, and holds each step's result."""
     return max(0, len(call["dims"] or ()) - 1) * call.output_bytes + (
         0 if call["dims"] else compact_copies(call)
     )
@@ -54,7 +54,7 @@ def _like_the_input(call: Call) -> tuple[int, int]:
 
 
 def _fake_quantize(call: Call) -> tuple[int, int]:
-    """It also returns which elements were in range. Each channel's scale takes a few steps to work out."""
+    """The results include a mask of the elements in range. Each channel's scale needs a few temporaries."""
     source = call.inputs[0]
     is_by_channel = call["axis"] is not None or call["per_row_fake_quant"]
     channels = source.shape[call["axis"] or call["ch_axis"] or 0] if is_by_channel else 1

@@ -17,32 +17,34 @@ from snugfit.runtime.sizing.call import (
 from snugfit.runtime.sizing.workspace import no_workspace
 
 _SMALL_RESULT = 128  # an image whose resized sides add up to no more is resized with its channels last
-_WIDEST_FILTER = 6  # samples, for Lanczos's
+_WIDEST_FILTER = 6  # samples, in the Lanczos filter
 
 
-def _read(call: Call) -> list[Tensor]:
-    """Backward is also given the input, but only for its shape and its order."""
+def _inputs_read(call: Call) -> list[Tensor]:
+    """The inputs whose elements are read. Backward takes only the shape and layout of forward's input."""
     return [call.inputs[0], *call.inputs[2:]] if call.is_backward else call.inputs
 
 
-def _orders(call: Call) -> set[torch.memory_format]:
+def _memory_formats(call: Call) -> set[torch.memory_format]:
     return set(map(memory_format_of, call.inputs))
 
 
-def _in_row_order(call: Call) -> int:
+def _contiguous_only(call: Call) -> int:
     """The kernel takes only contiguous tensors, so a result with its channels last is a copy too."""
-    return compact_copies(call) + (0 if _orders(call) == {torch.contiguous_format} else call.output_bytes)
+    return compact_copies(call) + (
+        0 if _memory_formats(call) == {torch.contiguous_format} else call.output_bytes
+    )
 
 
-def _in_either_order(call: Call) -> int:
+def _either_format(call: Call) -> int:
     """The kernel takes channels first or last. Where its tensors differ, any of them may be copied."""
-    orders = _orders(call)
+    orders = _memory_formats(call)
     if len(orders) == 1:
-        return copies_into(orders.pop(), _read(call))
-    return sum(t.nbytes for t in _read(call)) + call.output_bytes
+        return copies_into(orders.pop(), _inputs_read(call))
+    return sum(t.nbytes for t in _inputs_read(call)) + call.output_bytes
 
 
-def _tables(call: Call) -> int:
+def _interpolation_tables(call: Call) -> int:
     """An index and a weight for up to four neighbours of each place along each side."""
     return 4 * 2 * INDEX * sum(call.outputs[0].shape[2:]) + 1024
 
@@ -61,7 +63,9 @@ def _resizing(call: Call) -> int:
         and "cubic" not in call.operator.name
         and not source.is_contiguous(memory_format=torch.channels_last)
     )
-    return _tables(call) + (source.nbytes + result.nbytes if is_reordered else _in_either_order(call))
+    return _interpolation_tables(call) + (
+        source.nbytes + result.nbytes if is_reordered else _either_format(call)
+    )
 
 
 def _separable_resizing(call: Call) -> int:
@@ -71,7 +75,7 @@ def _separable_resizing(call: Call) -> int:
     filters = 2 * INDEX * (_WIDEST_FILTER + 4) * (sum(source.shape[2:]) + sum(result.shape[2:])) + 1024
     # The vector kernel for bytes pads each pixel of one image to four channels.
     pixels = (source.nbytes + halfway + result.nbytes) // max(1, source.shape[0] * source.shape[1])
-    return halfway + filters + (4 * pixels if source.dtype is torch.uint8 else 0) + _in_row_order(call)
+    return halfway + filters + (4 * pixels if source.dtype is torch.uint8 else 0) + _contiguous_only(call)
 
 
 def _sampler_backward(call: Call) -> int:
@@ -102,7 +106,7 @@ def _affine_grid(call: Call) -> int:
     return (
         3 * call.output_bytes // 2
         + (8 * call.output_bytes + 2**18 if call.is_half else 0)
-        + _tables(call) * 2
+        + _interpolation_tables(call) * 2
     )
 
 
@@ -115,19 +119,19 @@ _PLANE_RESIZINGS = "upsample_nearest2d _upsample_nearest_exact2d upsample_biline
 _OTHER_RESIZINGS = """upsample_nearest1d upsample_nearest3d _upsample_nearest_exact1d
     _upsample_nearest_exact3d upsample_linear1d upsample_trilinear3d upsample_bicubic2d
     _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa"""
-_IN_EITHER_ORDER = """max_pool2d_with_indices max_pool3d_with_indices avg_pool2d _adaptive_avg_pool2d
+_EITHER_FORMAT = """max_pool2d_with_indices max_pool3d_with_indices avg_pool2d _adaptive_avg_pool2d
     adaptive_max_pool2d adaptive_max_pool3d reflection_pad2d reflection_pad3d replication_pad2d
     replication_pad3d"""
-_IN_ROW_ORDER = """avg_pool3d _adaptive_avg_pool3d fractional_max_pool2d fractional_max_pool3d
+_CONTIGUOUS_ONLY = """avg_pool3d _adaptive_avg_pool3d fractional_max_pool2d fractional_max_pool3d
     reflection_pad1d replication_pad1d"""
 _SAMPLERS = "grid_sampler_2d grid_sampler_3d"
 
 RULES: dict[str, Rule] = by_family(
     {
         _resizing: f"{_PLANE_RESIZINGS} {_OTHER_RESIZINGS}",
-        _in_either_order: f"""{_IN_EITHER_ORDER} {_backward(_IN_EITHER_ORDER, _PLANE_RESIZINGS)}
+        _either_format: f"""{_EITHER_FORMAT} {_backward(_EITHER_FORMAT, _PLANE_RESIZINGS)}
             pixel_shuffle pixel_unshuffle channel_shuffle max_unpool2d""",
-        _in_row_order: f"{_IN_ROW_ORDER} {_backward(_IN_ROW_ORDER, _OTHER_RESIZINGS)} max_unpool3d",
+        _contiguous_only: f"{_CONTIGUOUS_ONLY} {_backward(_CONTIGUOUS_ONLY, _OTHER_RESIZINGS)} max_unpool3d",
         no_workspace: _SAMPLERS,
         _sampler_backward: _backward(_SAMPLERS),
         _unfolding: "im2col col2im",

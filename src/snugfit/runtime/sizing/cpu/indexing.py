@@ -59,7 +59,7 @@ def _embedding_bag(call: Call) -> tuple[int, int]:
 
 
 def _embedding_bag_backward(call: Call) -> tuple[int, int]:
-    """The dense gradient sorts the indices. The sparse one has a row for each, which padding thins out."""
+    """A dense gradient sorts the indices. A sparse one has a row for each, copied to drop padding."""
     gradient, count = call["grad"], call["indices"].numel()
     row = gradient.shape[1] * gradient.element_size()
     workspace = 3 * _bag_of_each_index(call) + compact_copies(call)

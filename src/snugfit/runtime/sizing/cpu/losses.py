@@ -14,30 +14,36 @@ def _is_reduced(call: Call) -> bool:
     return bool(call["reduction"] != 0)
 
 
-def _each_element(call: Call) -> int:
+def _unreduced_bytes(call: Call) -> int:
     """The size of the loss before it is reduced."""
     size = max(t.element_size() for t in call.inputs)
     return size * math.prod(torch.broadcast_shapes(*(t.shape for t in call.inputs)))
 
 
-def _mean_of_halves(call: Call) -> int:
-    return 2 * _each_element(call) if call.is_half and _is_reduced(call) else 0
+def _widened_for_reduction(call: Call) -> int:
+    return 2 * _unreduced_bytes(call) if call.is_half and _is_reduced(call) else 0
 
 
 def _difference(call: Call) -> int:
     """The loss of each element is made whole, and then reduced."""
-    return _each_element(call) * _is_reduced(call) + _mean_of_halves(call) + casts(call) + 1024
+    return _unreduced_bytes(call) * _is_reduced(call) + _widened_for_reduction(call) + casts(call) + 1024
 
 
 def _in_the_result(call: Call) -> int:
     """The loss of each element is made in the result's own storage."""
-    return _mean_of_halves(call) + casts(call) + 1024
+    return _widened_for_reduction(call) + casts(call) + 1024
 
 
 def _with_logits(call: Call) -> int:
-    """It is made of whole steps: the log-sigmoid and its buffer, the weight of positives, and the loss."""
+    """Each step makes a whole tensor: the log-sigmoid and its buffer, the positives' weight, and the loss."""
     steps = 1 + _is_reduced(call) + (call["pos_weight"] is not None)
-    return steps * _each_element(call) + compact_copies(call) + _mean_of_halves(call) + casts(call) + 1024
+    return (
+        steps * _unreduced_bytes(call)
+        + compact_copies(call)
+        + _widened_for_reduction(call)
+        + casts(call)
+        + 1024
+    )
 
 
 def _ctc(call: Call) -> tuple[int, int]:

@@ -15,8 +15,8 @@ from snugfit.runtime.sizing.call import (
 from snugfit.runtime.sizing.workspace import conversions, reduction
 
 
-def _is_in_one_order(call: Call) -> bool:
-    """Whether the kernel can read the images, and their gradient, where they lie."""
+def _has_one_memory_format(call: Call) -> bool:
+    """Whether the kernel can read the images, and their gradient, without copying them."""
     images = [t for t in call.inputs if t.shape == call["input"].shape]
     return not copies_into(memory_format_of(call["input"]), images)
 
@@ -24,19 +24,19 @@ def _is_in_one_order(call: Call) -> bool:
 def _batch_norm(call: Call) -> int:
     source = call["input"]
     per_channel = 2 * INDEX * source.shape[1] * (4 + torch.get_num_threads())
-    # Backward makes the input's gradient twice. Other layouts are summed by `sum`, which widens halves.
-    replaced = source.nbytes if call.is_backward and _is_in_one_order(call) else 0
+    # Backward makes the input's gradient twice. Other layouts are summed by `sum`, in single precision.
+    replaced = source.nbytes if call.is_backward and _has_one_memory_format(call) else 0
     return int(
-        per_channel + max(replaced, wide(source) if call.is_half and not _is_in_one_order(call) else 0)
+        per_channel + max(replaced, wide(source) if call.is_half and not _has_one_memory_format(call) else 0)
     )
 
 
 def _group_norm(call: Call) -> int:
-    """Two sums for each channel of each image, which with channels last each thread has its own of."""
+    """Two sums for each channel of each image. With channels last, each thread has its own."""
     source = call["input"]
     owners = 1 if source.is_contiguous() else 1 + torch.get_num_threads()
     sums = 2 * owners * call["N"] * call["C"] * max(4, source.element_size())
-    return int(sums + 1024 + (0 if _is_in_one_order(call) else compact_copies(call) + source.nbytes))
+    return int(sums + 1024 + (0 if _has_one_memory_format(call) else compact_copies(call) + source.nbytes))
 
 
 def _weight_norm(call: Call) -> int:
@@ -49,14 +49,14 @@ def _softmax(call: Call) -> int:
 
 
 def _safe_softmax(call: Call) -> int:
-    """It also marks the masked elements, and the rows that have no others."""
+    """The kernel also marks the masked elements, and the rows that are wholly masked."""
     source = call.inputs[0]
     rows = source.numel() // max(1, source.shape[call["dim"]]) if source.dim() else 1
     return _softmax(call) + source.numel() + rows
 
 
 def _logsumexp(call: Call) -> int:
-    """The input less its maximum is made whole."""
+    """The kernel makes a whole tensor of the input minus its maximum."""
     source, result = call.inputs[0], call.outputs[0]
     shifted = source.numel() * result.element_size() * (1 if source.dtype == result.dtype else 2)
     is_widened = call.is_half and len(call["dim"]) != 1
@@ -64,7 +64,7 @@ def _logsumexp(call: Call) -> int:
 
 
 def _count_nonzero(call: Call) -> int:
-    """Along dimensions, it makes a mask and converts that to integers."""
+    """Along dimensions, the kernel makes a mask and converts that to integers."""
     is_whole = call["dim"] is None or call["dim"] == []
     return reduction(call) + (0 if is_whole else (1 + INDEX) * call.inputs[0].numel())
 
@@ -81,13 +81,13 @@ def _sum(call: Call) -> int:
     )
 
 
-def _truth(call: Call) -> int:
+def _any_or_all(call: Call) -> int:
     """`any` and `all` convert their input to booleans."""
     source = call.inputs[0]
     return reduction(call) + (0 if source.dtype is torch.bool else source.numel())
 
 
-def _place_of_extreme(call: Call) -> int:
+def _index_of_extreme(call: Call) -> int:
     """Over all dimensions, the input is flattened."""
     return reduction(call) + (compact_copies(call) if call["dim"] is None else 0)
 
@@ -109,8 +109,8 @@ RULES: dict[str, Rule] = by_family(
         _scan: "cumprod cummax cummin logcumsumexp",
         reduction: "nansum norm std_mean trace _is_all_true _is_any_true",
         _sum: "sum",
-        _truth: "any all",
-        _place_of_extreme: "argmax argmin",
+        _any_or_all: "any all",
+        _index_of_extreme: "argmax argmin",
         _with_copies: "aminmax",
     }
 )

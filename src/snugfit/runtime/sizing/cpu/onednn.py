@@ -1,8 +1,9 @@
 """The peak of oneDNN's single-precision convolutions on x86, followed stage by stage.
 
 Each of forward, the input's gradient and the weight's gradient copies its operands into the layout that its
-kernel wants, computes with some scratch for each thread, and copies the result back. Images whose channels
-come last are used where they lie.
+kernel wants, computes with some scratch for each thread, and copies the result back. Channels-last images are
+used in place. Where oneDNN's choice of kernel is uncertain, the larger peak is taken. `is_modelled` says
+which calls this covers.
 """
 
 import math
@@ -31,7 +32,7 @@ def is_modelled(call: Call) -> bool:
     )
 
 
-def _order(call: Call) -> torch.memory_format:
+def _memory_format(call: Call) -> torch.memory_format:
     """Channels last, if either the input or the weight has them so."""
     orders = {memory_format_of(call[name]) for name in ("input", "weight")} - {torch.contiguous_format}
     return orders.pop() if orders else torch.contiguous_format
@@ -42,7 +43,7 @@ def _round_up(count: int, block: int) -> int:
 
 
 class _Images:
-    """The batch on one side of a convolution, with sizes in bytes."""
+    """The bytes of a convolution's input or output: plain (`size`), in blocks, and of one pixel (`place`)."""
 
     def __init__(self, shape: torch.Size, is_padded: bool) -> None:
         self.size = _FLOAT * math.prod(shape)
@@ -51,7 +52,7 @@ class _Images:
 
 
 class Stages:
-    """Sizes are in bytes, and `x` and `y` are as in `Shape`."""
+    """The bytes held at each stage of one convolution call. `x` and `y` are as in `Shape`."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -64,21 +65,21 @@ class Stages:
             x.shape, y.shape, weight.shape[2:], stride, padding, dilation, call["groups"]
         )
         self._threads = torch.get_num_threads()
-        self._is_in_place = _order(call) != torch.contiguous_format
+        self._is_channels_last = _memory_format(call) != torch.contiguous_format
         is_padded = shape.groups == 1 or shape.is_depthwise  # other groups fill their blocks, or unfold
         self._x, self._y = _Images(x.shape, is_padded), _Images(y.shape, is_padded)
         self._w: int = weight.nbytes
         self._places = math.prod(y.shape[2:][-2:])  # a volume is unfolded a slice at a time
         self._unfolded = _FLOAT * self._places * math.prod(weight.shape[1:])
-        # With channels last, what unfolds also has one group of one image in the other order.
-        self._regrouped = self._x.size // len(x) // shape.groups if self._is_in_place else 0
+        # With channels last, a kernel that unfolds also copies one group of one image to channels first.
+        self._regrouped = self._x.size // len(x) // shape.groups if self._is_channels_last else 0
 
     def peak(self) -> int:
-        """Results included."""
+        """The most bytes that the call holds at once, its results included."""
         call = self._call
         source: Tensor = call["input"]
         given = [source, call["weight"], *([call["grad_output"]] if call.is_backward else [])]
-        copies = copies_into(_order(call), given)
+        copies = copies_into(_memory_format(call), given)
         per_thread = _PER_THREAD + 256 * self._shape.taps + max(self._x.place, self._y.place)
         return int(
             copies
@@ -102,23 +103,22 @@ class Stages:
         padded = x.place * math.prod(side + 2 * pad + step for side, pad, step in sides)
         if shape.has_direct_forward():
             scratch = self._gathered()
-            if (
-                self._is_in_place and shape.x[1] < 16
-            ):  # each thread lays the rows of few channels side by side
+            if self._is_channels_last and shape.x[1] < 16:
+                # With few channels, each thread copies the image's rows side by side.
                 scratch += threads * min(padded, _CACHE)
-            is_read_in_place = shape.is_on_a_picture and not self._call["transposed"]
+            is_read_in_place = shape.has_few_channels and not self._call["transposed"]
             return self._direct(x.size if is_read_in_place else x.blocked, weight + scratch, y, copies=1)
         # The last direct kernel to be tried pads an image for each thread.
         as_one_product = _PRODUCT_BLOCK if shape.is_one_product else 0
         direct = self._direct(x.blocked, weight + threads * max(padded, as_one_product), y, copies=2)
-        is_in_pieces = not self._is_in_place and self._places // threads >= 512
+        is_in_pieces = not self._is_channels_last and self._places // threads >= 512
         each = min(self._unfolded, _CACHE) if is_in_pieces else self._unfolded + self._regrouped
         return max(direct, y.size + self._w + max(self._unfolded, threads * each))
 
     def _x_from_y(self) -> int:
         shape, x, y = self._shape, self._x, self._y
         is_direct = shape.has_direct_input_gradient()
-        # The kernel that stands in for the strided one gathers up to 256 channels, however few there are.
+        # The fallback for the strided kernel gathers up to 256 channels, however few there are.
         scratch = self._gathered() * (1 if is_direct else -(-256 * _FLOAT // x.place))
         is_by_rows = shape.is_strided or not is_direct
         if is_by_rows:
@@ -132,7 +132,7 @@ class Stages:
             rows = _FLOAT * shape.x[1] * step * (width + step) if width % step else 0
             scratch = max(scratch, self._threads * (padded + rows + _PER_THREAD))
         # A transposed convolution that borrows a gradient's kernel adds its bias in a second result.
-        has_own_kernel = is_direct and shape.groups == 1 and self._is_in_place and not shape.is_strided
+        has_own_kernel = is_direct and shape.groups == 1 and self._is_channels_last and not shape.is_strided
         second = 0 if self._call.is_backward or has_own_kernel else x.blocked
         weight = self._blocked_weight(widened=shape.x[1])
         # The kernel that works by rows gives its channels last, which takes one more copy.
@@ -142,7 +142,7 @@ class Stages:
 
     def _weight_gradient(self) -> int:
         shape, threads, x, y = self._shape, self._threads, self._x, self._y
-        is_as_groups = self._is_in_place and shape.may_pad_depthwise_weight_gradient()
+        is_as_groups = self._is_channels_last and shape.may_pad_depthwise_weight_gradient()
         weight = self._padded_groups() if is_as_groups else self._blocked_weight()
         # Threads that share out the images sum gradients of their own, but not so many that these would
         # cost far more to add up than the images cost to read. Groups are shared out first.
@@ -152,10 +152,12 @@ class Stages:
         if shape.groups > 1:
             partial_sums = min(partial_sums, 2 * threads * self._padded_groups() // shape.groups)
         read = x.blocked
-        if shape.is_on_a_picture:  # AVX2 reads three channels where they lie, and pads fewer to eight
+        if shape.has_few_channels:  # AVX2 reads three channels where they lie, and pads fewer to eight
             read = x.size if shape.x[1] == 3 else x.size * 8 // shape.x[1]
-        direct = (0 if self._is_in_place else read + y.blocked) + weight + partial_sums + self._gathered()
-        copying_back: int = weight + self._w * (1 + self._is_in_place + self._call["transposed"])
+        direct = (
+            (0 if self._is_channels_last else read + y.blocked) + weight + partial_sums + self._gathered()
+        )
+        copying_back: int = weight + self._w * (1 + self._is_channels_last + self._call["transposed"])
         if shape.has_direct_weight_gradient():
             return max(direct, copying_back)
         # Each worker that unfolds is given room for four gradients.
@@ -163,15 +165,16 @@ class Stages:
         return max(direct, copying_back, self._w + workers * (self._unfolded + self._regrouped + 4 * self._w))
 
     def _direct(self, read: int, beside: int, made: _Images, copies: int) -> int:
-        if self._is_in_place:
+        """A direct kernel's peak, from its input (`read`), weight and scratch (`beside`), and result."""
+        if self._is_channels_last:
             return made.size + beside
         return max(read + beside + made.blocked, made.blocked + made.size, (1 + copies) * made.size)
 
     def _blocked_weight(self, widened: int = 0) -> int:
-        """`widened` is the number of channels made, which a kernel may take up to four vectors at a time."""
+        """Bytes of the weight in blocks. `widened` output channels may be padded to three or four vectors."""
         shape, block = self._shape, vector_length()
         if shape.is_depthwise:
-            is_as_groups = self._is_in_place and (shape.is_volume or shape.is_dilated)
+            is_as_groups = self._is_channels_last and (shape.is_volume or shape.is_dilated)
             return self._padded_groups() if is_as_groups else self._y.place * shape.taps
         made = widened // shape.groups
         if made <= block:
@@ -187,7 +190,7 @@ class Stages:
         return _FLOAT * shape.taps * shape.groups * math.prod(sides)
 
     def _gathered(self) -> int:
-        """For a strided kernel of one place, each thread gathers the places that count."""
+        """For a strided 1x1 convolution, each thread first gathers the pixels that are read."""
         shape = self._shape
         return self._threads * self._x.place * math.prod(shape.y[2:]) * (shape.taps == 1 and shape.is_strided)
 

@@ -15,7 +15,7 @@ from snugfit.runtime.pytorch import internals
 
 @functools.cache
 def vector_length() -> int:
-    """In floats. oneDNN can be held to AVX2 on any processor, which shows in its refusing bfloat16."""
+    """Floats in oneDNN's vectors. It can be held to AVX2 on any processor, and then refuses bfloat16."""
     probe = torch.empty(2, 2, 4, 4, dtype=torch.bfloat16, device="cpu")
     backend = internals.convolution_backend(probe, probe, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
     return 16 if backend == "Mkldnn" else 8
@@ -39,7 +39,7 @@ class Shape:
 
     @property
     def reach(self) -> list[int]:
-        """From the kernel's first place to its last, along each side."""
+        """The distance from the kernel's first element to its last, along each side."""
         return [step * (size - 1) for step, size in zip(self.dilation, self.kernel, strict=True)]
 
     @property
@@ -63,8 +63,8 @@ class Shape:
         return len(self.kernel) == 3
 
     @property
-    def is_on_a_picture(self) -> bool:
-        """Whether `x` has so few channels that it has kernels of its own, which do not pad them."""
+    def has_few_channels(self) -> bool:
+        """Whether `x` has at most three channels, for which oneDNN has kernels that do not pad them."""
         return self.x[1] <= 3 and self.groups == 1 and self.taps > 1
 
     @property

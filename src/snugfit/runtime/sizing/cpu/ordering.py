@@ -38,7 +38,7 @@ def _search(call: Call) -> int:
 
 
 def _multinomial(call: Call) -> int:
-    """With replacement it sums one row at a time. Without, it draws a number for every class of every row."""
+    """With replacement the kernel sums one row at a time. Without, it draws a number for every weight."""
     weights = call.inputs[0]
     per_row = 4 * INDEX * math.prod(weights.shape[:-1])
     if call["replacement"] and call["num_samples"] > 1:
@@ -52,7 +52,7 @@ def _multinomial(call: Call) -> int:
 
 
 def _unique(call: Call) -> tuple[int, int]:
-    """It sorts with indices, and then fills its results from what is sorted."""
+    """The kernel sorts with indices, and then fills its results from the sorted copy."""
     source = call.inputs[0]
     indices = INDEX * (source.numel() + 1)
     results = source.nbytes + indices * (bool(call["return_inverse"]) + bool(call["return_counts"]))

@@ -1,4 +1,7 @@
-"""Operators on sparse tensors, which have no usable meta run."""
+"""Bounds, as (results, workspace), for operators on sparse tensors, which have no usable meta run.
+
+A rule returns None for a case that it does not cover, and the call then gets a generous bound.
+"""
 
 import math
 
@@ -51,18 +54,18 @@ def _entries(matrix: Tensor) -> int:
 
 
 def _offsets(matrix: Tensor) -> int:
-    """Where each row and each column starts, in a compressed layout."""
+    """Bytes of the offsets at which rows and columns start, in a compressed layout."""
     return 0 if matrix.is_sparse else INDEX * math.prod(matrix.shape[:-2]) * (sum(matrix.shape[-2:]) + 2)
 
 
 def _stored(matrix: Tensor) -> int:
-    """What a copy takes."""
+    """Bytes of the values and indices, which is what a copy takes."""
     indices = matrix.sparse_dim() if matrix.is_sparse else 1
     return _values(matrix).nbytes + INDEX * indices * _entries(matrix) + _offsets(matrix)
 
 
 def _sorting(matrix: Tensor) -> int:
-    """The coordinates as one number each, the same sorted, their order, and the range that it starts as."""
+    """Bytes to sort the entries: flat coordinates and a range of indices, each before and after."""
     values = _values(matrix)
     return 4 * INDEX * _entries(matrix) + (0 if values.is_contiguous() else values.nbytes)
 
@@ -72,7 +75,7 @@ def _coalescing(matrix: Tensor) -> int:
 
 
 def _reordering(matrix: Tensor) -> int:
-    """From rows to columns or back: the coordinates are spelled out and sorted. It includes the result."""
+    """Bytes to convert rows to columns or back, result included: coordinates are expanded and sorted."""
     return 2 * INDEX * _entries(matrix) + _sorting(matrix) + _values(matrix).nbytes + 3 * _offsets(matrix)
 
 
@@ -135,7 +138,7 @@ def _product_of_two(call: Call, left: Tensor, right: Tensor) -> tuple[int, int]:
 
 
 def _reducing_product(call: Call) -> tuple[int, int]:
-    """For a maximum or a minimum it also returns which neighbour won."""
+    """For a maximum or a minimum, the kernel also returns the index of each winning entry."""
     matrix, dense = call["self"], call["weight" if call.is_backward else "other"]
     has_winners = call["reduce"] in ("amax", "amin", "max", "min")
     per_thread = 4 * dense.shape[1] * torch.get_num_threads()  # half precision is summed in single
@@ -166,7 +169,7 @@ def _copy(call: Call) -> tuple[int, int] | None:
 
 
 def _of_values(call: Call) -> tuple[int, int] | None:
-    """A function of each value. Scaling can be done to repeated entries, and the rest coalesces first."""
+    """A pointwise function. Scaling works on an uncoalesced tensor, and any other coalesces it first."""
     matrix = call.inputs[0]
     if not matrix.is_floating_point():
         return None
@@ -234,7 +237,7 @@ def _to_another_layout(call: Call) -> tuple[int, int] | None:
 
 
 def _index_select(call: Call) -> tuple[int, int] | None:
-    """An index that repeats repeats its entries."""
+    """The result has a copy of the selected entries for each time that their index occurs."""
     matrix, index = call.inputs
     dim = call["dim"] % matrix.dim()
     if not matrix.is_sparse or dim >= matrix.sparse_dim():
@@ -252,7 +255,7 @@ def _empty(call: Call) -> tuple[int, int] | None:
 
 
 def _from_parts(call: Call) -> tuple[int, int]:
-    return 0, 0  # it shares their bytes
+    return 0, 0  # the result shares the bytes of its indices and values
 
 
 _BOUNDS: dict[str, Bound] = by_family(

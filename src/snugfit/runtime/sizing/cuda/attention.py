@@ -25,7 +25,7 @@ def _flash_width(width: int) -> int:
 
 
 def flash_forward(call: Call) -> int:
-    """With too few queries to fill the device, it splits the keys and keeps a result for each split."""
+    """With too few queries to fill the device, the kernel splits the keys and keeps a result for each."""
     batch, heads, length, width = call["query"].shape
     blocks, slots = batch * heads * math.ceil(length / 64), 2 * devices.multiprocessors(call.device).number
     if call["dropout_p"] or not 0 < blocks < 0.8 * slots:

@@ -59,5 +59,5 @@ def staged_results(source: Tensor, reduced: set[int], device: torch.device) -> i
 
 
 def _power_of_two(number: int) -> int:
-    """The largest that is not above the number."""
+    """The largest power of two that is not above the number."""
     return 1 << (number.bit_length() - 1)

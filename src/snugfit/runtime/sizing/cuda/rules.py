@@ -1,6 +1,6 @@
 """Chooses the rule for a call's workspace on CUDA, and says whether that is known or only a guess.
 
-cuBLAS's workspace is in no rule, since it is allocated once for each thread and stream: see `meter`.
+cuBLAS's workspace is in no rule, since it is allocated once for each thread and stream: see `KernelRunner`.
 """
 
 from snugfit.runtime.sizing import workspace
@@ -13,7 +13,7 @@ _MANY_ROWS = 64 * 1024  # above this, a norm's weight gradient may be summed in 
 
 
 def workspace_of(call: Call) -> tuple[int, bool]:
-    """Bytes, and whether they are a guess."""
+    """The call's workspace in bytes, and whether that is a guess."""
     operator = call.operator
     rule = _KNOWN.get(operator.family)
     is_elementwise = operator.is_pointwise or operator.name.startswith("_foreach_")

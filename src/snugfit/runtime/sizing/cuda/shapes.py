@@ -17,7 +17,7 @@ def _like(tensor: Tensor | None, is_wanted: bool = True) -> Tensor | None:
 
 
 def _rnn(call: Call) -> Any:
-    """Only cuDNN knows the reserve's size. It holds about the gates and two states of each step and layer."""
+    """Only cuDNN knows its reserve space's size: about the gates and two states of each step and layer."""
     output, hidden, cell, _, weights = call.operator.func(*call.args, **call.kwargs)
     vectors = math.prod(call["input"].shape[:-1]) * call["num_layers"] * (2 if call["bidirectional"] else 1)
     size = vectors * call["hidden_size"] * (_GATES_BY_MODE[call["mode"]] + 2) * output.element_size()

@@ -10,8 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import snugfit
+from snugfit.runtime.capture.tally import Tally
 from tests.runtime.test_architectures import ARCHITECTURES, build, llama, tokens
-from tests.support import MiB, assert_identical, backward_of, drop_everything, train
+from tests.support import MiB, assert_identical, backward_of, drop_everything, measured_peak, train
 
 SCRATCH = 256 * 1024
 ROWS, WIDTH = 1024, 64
@@ -173,6 +174,33 @@ def gradient_through(state, is_budgeted):
             drop_everything(budget)
         loss.backward()
     return layer.weight.grad, torch.rand(1), random.random(), CALLS.clone()
+
+
+@torch.library.custom_op("snugfit_tests::outer", mutates_args=())
+def outer(x: torch.Tensor, state: str) -> torch.Tensor:
+    return stateful(x, state)
+
+
+def test_a_first_custom_call_inside_a_call_that_is_recorded_whole_is_reported_to_it():
+    """A compiled region is not replayed if it calls one, and it learns of that from the same tally."""
+    with snugfit.Budget(MiB, nn.Linear(2, 2)) as budget:
+        tally = Tally(budget._engine.pool.ledger)
+        with budget._engine._interceptor.tallying(tally):
+            outer(torch.ones(2), "python")
+    assert tally.calls_custom_operator and not tally.is_replayable
+
+
+def test_a_convolution_is_sized_again_when_its_backend_changes():
+    layer, x = nn.Conv2d(16, 16, 7, padding=3), torch.ones(2, 16, 32, 32)
+    budget = snugfit.Budget(64 * MiB, layer)
+
+    def forward():
+        with budget, torch.no_grad():
+            layer(x)
+
+    for is_enabled in (True, False):
+        with torch.backends.mkldnn.flags(enabled=is_enabled):
+            assert measured_peak(forward) <= budget.report().peak
 
 
 @pytest.mark.parametrize("state", ["torch", "python", "tensor"])

@@ -401,3 +401,10 @@ def test_a_composite_operator_may_have_a_kernel_on_an_accelerator():
     assert internals.devices_with_kernel(aten.linear.default) == set()
     has_cuda = torch.version.cuda is not None
     assert ("cuda" in internals.devices_with_kernel(aten._fused_rms_norm.default)) == has_cuda
+
+
+def test_the_switches_that_sizes_depend_on():
+    usual = internals.read_sizing_switches()
+    with torch.backends.mkldnn.flags(enabled=False):
+        assert internals.read_sizing_switches() != usual
+    assert internals.read_sizing_switches() == usual

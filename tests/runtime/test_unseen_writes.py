@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import snugfit
+from snugfit.runtime.capture import sharing
 from snugfit.runtime.pytorch import checksums
 from snugfit.runtime.rowwise.loss.detect import HeadMode
 from tests.runtime import writers
@@ -226,6 +227,45 @@ def test_a_backward_that_overwrites_what_feeds_another_branch(bytes_of, is_repla
         return model(x + 1).square().mean() + Square.apply(x, model[0].bias[0])
 
     assert_right_under_pressure(loss_of)
+
+
+@BYTES
+def test_a_backward_that_writes_through_what_its_forward_kept(bytes_of):
+    class Keeping(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, tensor):
+            ctx.tensor, ctx.bytes = tensor, bytes_of(tensor)
+            return tensor.mean()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.bytes[:] = 1 / ctx.tensor.numel()
+            return gradient * ctx.tensor.detach()
+
+    def loss_of(model):
+        hidden = model[0](torch.randn(1024, 64))
+        return model[1:](hidden + 1).mean() + Keeping.apply(hidden)
+
+    assert_right_under_pressure(loss_of)
+
+
+def test_a_thread_that_cannot_get_the_lock_is_still_noticed(monkeypatch):
+    monkeypatch.setattr(sharing, "_SECONDS_TO_WAIT_FOR_LOCK", 0)
+    model = stack()
+    budget = snugfit.Budget(64 * MiB, model)
+
+    def gradient(lock, drop):
+        x = torch.ones(64, 64)
+        with lock:
+            writers.on_a_thread(writers.pointer)(x)
+        loss = model(x + 1).sum()
+        del x
+        drop()
+        return torch.autograd.grad(loss, model[0].weight)[0]
+
+    with budget:
+        ours = gradient(budget._engine.pool.lock, lambda: drop_everything(budget))
+    assert torch.equal(ours, gradient(contextlib.nullcontext(), lambda: None))
 
 
 @BYTES

@@ -1,4 +1,4 @@
-"""The ways in which a program can change a tensor's bytes. Each takes the tensor, and changes all of it."""
+"""The ways in which a program can change a tensor's bytes. Each takes the tensor, and changes it."""
 
 import ctypes
 import threading
@@ -59,6 +59,10 @@ def dlpack(tensor):
     torch.from_dlpack(tensor.detach()).mul_(-0.5)
 
 
+def python_function(tensor):
+    tensor.detach().view(-1)[:64].apply_(lambda number: -0.5 * number)
+
+
 class _Kernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx, tensor):
@@ -80,7 +84,17 @@ def on_a_thread(writer):
     return write
 
 
-ON_THIS_THREAD = [operator, data, rebinding, fused_optimizer, pointer, numpy, dlpack, function]
+ON_THIS_THREAD = [
+    operator,
+    data,
+    rebinding,
+    fused_optimizer,
+    pointer,
+    numpy,
+    dlpack,
+    python_function,
+    function,
+]
 ALL = [*ON_THIS_THREAD, *map(on_a_thread, (operator, data, rebinding, fused_optimizer, pointer, numpy))]
 
 # These take an alias when the tensor is made, and give a function that writes through it later.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 from snugfit.runtime.tape.records import Entry
 
@@ -21,7 +21,7 @@ class FunctionCall:
     """One call of a Function's forward. Checksums show whether its own kernels wrote a recorded result."""
 
     name: str
-    node: Callable[[], object]  # a weak reference to its node in autograd's graph
+    node: Callable[[], Any]  # a weak reference to its node in autograd's graph
     records: bool
     next_node: int = -1  # the number of the first autograd node to be made after it returned
     shared: dict[int, Entry] = field(default_factory=dict)  # by key: entries to unshare when it returns

@@ -183,6 +183,8 @@ class Interceptor(DispatchMode):
             run = functools.partial(self._run_with_mode_inside, operator, args, kwargs, footprint.device)
             result = custom_operators.measure(operator, run, footprint, ledger)
             node, start, size = node if footprint.repeats_itself else None, None, footprint.outputs
+            for tally in self.phase.tallies:  # they have added up its inner operators already
+                tally.note_repeats(operator, footprint)
             pool.make_room(size, operator.name)  # a step's profile takes this as the call's event
         else:
             ledger.note_peak(kind, min(size, footprint.outputs), max(0, size - footprint.outputs))

@@ -27,7 +27,15 @@ from snugfit.runtime.pytorch.patches import patched
 from snugfit.runtime.pytorch.tensors import is_dense, storages_of, tensors_in
 from snugfit.runtime.tape.records import Entry, Kind
 
-_POINTER_METHODS = (Tensor, "data_ptr"), (UntypedStorage, "data_ptr")
+# `apply_` and `map_` write a tensor from Python, with no operator. Older releases have no `const_data_ptr`.
+_POINTER_METHODS = (
+    (UntypedStorage, "data_ptr"),
+    *(
+        (Tensor, name)
+        for name in ("data_ptr", "const_data_ptr", "apply_", "map_", "map2_")
+        if hasattr(Tensor, name)
+    ),
+)
 _ALIASING_FUNCTIONS = (
     (Tensor, "numpy"),
     (Tensor, "__dlpack__"),
@@ -64,9 +72,9 @@ class Sharing(Extension):
             stack.callback(self._forward_patch.close)
             yield
 
-    def _give_pointer(self, give: Any, owner: Tensor | UntypedStorage) -> Any:
+    def _give_pointer(self, give: Any, owner: Tensor | UntypedStorage, *args: Any, **kwargs: Any) -> Any:
         self._share(owner, outlives_call=False)
-        return give(owner)
+        return give(owner, *args, **kwargs)
 
     def _give_alias(self, give: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         self._share(tensor, outlives_call=True)
@@ -118,7 +126,14 @@ class Sharing(Extension):
         if internals.is_held(self._pool.lock) or (entry := self._entry_of(owner)) is None:
             return
         with self._locked() as is_locked:
-            if not is_locked or (storage := entry()) is None:
+            if (storage := entry()) is None:
+                return
+            if (
+                not is_locked
+            ):  # a checksum needs no room, so a change is still noticed, though no copy is kept
+                entry.is_shared = True
+                if (value := entry.value) is not None:
+                    value.witness.take_checksum(storage)
                 return
             is_own_thread = self._interceptor.is_active()
             if is_own_thread and self._interceptor.phase.output_kind is Kind.OPTIMIZER_STATE:
@@ -170,9 +185,23 @@ class Sharing(Extension):
             call.next_node = internals.next_node_number()
             if call.is_too_long:
                 self._too_long.add(call.name)
+            shared, call.shared = list(call.shared.values()), {}
             with self._pool.lock, internals.no_torch_function():
-                while call.shared:
-                    self._overwrites.unshare(call.shared.popitem()[1])
+                for entry in shared:
+                    self._overwrites.unshare(entry)
+            if shared and (node := call.node()) is not None:
+                node.register_prehook(lambda _: self._share_again(shared))
+
+    def _share_again(self, entries: list[Entry]) -> None:
+        """Before a Function's backward, share what its forward could have kept on `ctx`, or a pointer to."""
+        with self._pool.lock, internals.no_torch_function():
+            for entry in entries:
+                if (
+                    not entry.is_parameter
+                    and (storage := entry()) is not None
+                    and internals.tensor_count(storage)
+                ):
+                    self._overwrites.share(entry, storage)
 
     def _share_arguments(self, call: FunctionCall, arguments: list[Tensor]) -> None:
         for tensor in filter(internals.has_storage, arguments):

@@ -32,8 +32,7 @@ class Tally:
         ledger.collect()
         self.peak = max(self.peak, ledger.by_kind[Kind.WORKSPACE] - self._before + footprint.total)
         self.cost += footprint.cost
-        self.is_replayable &= operator.is_replayable and footprint.repeats_itself
-        self.calls_custom_operator |= operator.is_custom
+        self.note_repeats(operator, footprint)
         if operator.changes_arguments:
             written = (
                 storage for tensor in operator.written(args, kwargs) for storage in storages_of(tensor)
@@ -46,6 +45,10 @@ class Tally:
             generator = rng.generator_for(operator, args, kwargs, footprint.device)
             self.is_random = True
             self.is_replayable &= generator is not None and generator is self.generator
+
+    def note_repeats(self, operator: Operator, footprint: Footprint) -> None:
+        self.is_replayable &= operator.is_replayable and footprint.repeats_itself
+        self.calls_custom_operator |= operator.is_custom
 
     def results_in(self, result: object) -> list[Entry]:
         """The entries of the storages that the call made and returned, each once."""

@@ -75,6 +75,12 @@ set_data: Callable[[Tensor, Tensor], None] = torch._C.TensorBase.data.__set__  #
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 
 _SWITCH_READERS = [read for read, _ in KERNEL_SWITCHES]
+_SIZING_READERS: tuple[Callable[[], Any], ...] = (
+    torch.get_default_dtype,
+    torch.get_num_threads,
+    torch._C._get_mkldnn_enabled,
+    torch._C._get_deterministic_algorithms,
+)
 _Key = torch._C.DispatchKey
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _LAZY_SIGN_KEYS = torch._C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative)
@@ -104,6 +110,11 @@ def unwrapped(operator: OpOverload) -> Callable[..., Any]:
 
 def read_kernel_switches() -> list[Any]:
     return list(map(call, _SWITCH_READERS))
+
+
+def read_sizing_switches() -> list[Any]:
+    """The switches that can change what a kernel allocates."""
+    return list(map(call, _SIZING_READERS))
 
 
 def is_composite(operator: OpOverload) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from snugfit.runtime.pytorch import devices
+from snugfit.runtime.pytorch import devices, internals
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
 from snugfit.runtime.pytorch.tensors import (
     Geometry,
@@ -132,7 +132,8 @@ class Footprints:
 
     def of(self, operator: Operator, args: Args, kwargs: Kwargs) -> tuple[Footprint, list[Tensor]]:
         """The footprint of a call, and the tensors that it is given."""
-        signature: list[Any] = [operator, torch.get_default_dtype(), torch.get_num_threads(), *kwargs]
+        signature: list[Any] = [operator, *kwargs]
+        signature += internals.read_sizing_switches()
         inputs: list[Tensor] = []
         keep_numbers = operator.is_sized_by_numbers
         scan(args, signature, inputs, keep_numbers)

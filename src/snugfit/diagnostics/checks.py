@@ -14,12 +14,14 @@ from snugfit.runtime import accepts_gradient, models_and_optimizers
 from snugfit.runtime.pytorch.tensors import is_sparse_table
 
 _CONTAINERS = (list, tuple, set, frozenset, deque, Mapping)
-_BOOKKEEPING = frozenset(vars(Module()))
+_MODULE_ATTRIBUTES = frozenset(vars(Module()))
 _UNSEEN = "so optimizers, .to(), .train() and state_dict() do not reach it"
 
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
+    """One mistake: the path of the module or tensor, what is wrong with it, and what to do."""
+
     path: str
     problem: str
     remedy: str
@@ -48,7 +50,7 @@ def _joined(prefix: str, name: str) -> str:
 
 
 class _Parts:
-    """Everything that the models hold, each by its first path."""
+    """The models' modules and tensors, each with its first path. `loose` ones are unregistered."""
 
     def __init__(self, models: list[Module]) -> None:
         self.modules: dict[Module, str] = {}
@@ -67,7 +69,7 @@ class _Parts:
         self._seen: set[int] = set()
         for module, path in self.modules.items():
             for name, value in vars(module).items():
-                if name not in _BOOKKEEPING:
+                if name not in _MODULE_ATTRIBUTES:
                     self._search(_joined(path, name), value, None)
 
     def _search(self, path: str, value: Any, container: type | None) -> None:
@@ -88,7 +90,7 @@ def _unregistered(parts: _Parts) -> Iterator[Finding]:
         where = "outside the model's registry" if container is None else f"in a plain {container.__name__}"
         holder = "Dict" if container and issubclass(container, Mapping) else "List"
         if isinstance(value, Module):
-            if _loses_something(value, parts):
+            if _has_unregistered_state(value, parts):
                 yield Finding(
                     path, f"is a module kept {where}, {_UNSEEN}", f"Keep it in an nn.Module{holder}"
                 )
@@ -106,8 +108,8 @@ def _unregistered(parts: _Parts) -> Iterator[Finding]:
             )
 
 
-def _loses_something(module: Module, parts: _Parts) -> bool:
-    """A second reference to registered parts is harmless, and so is a function such as an activation."""
+def _has_unregistered_state(module: Module, parts: _Parts) -> bool:
+    """Whether an unregistered module has parameters, buffers or dropout that the models cannot reach."""
     if any(model in module.modules() for model in parts.models):
         return False  # a reference back to what holds the model
     tensors = (*module.parameters(), *module.buffers())
@@ -117,7 +119,7 @@ def _loses_something(module: Module, parts: _Parts) -> bool:
 
 
 def _source_of(tensor: Tensor) -> Tensor | None:
-    """The one leaf that its gradient would go to."""
+    """The leaf that the tensor's gradient goes to, or None unless there is a single path to one."""
     if tensor.grad_fn is None:
         return tensor if tensor.requires_grad else None
     node: Any = tensor.grad_fn
@@ -132,15 +134,15 @@ def _on_other_devices(parts: _Parts) -> Iterator[Finding]:
         sizes[parameter.device] += 1 if nn.parameter.is_lazy(parameter) else parameter.numel()
     if not sizes:
         return
-    [(home, _)] = sizes.most_common(1)
+    [(main_device, _)] = sizes.most_common(1)
     for tensor, path in (parts.parameters | parts.buffers).items():
-        if tensor.device != home:
-            problem = f"is on {tensor.device}, and most of the model is on {home}"
+        if tensor.device != main_device:
+            problem = f"is on {tensor.device}, and most of the model is on {main_device}"
             yield Finding(path, problem, "Call model.to(device) once the whole model is built")
     for path, value, _ in parts.loose:
         # A CPU scalar may be mixed with tensors anywhere.
-        if isinstance(value, Tensor) and value.device != home and (value.dim() or not value.is_cpu):
-            problem = f"is left on {value.device}, and the model is on {home}"
+        if isinstance(value, Tensor) and value.device != main_device and (value.dim() or not value.is_cpu):
+            problem = f"is left on {value.device}, and the model is on {main_device}"
             yield Finding(path, problem, "Register it with register_buffer(), so that .to() moves it")
 
 
@@ -198,12 +200,12 @@ def _unsuitable_gradients(parts: _Parts, optimizers: list[Optimizer]) -> Iterato
             has_sparse = any(True in uses[parameter] for parameter in group["params"])
             if not (has_sparse or isinstance(optimizer, torch.optim.SparseAdam)):
                 continue
-            accepts_gradient = {
+            is_accepted = {
                 sparse: accepts_gradient(optimizer, group, sparse=sparse) for sparse in (False, True)
             }
             for parameter in (p for p in group["params"] if p.requires_grad and p in parts.parameters):
                 is_sparse = all(uses[parameter])
-                if accepts_gradient[not is_sparse] and not accepts_gradient[is_sparse]:
+                if is_accepted[not is_sparse] and not is_accepted[is_sparse]:
                     yield Finding(
                         parts.parameters[parameter],
                         f"gets {'sparse' if is_sparse else 'dense'} gradients, which {name} cannot take with "

@@ -1,1 +1,1 @@
-"""Questions about a step that are answered without training: will it fit, and at what cost in time."""
+"""Answers questions about a step without training: whether it fits, how fast, and what is wrong."""

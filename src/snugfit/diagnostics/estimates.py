@@ -17,7 +17,7 @@ from snugfit.sizes import format_size
 _POINTS = 6
 # The floor is found to this share of itself, and raised by as much, as no real step is quite the same.
 _PRECISION = 1 / 200
-# A floor should be usable, and safely short of where a real step gives up on its replays.
+# Trials allow this share of the usual replays, so that a real step at the floor is far from giving up.
 PATIENCE = 1 / 8
 
 
@@ -56,7 +56,7 @@ def estimate_from(trials: Trials) -> Estimate:
     plain = trials.run(UNLIMITED)
     floor, at_floor = find_floor(trials, plain)
     points = {floor: at_floor}
-    # Closer together near the floor, where the curve bends.
+    # The limits are closer together near the floor, where the curve bends.
     spread = (floor + (plain.peak - floor) * point**2 // _POINTS**2 for point in range(1, _POINTS + 1))
     points |= {limit: trials.run(limit, PATIENCE) for limit in spread if limit > floor}
     curve, least = [], float("inf")
@@ -75,6 +75,7 @@ def trials_of(
     exact: bool,
     in_place_of_meta: torch.device | None = None,
 ) -> Iterator[Trials]:
+    """Checks the arguments and gives a step's `Trials`, with the models off the meta device meanwhile."""
     if not callable(step):
         raise TypeError(f"step must be a function that takes no arguments, not {type(step).__name__}")
     if is_in_block():
@@ -93,7 +94,7 @@ def trials_of(
 
 
 def find_floor(trials: Trials, plain: Trial, too_low: int = 0) -> tuple[int, Trial]:
-    """A low limit that a trial has met, and that trial."""
+    """Bisects for the lowest limit that a trial meets. Returns a slightly higher one, and its trial."""
     too_low = max(too_low, plain.final_peak - 1)
     enough, reach = max(plain.peak, too_low + 1), int(too_low * _PRECISION) + 1
     while enough - too_low > enough * _PRECISION + 1:

@@ -20,10 +20,10 @@ _SMALLEST_BACKING = 2**20
 
 
 class FakeStorage(UntypedStorage):
-    """It reads as zeros and refuses writes, so one that outlives its estimate does no harm."""
+    """A storage on shared zeros, which are read-only on the CPU. An accelerator's may be shorter than it."""
 
     def resizable(self) -> bool:
-        return True  # to the tape, anything else means that NumPy can write it
+        return True  # the tape takes an unresizable storage for one that NumPy can write
 
     def clone(self) -> UntypedStorage:
         return fake_storage(self.nbytes(), self.device)
@@ -31,7 +31,7 @@ class FakeStorage(UntypedStorage):
 
 @functools.cache
 def _zeros(size: int, device: torch.device) -> tuple[int, Any]:
-    """An address, and its owner. Pages that cannot be written cost the system nothing."""
+    """The address of `size` zero bytes, and their owner. On the CPU they are read-only and cost nothing."""
     if device.type != "cpu":
         tensor = torch.zeros(size, dtype=torch.uint8, device=device)
         return tensor.data_ptr(), tensor

@@ -26,12 +26,12 @@ from snugfit.runtime.pytorch.tensors import (
     unobserved,
 )
 
-# These read a tensor without calling an operator.
+# These methods read a tensor without calling an operator.
 _READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
 
 
-def _stand_in(tensor: Tensor, device: torch.device) -> Tensor:
-    """For a tensor on the meta device. Ones serve as token ids, as labels and as a mask."""
+def _replacement_for(tensor: Tensor, device: torch.device) -> Tensor:
+    """A fake tensor for a meta one. Small integer or boolean ones are filled with 1: a valid id or mask."""
     with unobserved():
         if tensor.is_floating_point() or tensor.is_complex() or tensor.nbytes > LARGEST_INDICES:
             return fake_like(tensor, device).requires_grad_(tensor.requires_grad)
@@ -40,32 +40,32 @@ def _stand_in(tensor: Tensor, device: torch.device) -> Tensor:
 
 @contextmanager
 def off_the_meta_device(models: list[Module], device: torch.device) -> Iterator[None]:
-    """On the meta device, PyTorch would choose other kernels and ignore autocast."""
+    """Swaps the models' meta tensors onto `device` meanwhile: meta has other kernels and no autocast."""
     with ExitStack() as undo:
         for tensor in own_tensors(models):
             if tensor.is_meta:
-                other = _stand_in(tensor, device)
+                other = _replacement_for(tensor, device)
                 internals.swap_contents(tensor, other)
                 undo.callback(internals.swap_contents, tensor, other)
         yield
 
 
 class Functions(TorchFunctionMode):
-    """Replaces inputs on the meta device, and refuses to show values that are not there."""
+    """A function mode that replaces meta inputs, and refuses to hand out unknown values."""
 
     def __init__(self, kernels: Kernels, device: torch.device | None) -> None:
         super().__init__()
         self._kernels = kernels
-        # None where the models are real, so that meta tensors are the step's own affair.
+        # None if the models are real: meta tensors are then the step's own, and are left alone.
         self._device = device
-        self._stand_ins: dict[Tensor, Tensor] = {}
+        self._replacements: dict[Tensor, Tensor] = {}
 
     def _replaced(self, tensor: Tensor) -> Tensor:
         if self._device is None or type(tensor) not in PLAIN_TYPES or not tensor.is_meta:
             return tensor
-        if tensor not in self._stand_ins:
-            self._stand_ins[tensor] = _stand_in(tensor, self._device)
-        return self._stand_ins[tensor]
+        if tensor not in self._replacements:
+            self._replacements[tensor] = _replacement_for(tensor, self._device)
+        return self._replacements[tensor]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with internals.no_torch_function():
@@ -88,6 +88,8 @@ def _put_back(container: Any, contents: Any) -> None:
 
 
 class Isolation:
+    """Entered for each trial. It restores the modules' attributes, the gradients and the random state."""
+
     def __init__(self, models: list[Module], device: torch.device) -> None:
         self._models = models
         self._device = device

@@ -1,7 +1,7 @@
-"""A dispatch mode, beneath the runtime's, that stands in for kernels and writes nothing that existed before.
+"""Replaces PyTorch's kernels during an estimate.
 
 Small results of known tensors are really computed, since models branch on masks, positions and labels.
-Whatever depends on a weight is hollow.
+Whatever depends on a weight is a fake tensor, so a step that needs its values cannot be estimated.
 """
 
 from collections.abc import Callable
@@ -29,9 +29,9 @@ from snugfit.runtime.sizing.footprint import scan
 from snugfit.runtime.sizing.meta import meta_call, meta_result
 
 LARGEST_INDICES = 16 * 2**20  # bytes of integers or booleans that are really computed
-_LARGEST_NUMBERS = 2**18  # some masks are floats
-# These only arrange tensors, and read none of their bytes.
-_ARRANGING = {
+_LARGEST_FLOATS = 2**18  # the same for floats, since some masks are floats
+# These operators read and write only metadata, so they run as they are.
+_METADATA_ONLY = {
     "set_",
     "_sparse_coo_tensor_with_dims_and_tensors",
     "_nnz",
@@ -42,6 +42,8 @@ _ARRANGING = {
 
 
 class NeedsValues(ValueError):
+    """The step needs the values of a fake tensor."""
+
     def __init__(self, action: str) -> None:
         where = f" at {line}" if (line := users_line()) else ""
         super().__init__(
@@ -51,15 +53,18 @@ class NeedsValues(ValueError):
 
 
 class Kernels(DispatchMode):
+    """The dispatch mode beneath the runtime's. Its kernels write only to storages that the step has made."""
+
     def __init__(self, on_leaf: Callable[[Tensor], None]) -> None:
         super().__init__()
         self._on_leaf = on_leaf
-        self._own: WeakSet[UntypedStorage] = WeakSet()  # real ones that the step has made
-        self.unknown: WeakSet[UntypedStorage] = WeakSet()  # real ones whose contents mean nothing
+        self._own: WeakSet[UntypedStorage] = WeakSet()  # real storages that the step has made
+        self.unknown: WeakSet[UntypedStorage] = WeakSet()  # real storages whose values count as unknown
         self._results: dict[tuple[Any, ...], Any] = {}
         self.is_after_backward = False
 
     def is_known(self, tensor: Tensor) -> bool:
+        """Whether the tensor holds the values that it would in a real step."""
         return not any(isinstance(s, FakeStorage) or s in self.unknown for s in storages_of(tensor))
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
@@ -77,7 +82,11 @@ class Kernels(DispatchMode):
                 self.is_after_backward = True
             if operator.name == "lift_fresh" and args[0].untyped_storage().resizable():
                 self._own.add(args[0].untyped_storage())
-            if operator.is_view or operator.name in _ARRANGING or any(tensor.is_meta for tensor in inputs):
+            if (
+                operator.is_view
+                or operator.name in _METADATA_ONLY
+                or any(tensor.is_meta for tensor in inputs)
+            ):
                 return func(*args, **kwargs)
             return self._run(operator, args, kwargs, inputs, tuple(signature))
 
@@ -102,18 +111,18 @@ class Kernels(DispatchMode):
             shapes = self._meta_result(operator, args, kwargs, key)
         except Exception as error:
             if may_run:
-                return self._really(operator, args, kwargs)
+                return self._run_for_real(operator, args, kwargs)
             if isinstance(error, NotImplementedError) or "meta" in str(error).lower():
                 raise NeedsValues(f"the operator {operator.name}") from error
             error.add_note(f"This was in {operator.name}, on the fake tensors of an estimate.")
             raise
         if device == META or (may_run and all(map(_is_small, tensors_in(shapes)))):
-            return self._really(operator, args, kwargs)
+            return self._run_for_real(operator, args, kwargs)
         self.unknown.update(storage for storage in written if storage in self._own)
         result = map_items(shapes, Tensor, lambda like: fake_like(like, device))
-        return map_items(result, _Given, lambda given: given.pick(inputs))
+        return map_items(result, _InputRef, lambda given: given.pick(inputs))
 
-    def _really(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    def _run_for_real(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = map_items((args, kwargs), torch.Generator, torch.Generator.clone_state)
         result = operator.func(*args, **kwargs)
         self._own.update(storage for tensor in tensors_in(result) for storage in storages_of(tensor))
@@ -127,6 +136,7 @@ class Kernels(DispatchMode):
         return fake_like(like, padded.device), batch_sizes
 
     def _without_masks(self, args: Args, key: Any) -> tuple[Args, Any]:
+        """Replaces known masks with integer indices, from which a meta kernel can tell the result's size."""
         indices: list[Tensor | None] = []
         for index in args[1]:
             is_mask = index is not None and index.dtype is torch.bool and self.is_known(index)
@@ -138,12 +148,12 @@ class Kernels(DispatchMode):
             if not all(map(is_dense, tensors_in((args, kwargs)))):
                 raise NotImplementedError
             call = meta_call(operator, args, kwargs)
-            given = {id(tensor): _Given(place, tensor) for place, tensor in enumerate(call.inputs)}
+            given = {id(tensor): _InputRef(place, tensor) for place, tensor in enumerate(call.inputs)}
             self._results[key] = map_items(meta_result(call), Tensor, lambda like: given.get(id(like), like))
         return self._results[key]
 
 
-class _Given:
+class _InputRef:
     """A result that is one of the call's own arguments."""
 
     def __init__(self, place: int, like: Tensor) -> None:
@@ -159,5 +169,5 @@ class _Given:
 
 
 def _is_small(tensor: Tensor) -> bool:
-    is_numbers = tensor.is_floating_point() or tensor.is_complex()
-    return tensor.untyped_storage().nbytes() <= (_LARGEST_NUMBERS if is_numbers else LARGEST_INDICES)
+    is_float = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.untyped_storage().nbytes() <= (_LARGEST_FLOATS if is_float else LARGEST_INDICES)

@@ -19,6 +19,8 @@ UNLIMITED = 2**62
 
 
 class Trial(NamedTuple):
+    """The outcome of one step on fake tensors under one limit."""
+
     fits: bool
     peak: int  # if it does not fit, a lower bound on a limit that does
     seconds: float  # by the formula that ranks replays
@@ -26,7 +28,7 @@ class Trial(NamedTuple):
 
 
 def _on_fake_tensors(kernels: Kernels) -> Callable[[], AbstractContextManager[None]]:
-    """For the runtime's own kernels. A real one would read past the memory behind a fake tensor."""
+    """Sends the runtime's own operators to `kernels`: a real kernel could read past a fake storage."""
 
     @contextmanager
     def unobserved() -> Iterator[None]:
@@ -36,7 +38,7 @@ def _on_fake_tensors(kernels: Kernels) -> Callable[[], AbstractContextManager[No
     return unobserved
 
 
-def _tried(engine: Engine, work: Callable[[], object]) -> Trial:
+def _run_trial(engine: Engine, work: Callable[[], object]) -> Trial:
     pool = engine.pool
     try:
         with engine.block():
@@ -51,6 +53,8 @@ def _tried(engine: Engine, work: Callable[[], object]) -> Trial:
 
 
 class Trials:
+    """Runs one step under any number of limits, each time with a new engine and the models as they were."""
+
     def __init__(
         self,
         step: Callable[[], object],
@@ -66,24 +70,24 @@ class Trials:
         self._isolation = Isolation(models, device)
         self.updates_in_backward = False
 
-    def run(self, limit: int, patience: float = 1.0) -> Trial:
-        """`patience` is the share of the usual replays after which the limit counts as not met."""
+    def run(self, limit: int, replay_share: float = 1.0) -> Trial:
+        """Tries a limit. It is not met if the step needs over `replay_share` of the usual replays."""
         kernels = self._isolation.kernels
 
         def work() -> None:
             with Functions(kernels, self._device if self._replaces_meta else None):
                 self._step()
 
-        # Compiled kernels cannot run on fake tensors, and meeting our mode would leave them off for good.
+        # Compiled code runs eagerly: it cannot take fake tensors, and our mode would turn it off for good.
         with self._isolation(), torch.compiler.set_stance("force_eager"):
             options = Options(self._exact or limit == UNLIMITED, self.updates_in_backward)
             backend = Backend(
-                self._footprints, _on_fake_tensors(kernels), patience, records=limit < UNLIMITED
+                self._footprints, _on_fake_tensors(kernels), replay_share, records=limit < UNLIMITED
             )
             engine = Engine(limit, self._device, self._models, self._optimizers, options, backend)
             try:
                 with kernels:
-                    return _tried(engine, work)
+                    return _run_trial(engine, work)
             except BudgetError as error:
                 traceback.clear_frames(error.__traceback__)
                 return Trial(False, error.needed, 0.0)

@@ -1,4 +1,4 @@
-"""What all the deferred logits of one budget share."""
+"""What all the lazy logits of one budget share."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,19 +15,21 @@ from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.pytorch import internals
 from snugfit.sizes import format_size
 
-# Tiles take this share of what weights, gradients and state leave. Taller ones than this are no faster.
+# Tiles take this share of `TileContext.room`. Tiles with more rows than the maximum are no faster.
 _TILE_SHARE = 1 / 4
-_TALLEST_TILE = 1024
+_MAX_TILE_HEIGHT = 1024
 
 
 class Readable(Protocol):
-    """What tiles are computed from."""
+    """A source that tiles are computed from."""
 
     def check_readable(self) -> None:
         """Raise if its values are no longer those that the user's code read."""
 
 
 class TileContext:
+    """Sets the heights of tiles, runs their operators, and notes which lines needed the whole logits."""
+
     def __init__(
         self, pool: Pool, overwrites: OverwriteGuard, handles: SavedTensorHooks, interceptor: Interceptor
     ) -> None:
@@ -37,11 +39,11 @@ class TileContext:
         self.interceptor = interceptor
         self.room = 0  # what weights, gradients and state leave of the limit
         self.forced_at: dict[str, None] = {}  # the lines of this block that needed logits whole
-        self._hidden_layer_lines: set[str | None] = set()  # those of them that read no logits after all
+        self._hidden_layer_lines: set[str | None] = set()  # lines that read a hidden layer, not logits
         self.tiled_below = math.inf  # the limit that would tile what this block only just left whole
         self.reading: list[Readable] = []
         self.projection_count = 0
-        self.shared_shapes: set[tuple[int, int]] = set()  # of a teacher's logits, or of those that wait
+        self.shared_shapes: set[tuple[int, int]] = set()  # (rows, classes) whose losses wait, to share tiles
 
     def begin_block(self, room: int) -> None:
         self.room, self.forced_at, self.tiled_below, self.shared_shapes = room, {}, math.inf, set()
@@ -57,28 +59,31 @@ class TileContext:
         return found
 
     def owns_saved_tensors(self) -> bool:
-        """False inside a user's checkpoint, whose second run would not take the same path."""
+        """False under a transform or other saved-tensor hooks: a checkpoint's rerun could differ."""
         return internals.top_pack_hook() in (None, self.handles.pack) and not internals.inside_transform()
 
     def may_wait(self) -> bool:
-        """Whether a result may stay pending: only inside a block is every write to its sources seen."""
+        """Whether a result may stay lazy: only in a block's forward, where writes to its sources are seen."""
         return self.pool.block.is_open and internals.backward_id() < 0 and self.interceptor.is_active()
 
     def tile_height(self, classes: int, copies: int) -> int:
-        height = min(_TALLEST_TILE, int(self.room * _TILE_SHARE) // (4 * classes * copies))
+        """The rows of a tile, such that `copies` of it in float32 fit in the tiles' share of the room."""
+        height = min(_MAX_TILE_HEIGHT, int(self.room * _TILE_SHARE) // (4 * classes * copies))
         return height // 16 * 16 if height >= 16 else max(2, height)
 
     def note_forced(self) -> None:
-        # What backward needs whole, an earlier line asked for.
+        """Notes that the user's running line needs the whole logits."""
+        # In backward, an earlier line that forced the logits is the cause, so no line is added.
         if (line := users_line()) and not (self.forced_at and internals.backward_id() >= 0):
             self.forced_at[line] = None
 
     def note_hidden_layer(self) -> None:
-        """The running line shows that what looked like a head is a wide layer inside the model."""
+        """Notes that the running line treats the supposed logits as a wide layer inside the model."""
         self._hidden_layer_lines.add(users_line())
 
     @contextmanager
     def reads(self, sources: Sequence[Readable]) -> Iterator[None]:
+        """Checks that the sources are readable, and keeps their copies from being discarded meanwhile."""
         with self.pool.lock:
             previous, self.reading = self.reading, [*self.reading, *sources]
             try:
@@ -91,11 +96,11 @@ class TileContext:
 
     @contextmanager
     def internal_ops(self) -> Iterator[None]:
-        """For the head's own operators: counted, but with no history and none of the caller's modes."""
+        """For the tiles' operators: counted, but with no tape, autograd, autocast or function mode."""
         with self.pool.lock, ExitStack() as stack:
             if self.pool.block.is_open and not self.interceptor.is_active():  # an operator is about to write
                 stack.enter_context(self.interceptor)
-            if torch.is_inference_mode_enabled():  # what is made here may be filled after it
+            if torch.is_inference_mode_enabled():  # these buffers may be filled outside inference mode
                 stack.enter_context(torch.inference_mode(False))
             previous, self.interceptor.phase.is_recording = self.interceptor.phase.is_recording, False
             stack.callback(setattr, self.interceptor.phase, "is_recording", previous)

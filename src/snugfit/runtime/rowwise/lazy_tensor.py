@@ -1,6 +1,6 @@
 """A tensor whose values are computed when something needs them.
 
-It sits beneath real autograd, so any gradient that flows through it is PyTorch's own.
+It works beneath autograd, in `__torch_dispatch__`, so any gradient that flows through it is PyTorch's own.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator, describe
 from snugfit.runtime.pytorch.tensors import Geometry, map_items, tensors_in, unobserved
 from snugfit.runtime.sizing.meta import meta_call, meta_result
 
-# These read a tensor's shape, type and device, and no values.
+# These operators read a tensor's shape, dtype and device, and none of its values.
 _FACTORIES = {
     *(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
     *(f"new_{name}" for name in ("empty", "zeros", "ones", "full", "empty_strided")),
@@ -25,7 +25,7 @@ _FACTORIES = {
 
 
 def _on_real(name: str, needs_memory: bool) -> Callable[..., Any]:
-    """A method that reads values without an operator. With `needs_memory` it hands out the bytes."""
+    """Wraps a Tensor method that calls no operator. `needs_memory` is for one that hands out the bytes."""
 
     def method(self: "LazyTensor", *args: Any, **kwargs: Any) -> Any:
         with internals.no_torch_function():
@@ -36,6 +36,12 @@ def _on_real(name: str, needs_memory: bool) -> Callable[..., Any]:
 
 
 class LazyTensor(Tensor):
+    """A wrapper subclass with a shape and strides, and no memory.
+
+    An operator that `_postpone` declines runs on the evaluated tensor, so an unknown operator costs memory
+    and never correctness.
+    """
+
     @property
     def data(self) -> Tensor:
         return internals.data_of(self)
@@ -48,19 +54,20 @@ class LazyTensor(Tensor):
         )
 
     def _read(self) -> Tensor:
-        """Its values, perhaps as a copy."""
+        """Evaluates the tensor. The result may be a copy, so it must not be written."""
         raise NotImplementedError
 
     def _force(self) -> Tensor:
-        """Itself on real memory, which its views share from then on."""
+        """Evaluates the whole storage, which this tensor and its views share from then on."""
         raise NotImplementedError
 
     def _alias(self, like: Tensor, operator: Operator) -> Self:
+        """A lazy view of the same storage, laid out as the meta tensor `like`."""
         raise NotImplementedError
 
     @classmethod
     def _postpone(cls, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        """The result of a call that needs no values yet, or None."""
+        """The result of a call that needs no values yet, or None to have the call evaluated."""
         raise NotImplementedError
 
     @classmethod
@@ -71,16 +78,19 @@ class LazyTensor(Tensor):
             return internals.call_composite(func, args, kwargs)
         with internals.no_torch_function():
             if operator.name in _FACTORIES and (args[0].is_contiguous() or operator.name.startswith("new_")):
-                blank = torch.empty((), dtype=args[0].dtype, device=args[0].device).expand(args[0].shape)
-                return func(blank, *args[1:], **kwargs)
+                placeholder = torch.empty((), dtype=args[0].dtype, device=args[0].device).expand(
+                    args[0].shape
+                )
+                return func(placeholder, *args[1:], **kwargs)
             result = cls._postpone(operator, args, kwargs)
             return _evaluated(operator, args, kwargs) if result is None else result
 
     def _view(self, operator: Operator, args: Args, kwargs: Kwargs, numel: int) -> Any:
+        """Applies a view operator to the geometry alone. None if it changes the dtype or the sign."""
         with unobserved():
             whole = torch.empty(numel, dtype=self.dtype, device="meta")
-            twin = whole.as_strided(self.shape, self.stride(), self.storage_offset())
-            views = operator.func(twin, *args[1:], **kwargs)
+            meta = whole.as_strided(self.shape, self.stride(), self.storage_offset())
+            views = operator.func(meta, *args[1:], **kwargs)
             if any(view.dtype != self.dtype or view.is_neg() for view in tensors_in(views)):
                 return None
             if operator.writes:  # such as squeeze_
@@ -96,6 +106,7 @@ for _name in ("tolist", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__
 
 
 def _evaluated(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Runs an operator on the evaluated form of its lazy arguments."""
     written = [tensor for tensor in operator.written(args, kwargs) if isinstance(tensor, LazyTensor)]
     real = {id(tensor): tensor._force() for tensor in written}
 
@@ -111,7 +122,7 @@ def _evaluated(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
 
 
 def evaluated(tensor: Tensor) -> Tensor:
-    """Its values in an ordinary tensor, with no history."""
+    """A lazy tensor's values in an ordinary tensor with no history. Any other tensor is returned as it is."""
     if not isinstance(tensor, LazyTensor):
         return tensor
     with internals.no_torch_function():
@@ -119,7 +130,7 @@ def evaluated(tensor: Tensor) -> Tensor:
 
 
 def with_memory(tensor: LazyTensor) -> Tensor:
-    """An ordinary tensor that shares its values from now on, with no history."""
+    """An ordinary tensor, with no history, that shares the lazy tensor's storage from now on."""
     with internals.no_torch_function():
         return tensor._force()
 
@@ -135,7 +146,7 @@ def out_of_place(operator: Operator) -> Operator | None:
 
 
 def layout_of(operator: Operator, args: Args, kwargs: Kwargs) -> Tensor | None:
-    """The layout of a call's one result, or None for a call that PyTorch should answer itself."""
+    """A meta tensor laid out as the call's one result, or None if the call should be left to PyTorch."""
     try:
         with unobserved():
             result = meta_result(meta_call(operator, args, kwargs))
@@ -149,7 +160,7 @@ def stays_on(device: torch.device, kwargs: Kwargs) -> bool:
 
 
 def positions(view: Geometry) -> NDArray[np.int64]:
-    """Where each element lies in the storage."""
+    """The storage index of each element of the view."""
     found = np.array(view.offset, dtype=np.int64)
     for size, stride in zip(view.size, view.stride, strict=True):
         found = found[..., None] + np.arange(size) * stride
@@ -164,7 +175,7 @@ def as_array(tensor: Tensor) -> NDArray[Any] | None:
 
 
 def as_indices(indices: list[Tensor | None]) -> tuple[Any, ...] | None:
-    """The arguments of `aten.index`, for NumPy."""
+    """The indices of `aten.index` as a NumPy index, or None if they are unknown or uint8."""
     if any(index is not None and index.dtype is torch.uint8 for index in indices):
         return None
     arrays = tuple(slice(None) if index is None else as_array(index) for index in indices)

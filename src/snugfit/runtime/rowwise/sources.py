@@ -1,4 +1,4 @@
-"""What deferred logits are computed from, and what keeps it readable after the weights change."""
+"""The tensors that lazy logits are computed from, kept readable after the weights change."""
 
 import weakref
 from collections.abc import Collection
@@ -18,13 +18,14 @@ from snugfit.runtime.tape.witness import Witness
 from snugfit.sizes import format_size
 
 _aten = torch.ops.aten
-_TALLEST_PRODUCT = 256  # of those with a fixed height, since reading a single row costs a whole one
+_MAX_PRODUCT_HEIGHT = 256  # in rows. `Projection.rows` computes a whole product even for one row.
 
 
 class Source:
-    """Some tensors as they were when the user's code read them.
+    """Some tensors, with the values that they had when the user's code read them.
 
     `factors` alias the originals until something may write those. From then on they are copies, if those fit.
+    If neither holds the old values any more, `check_readable` raises.
     """
 
     def __init__(
@@ -37,8 +38,8 @@ class Source:
         self._storages = [weakref.ref(storage_of(tensor)) for tensor in originals]
         self._witnesses = [self._witness_for(tensor, copies is None) for tensor in originals]
         self._aliased = set() if copies else set(range(len(originals)))
-        self._released: set[int] = set()  # those that FSDP has freed, and will write again as they were
-        self._shortfall = 0  # once the values are lost, the bytes that would have kept them
+        self._released: set[int] = set()  # originals that FSDP has freed and will gather again
+        self._shortfall = 0  # once the source is unreadable, the bytes that its copies needed
         if self._aliased:
             context.overwrites.readers.append(self)
 
@@ -94,23 +95,23 @@ class Source:
                 continue
             self._originals = []
             if index in self._aliased and not self._preserve(index, headroom):
-                self._lose(size_in_bytes(self.factors[index]))
+                self._mark_unreadable(size_in_bytes(self.factors[index]))
 
     def before_sharing(self, storage: UntypedStorage) -> None:
         for index in self._indices_on(storage):
-            self._expose(index)
+            self._protect_from_unseen_writes(index)
 
     def before_release(self, storage: UntypedStorage) -> None:
         for index in self._indices_on(storage):
-            self._expose(index)
+            self._protect_from_unseen_writes(index)
             self._released.add(index)
 
     def before_block_ends(self) -> None:
         for index in reversed(range(len(self._storages))):
-            self._expose(index)
+            self._protect_from_unseen_writes(index)
 
-    def _expose(self, index: int) -> None:
-        """Prepare for writes that no mode will see: take a checksum, and a copy if it fits."""
+    def _protect_from_unseen_writes(self, index: int) -> None:
+        """Takes a checksum, and a copy if it fits, before writes that no dispatch mode will see."""
         storage = self._storages[index]()
         if storage is not None and (self._originals or index in self._aliased) and self._is_intact(index):
             self._witnesses[index].take_checksum(storage)
@@ -118,11 +119,12 @@ class Source:
                 self._preserve(index, 0)
 
     def _preserve(self, index: int, headroom: int) -> bool:
+        """Replaces an aliased factor with a copy. False if it has changed or the copy does not fit."""
         factor = self.factors[index]
         if not self._is_intact(index) or not self._makes_room_for(_aten.clone.default, (factor,), headroom):
             return False
         with self.context.pool.backend.unobserved():
-            self.factors[index] = self._kept(factor.clone())
+            self.factors[index] = self._register_copy(factor.clone())
         self._aliased.remove(index)
         return True
 
@@ -134,16 +136,17 @@ class Source:
                 pool.ledger.note_peak(Kind.ACTIVATIONS, footprint.outputs, footprint.workspace)
         return fits
 
-    def _kept(self, copy: Tensor) -> Tensor:
+    def _register_copy(self, copy: Tensor) -> Tensor:
         self.context.pool.ledger.enter(copy.untyped_storage(), Kind.ACTIVATIONS)
         self.context.pool.discardables[DiscardCost.LATE_READ].append(self)
         return copy
 
     def as_factors(self, originals: list[Tensor]) -> list[Tensor]:
-        """The originals, or what autograd saved of them, in the form of `factors`."""
+        """Converts the originals, or what autograd saved of them, to the layout of `factors`."""
         return originals
 
     def discard(self, needed_soon: Collection[Any]) -> None:
+        """Frees the copies. Unless the originals are unchanged, the source becomes unreadable."""
         if self in self.context.reading:
             return
         with unobserved():
@@ -151,15 +154,18 @@ class Source:
                 self.factors = self.as_factors([tensor.detach() for tensor in originals])
                 self._aliased = set(range(len(originals)))
             elif not self._shortfall:
-                self._lose(sum(map(size_in_bytes, self.factors)))
+                self._mark_unreadable(sum(map(size_in_bytes, self.factors)))
 
-    def _lose(self, shortfall: int) -> None:
+    def _mark_unreadable(self, shortfall: int) -> None:
         self._originals, self.factors, self._aliased = [], [], set()
         self._shortfall = shortfall
 
 
 class Projection(Source):
-    """`hidden @ weight.T + bias`. Its factors are those, or once preserved, may be the logits alone."""
+    """The logits `hidden @ weight.T + bias`.
+
+    `factors` are those two or three tensors. Before a write, they may be replaced by the logits alone.
+    """
 
     def __init__(self, context: TileContext, originals: list[Tensor], is_transposed: bool) -> None:
         """With `is_transposed`, the original weight has a column for each class."""
@@ -169,13 +175,15 @@ class Projection(Source):
         self.row_count, self.class_count = self.factors[0].shape[0], self.factors[1].shape[0]
         self.has_bias = len(originals) == 3
         self.number = context.projection_count
-        self._height = min(self.row_count, _TALLEST_PRODUCT, context.tile_height(self.class_count, copies=4))
+        self._height = min(
+            self.row_count, _MAX_PRODUCT_HEIGHT, context.tile_height(self.class_count, copies=4)
+        )
 
     def as_factors(self, originals: list[Tensor]) -> list[Tensor]:
         return [originals[0], originals[1].t(), *originals[2:]] if self.is_transposed else originals
 
     def whole_tiles(self, height: int) -> int:
-        """A tile's height, rounded so that `rows` computes no padding for it."""
+        """Rounds a tile's height to a multiple of one product's, so that `rows` computes no padding."""
         return max(self._height, height // self._height * self._height)
 
     def rows(self, index: Tensor) -> Tensor:
@@ -199,7 +207,7 @@ class Projection(Source):
         return result
 
     def _preserve(self, index: int, headroom: int) -> bool:
-        """Keep the factor or the logits, whichever is smaller."""
+        """Keeps a copy of the factor or the whole logits, whichever is smaller."""
         if self.row_count * self.class_count >= self.factors[index].numel():
             return super()._preserve(index, headroom)
         with self.context.pool.backend.unobserved():
@@ -210,12 +218,12 @@ class Projection(Source):
             if not is_intact or not self._makes_room_for(_aten.mm.default, (hidden, weight.t()), headroom):
                 return False
             logits = self.rows(torch.arange(self.row_count, device=hidden.device))
-            self.factors, self._aliased = [self._kept(logits)], set()
+            self.factors, self._aliased = [self._register_copy(logits)], set()
         return True
 
 
 def project(factors: list[Tensor], rows: Tensor, out: Tensor | None = None) -> Tensor:
-    """These rows of a projection, from one product."""
+    """Computes these rows of a projection with one matrix product."""
     first, *rest = factors
     if not rest:
         return first.index_select(0, rows)
@@ -226,13 +234,13 @@ def project(factors: list[Tensor], rows: Tensor, out: Tensor | None = None) -> T
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage:
-    """Unlike the method, this does not evaluate a stand-in."""
+    """The tensor's storage. Unlike `untyped_storage()`, this does not evaluate a lazy tensor."""
     with internals.no_torch_function():
         return Tensor.untyped_storage(tensor)
 
 
 class RowOperand(Source):
-    """An ordinary tensor that meets logits in an operator: a scale, a bias, a mask, soft labels."""
+    """An ordinary tensor in an elementwise operator with logits: a scale, a bias, a mask, soft labels."""
 
     def __init__(
         self, context: TileContext, tensor: Tensor, copy: Tensor | None, rank: int, axis: int
@@ -247,4 +255,5 @@ class RowOperand(Source):
         return tensor.view(self._padded).movedim(self._axis, -1) if self._shape else tensor
 
     def as_given(self, gradient: Tensor) -> Tensor:
+        """Undoes `classes_last`, for the operand's gradient."""
         return gradient.movedim(-1, self._axis).reshape(self._shape) if self._shape else gradient

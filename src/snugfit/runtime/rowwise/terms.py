@@ -1,4 +1,7 @@
-"""Row-wise expressions: matrices whose every row can be computed without the others."""
+"""Row-wise expressions: matrices whose every row can be computed without the others.
+
+An expression is a graph of terms. Each term is a `SourceRef`, or a `Step` on `Rows` of other terms.
+"""
 
 import math
 from collections.abc import Iterator
@@ -17,13 +20,15 @@ Index = NDArray[np.int64]
 
 
 class SourceRef(NamedTuple):
+    """A term that reads a source directly."""
+
     source: Source
     is_flipped: bool = False  # its columns serve as rows, as in the second half of a contrastive loss
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One operator on matrices of shape (rows, classes). `Rows` stand for them in `args`."""
+    """A term that applies one operator to matrices of shape (rows, classes), given in `args` as `Rows`."""
 
     func: Any
     args: tuple[Any, ...]
@@ -32,7 +37,7 @@ class Step:
 
     @cached_property
     def size(self) -> int:
-        """Its steps and leaves, counting a shared one each time."""
+        """The number of terms in its expression, counting a shared term once for each use."""
         return 1 + sum(arg.size for arg in self.args if isinstance(arg, Rows))
 
 
@@ -58,9 +63,11 @@ class Rows:
         return self.at(self.index.ravel())
 
     def then(self, func: Any, *args: Any, is_elementwise: bool = False, **kwargs: Any) -> "Rows":
+        """These rows, passed through `func` as its first argument."""
         return numbered(Step(func, (self.flat(), *args), kwargs, is_elementwise), self.index.shape)
 
     def inputs(self) -> list["Rows"]:
+        """The rows of the step's arguments that these rows are computed from."""
         assert isinstance(self.term, Step)
         return [
             Rows(arg.term, arg.index[self.index], arg.is_constant or self.is_constant)
@@ -69,6 +76,7 @@ class Rows:
         ]
 
     def leaves(self) -> Iterator[tuple[SourceRef, "Rows"]]:
+        """Each reference to a source in the expression, with the rows that are read from it."""
         if isinstance(self.term, SourceRef):
             yield self.term, self
         else:
@@ -77,26 +85,29 @@ class Rows:
 
     @cached_property
     def sources(self) -> list[Source]:
-        return list({leaf.source: None for leaf, _ in self.leaves()})
+        return list({ref.source: None for ref, _ in self.leaves()})
 
     @cached_property
     def trained(self) -> list[Source]:
-        """The sources that its gradient reaches."""
-        reached = {leaf.source: None for leaf, rows in self.leaves() if not rows.is_constant}
+        """The sources that a gradient of these rows reaches."""
+        reached = {ref.source: None for ref, rows in self.leaves() if not rows.is_constant}
         return [source for source in reached if any(source.wanted)]
 
     @cached_property
     def lead(self) -> tuple[SourceRef, Index]:
-        """The projection by whose rows the work is ordered, so that its several uses can share tiles."""
-        _, leaf, index = max(
+        """The projection by whose rows the work is split into tiles, and its row for each of these.
+
+        It is the newest trained projection, or else the newest, so that its several uses can share tiles.
+        """
+        _, ref, index = max(
             (
-                ((leaf.source in self.trained, leaf.source.number), leaf, rows.index)
-                for leaf, rows in self.leaves()
-                if isinstance(leaf.source, Projection)
+                ((ref.source in self.trained, ref.source.number), ref, rows.index)
+                for ref, rows in self.leaves()
+                if isinstance(ref.source, Projection)
             ),
             key=lambda found: found[0],
         )
-        return leaf, index
+        return ref, index
 
     @property
     def lead_shape(self) -> tuple[int, int]:
@@ -106,7 +117,7 @@ class Rows:
         return projection.row_count, projection.class_count
 
     def beneath(self, func: Any) -> "Rows | None":
-        """The input of the last step if that is `func`, looking through casts that lose nothing."""
+        """The input of the last step if that step is `func`, looking through casts to float32."""
         rows = self.uncast()
         return rows.inputs()[0] if isinstance(rows.term, Step) and rows.term.func is func else None
 
@@ -141,4 +152,5 @@ class Rows:
 
 
 def numbered(term: SourceRef | Step, shape: tuple[int, ...]) -> Rows:
+    """All rows of a term, in order, arranged in `shape`."""
     return Rows(term, np.arange(math.prod(shape)).reshape(shape))

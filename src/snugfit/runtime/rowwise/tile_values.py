@@ -1,4 +1,4 @@
-"""The real values of a row-wise expression for a few rows, and the gradients that come back to its leaves."""
+"""Evaluates a row-wise expression for a few rows, and takes their gradients back to its sources."""
 
 import math
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from snugfit.runtime.rowwise.terms import Index, Rows, SourceRef
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
-    """Sums over many tiles are kept in at least single precision."""
+    """The dtype for sums over many tiles: at least float32."""
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -33,6 +33,8 @@ class GradBuffers:
     totals: list[Tensor | None] = field(default_factory=list)
 
     def open(self, source: Source) -> "GradBuffers":
+        """Allocates zeroed `totals` for the factors that need a gradient, unless they exist."""
+
         def zeros_for(factor: Tensor) -> Tensor:
             if isinstance(source, RowOperand):
                 return factor.new_zeros(source.classes_last(factor).shape, dtype=widened(factor.dtype))
@@ -47,27 +49,27 @@ GradBuffersBySource = dict[Source, GradBuffers]
 
 
 class Product:
-    """Some rows of a projection."""
+    """Some rows of a projection, computed, and the gradient that has reached them."""
 
     def __init__(
         self,
-        leaf: SourceRef,
+        ref: SourceRef,
         rows: Index,
         grad_buffers: GradBuffers | None,
         out: Tensor | None = None,
         is_compared: bool = True,
     ) -> None:
-        """Without `is_compared`, nothing else reads these values, so one product of any height gives them."""
-        source, factors = leaf.source, leaf.source.factors
+        """Pass `is_compared=False` if the values need not match other reads of these rows bit for bit."""
+        source, factors = ref.source, ref.source.factors
         assert isinstance(source, Projection)
         self._factors, self._totals = (
             ([], []) if grad_buffers is None else (grad_buffers.factors, grad_buffers.totals)
         )
-        if leaf.is_flipped:
+        if ref.is_flipped:
             factors = factors[::-1] if len(factors) > 1 else [factors[0].t()]
             self._factors, self._totals = self._factors[::-1], self._totals[::-1]
         self._rows, self._index = rows, to_device(rows, factors[0].device)
-        is_repeatable = is_compared and not leaf.is_flipped
+        is_repeatable = is_compared and not ref.is_flipped
         self.values = source.rows(self._index) if is_repeatable else project(factors, self._index, out)
         self.is_trained = grad_buffers is not None
         self.grad: Tensor | None = None
@@ -82,7 +84,7 @@ class Product:
         self.grad.index_add_(0, places, grad.to(self.grad.dtype))
 
     def accumulate_grads(self) -> None:
-        """Add the share of these rows to the gradients of hidden state, weight and bias."""
+        """Adds these rows' share to the gradients of hidden states, weight and bias, and frees the rows."""
         grad, self.grad = self.grad, None
         del self.values
         if grad is None:
@@ -101,7 +103,7 @@ class Product:
 
 
 class OperandRows:
-    """All rows of an operand."""
+    """An operand with the interface of `Product`. Its gradient goes straight into its buffer."""
 
     def __init__(self, operand: RowOperand, is_flipped: bool, grad_buffers: GradBuffers | None) -> None:
         self._values = operand.classes_last(operand.factors[0])
@@ -132,42 +134,45 @@ class OperandRows:
 
 
 class Tile:
-    """The leaves under some rows of some terms. Each row of a projection is computed once for them all."""
+    """The sources' values for some rows of some expressions. Each row of a projection is computed once."""
 
     def __init__(self, wanted: Iterable[Rows], buffers_by_source: GradBuffersBySource) -> None:
         needs: dict[SourceRef, list[Index]] = {}
-        for leaf, rows in (found for each in wanted for found in each.leaves()):
-            needs.setdefault(leaf, []).append(rows.index)
-        self.tables = {
-            leaf: OperandRows(leaf.source, leaf.is_flipped, buffers_by_source.get(leaf.source))
-            if isinstance(leaf.source, RowOperand)
-            else Product(leaf, np.unique(np.concatenate(indexes)), buffers_by_source.get(leaf.source))
-            for leaf, indexes in needs.items()
+        for ref, rows in (found for each in wanted for found in each.leaves()):
+            needs.setdefault(ref, []).append(rows.index)
+        self.source_values = {
+            ref: OperandRows(ref.source, ref.is_flipped, buffers_by_source.get(ref.source))
+            if isinstance(ref.source, RowOperand)
+            else Product(ref, np.unique(np.concatenate(indexes)), buffers_by_source.get(ref.source))
+            for ref, indexes in needs.items()
         }
 
     def accumulate_grads(self) -> None:
-        while self.tables:
-            self.tables.popitem()[1].accumulate_grads()
+        while self.source_values:
+            self.source_values.popitem()[1].accumulate_grads()
 
 
 class SubTile:
-    """Runs the steps on a few of a tile's rows. They hold many copies, and products are fastest when tall."""
+    """Runs an expression's steps on a few of a tile's rows.
+
+    Each step makes a copy, so steps run on few rows, while the matrix product is fastest on many.
+    """
 
     def __init__(self, tile: Tile) -> None:
-        self._tables = tile.tables
+        self._source_values = tile.source_values
         self._made: dict[tuple[Any, ...], Tensor] = {}
-        self._learned: list[tuple[Product | OperandRows, Index, Tensor]] = []
+        self._trained_inputs: list[tuple[Product | OperandRows, Index, Tensor]] = []
 
     def value(self, rows: Rows) -> Tensor:
         term, key = rows.term, (rows.term, rows.index.tobytes(), rows.is_constant)
         if key in self._made:
             return self._made[key]
         if isinstance(term, SourceRef):
-            table = self._tables[term]
-            value = table.take(rows.index)
-            if table.is_trained and not rows.is_constant:
+            origin = self._source_values[term]
+            value = origin.take(rows.index)
+            if origin.is_trained and not rows.is_constant:
                 value = value.detach().requires_grad_()
-                self._learned.append((table, rows.index, value))
+                self._trained_inputs.append((origin, rows.index, value))
         else:
             inputs = map(self.value, rows.inputs())
             value = term.func(*(next(inputs) if isinstance(a, Rows) else a for a in term.args), **term.kwargs)
@@ -175,10 +180,11 @@ class SubTile:
         return value
 
     def differentiate(self, result: Tensor, grad_output: Tensor) -> None:
+        """Backpropagates from `result`, and adds the gradients to the tile's sources."""
         self._made.clear()
-        leaves = [value for _, _, value in self._learned]
+        leaves = [value for _, _, value in self._trained_inputs]
         with torch.autograd.set_multithreading_enabled(False):  # this thread holds the pool's lock
             grads = torch.autograd.grad(result, leaves, grad_output.to(result.dtype), allow_unused=True)
-        for (table, index, _), grad in zip(self._learned, grads, strict=True):
+        for (origin, index, _), grad in zip(self._trained_inputs, grads, strict=True):
             if grad is not None:
-                table.add(index, grad)
+                origin.add(index, grad)

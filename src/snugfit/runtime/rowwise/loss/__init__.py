@@ -1,1 +1,1 @@
-"""The tiled loss: finds a head, keeps its logits lazy, and reduces them a tile at a time."""
+"""The tiled loss: finds a head (the product that gives the logits), and reduces its logits tile by tile."""

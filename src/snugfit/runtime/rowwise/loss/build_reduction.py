@@ -1,4 +1,4 @@
-"""Turns a function of each row of deferred logits into tensors, pending or computed, with their history."""
+"""Turns a function of each row of lazy logits into tensors, lazy or computed, with autograd history."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +23,7 @@ from snugfit.runtime.rowwise.terms import Rows, SourceRef
 
 
 def pick_from(logits: Rows | None, sign: int) -> tile_loop.LabelLogProb | None:
+    """The fast case of a label's log-probability, or None unless `logits` are a projection's own rows."""
     rows = None if logits is None else logits.flat().uncast()
     if rows is None or not isinstance(rows.term, SourceRef):
         return None
@@ -46,17 +47,18 @@ def reduced(
     is_summed: bool = False,
     gives_classes: bool = False,
 ) -> Any:
-    """`function` of a matrix, applied to all rows, or None if their gradient cannot be tiled.
+    """Applies `function`, which takes a matrix, to all rows. Returns None if that cannot be tiled.
 
-    `labels` has classes for each row, and `known_labels` the same if the caller has read them.
-    Rows that are not `counted` give zero. With `is_summed`, the caller does nothing but add them up.
+    `labels` has classes for each row, and `known_labels` is the same in NumPy if the caller has read them.
+    Rows that are not `counted` give zero. With `is_summed`, the caller only adds the results up. With
+    `gives_classes`, the results are class indices.
     """
     assert selection.axis is not None
     context, rows = logits.expression.context, selection.rows.flat()
     counted = np.ones(rows.index.size, dtype=bool) if counted is None else counted
     if internals.inside_transform():
         return None
-    sample, function = _tried(function, logits, selection.width, labels)
+    sample, function = _sample_result(function, logits, selection.width, labels)
     parts = list(sample) if isinstance(sample, tuple) else [sample]
     has_gradient = logits.has_gradient and parts[0].is_floating_point()
     if has_gradient and not _may_tile_gradient(logits, rows):
@@ -104,10 +106,13 @@ def reduced(
     return type(sample)(tensors) if isinstance(sample, tuple) else tensors[0]
 
 
-def _tried(
+def _sample_result(
     function: Callable[..., Any], logits: LazyMatrix, width: int, labels: Tensor | None
 ) -> tuple[Any, Callable[..., Any]]:
-    """Its result for one row, under the caller's autocast, and a function that gives that type without it."""
+    """Runs `function` on one row under the caller's autocast.
+
+    Returns the result, and a function that computes in that precision with autocast off.
+    """
     with internals.no_torch_function(), torch.no_grad():
         row = torch.zeros(1, width, dtype=logits.dtype, device=logits.device)
         zeros = () if labels is None else (labels.new_zeros(1, *labels.shape[1:]),)
@@ -133,7 +138,7 @@ def _may_tile_gradient(logits: LazyMatrix, rows: Rows) -> bool:
 
 
 def _are_classes(labels: NDArray[Any], counted: Mask, width: int) -> bool:
-    """If not, the rows are computed at once, so that PyTorch's error comes from the line at fault."""
+    """Whether all counted labels are in range. If not, the caller computes at once, and PyTorch raises."""
     return not (((labels < 0) | (labels >= width)).reshape(len(labels), -1).any(1) & counted).any()
 
 
@@ -147,6 +152,5 @@ def _result(
     if waits:
         return LazyResult.on(SharedResult(results, lazy_buffer), like)
     with internals.no_torch_function():
-        return lazy_buffer.at(
-            Geometry.of(like)
-        ).clone()  # backward may read the results, and the caller may write
+        # The caller gets a copy, since it may write to it and backward may read the buffer.
+        return lazy_buffer.at(Geometry.of(like)).clone()

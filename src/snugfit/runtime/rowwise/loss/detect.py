@@ -1,4 +1,4 @@
-"""The function mode that decides which matrix products are loss heads worth deferring."""
+"""Decides which matrix products are loss heads whose logits should be lazy."""
 
 from collections import Counter
 from functools import cached_property
@@ -31,7 +31,7 @@ _MOST_HEADS = 4
 # Logits-sized tensors that an untiled loss holds at once: at least log-probabilities and two gradients,
 # and also the logits and a shifted copy if the caller keeps them.
 _FEWEST_COPIES, _MOST_COPIES = 3, 5.25
-_MOST_COPIES_OF_A_PAIR = 7.5  # a divergence from logits that are there already
+_MOST_COPIES_OF_A_PAIR = 7.5  # for a divergence between these logits and earlier ones
 
 
 def is_head_shaped(classes: int, width: int) -> bool:
@@ -39,7 +39,10 @@ def is_head_shaped(classes: int, width: int) -> bool:
 
 
 class HeadMode(TorchFunctionMode):
-    """For one block."""
+    """One block's function mode. It returns `Logits` for a product that looks like a head and is too large.
+
+    It judges by sizes and the limit. A wrong guess costs time or memory, since lazy logits can be evaluated.
+    """
 
     def __init__(
         self, results: PendingResults, models: list[Module], weights_and_state: int, gradients: int
@@ -105,7 +108,7 @@ class HeadMode(TorchFunctionMode):
         return self._is_too_large(rows, weight, is_training)
 
     def _is_too_large(self, rows: int, weight: Tensor, is_training: bool) -> bool:
-        """Whether the untiled loss would force replays or a refusal. Only shapes and the limit count."""
+        """Whether the untiled loss would force replays or a refusal, whatever has been dropped so far."""
         logits = rows * max(weight.shape) * max(4, weight.element_size())
         most = _MOST_COPIES * logits + size_in_bytes(weight) if is_training else (_MOST_COPIES - 2) * logits
         is_rare = self._shape_counts[tuple(sorted(weight.shape))] <= _MOST_HEADS
@@ -117,15 +120,15 @@ class HeadMode(TorchFunctionMode):
         if shape in self._shapes_seen and held >= logits // 2:
             most = max(most, _MOST_COPIES_OF_A_PAIR * logits)
         self._shapes_seen.add(shape)
-        spare = self._context.room - held - most
-        if spare < 0 or (is_training and held + droppable + _FEWEST_COPIES * logits > self._above_state):
+        slack = self._context.room - held - most
+        if slack < 0 or (is_training and held + droppable + _FEWEST_COPIES * logits > self._above_state):
             return True
-        if is_rare and spare < most:
-            self._context.tiled_below = min(self._context.tiled_below, self._pool.limit - spare)
+        if is_rare and slack < most:
+            self._context.tiled_below = min(self._context.tiled_below, self._pool.limit - slack)
         return False
 
     def _made_in_this_block(self) -> tuple[int, int]:
-        """What plain PyTorch would hold now, whatever has been dropped: (held by tensors, only saved)."""
+        """The activation bytes that plain PyTorch would hold now: (in live tensors, only saved)."""
         ledger = self._pool.ledger
         held = sum(
             entry.size
@@ -160,12 +163,12 @@ class HeadMode(TorchFunctionMode):
             )
         rows = numbered(SourceRef(projection), like.shape[:-1])
         selection = Selection(rows, like.dim() - 1, projection.class_count)
-        blank = Logits.on(
+        without_history = Logits.on(
             Expression(selection, like, hidden.device, {GradRequested()}, self._results),
             like,
             has_direct_grad_path=True,
         )
-        logits: Tensor = Project.apply(projection, [blank], *factors)
+        logits: Tensor = Project.apply(projection, [without_history], *factors)
         return logits
 
 

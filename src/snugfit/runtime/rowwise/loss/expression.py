@@ -1,7 +1,7 @@
-"""A storage of logits that does not exist yet.
+"""The storage of lazy logits.
 
-Views of it are plain geometry, from which `Expression.select` works out the rows, so no view operator needs
-code of its own.
+A view of it is only sizes, strides and an offset. `Expression.select` works out the rows from those, so no
+view operator needs code of its own.
 """
 
 import math
@@ -20,7 +20,7 @@ from snugfit.runtime.rowwise.terms import Rows, SourceRef
 from snugfit.runtime.rowwise.tile_values import SubTile, Tile
 from snugfit.runtime.tape.records import Handle
 
-_MOST_REPEATS = 4  # of the rows, in a view that expands them
+_MOST_REPEATS = 4  # a view that expands the rows more times than this is evaluated
 
 
 class Selection(NamedTuple):
@@ -31,34 +31,36 @@ class Selection(NamedTuple):
     width: int
 
     def evaluate(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """All its rows, as a matrix."""
+        """Computes all the selected rows as one matrix, a tile at a time."""
         rows = self.rows.flat()
-        leaf, index = rows.lead
-        source, context, count = leaf.source, leaf.source.context, len(index)
+        ref, index = rows.lead
+        source, context, count = ref.source, ref.source.context, len(index)
         assert isinstance(source, Projection)
         with context.reads(rows.sources):
             if rows.term == SourceRef(source) and index.tolist() == list(range(source.row_count)):
                 return source.rows(torch.arange(count, device=device))
             result = torch.empty(count, self.width, dtype=dtype, device=device)
-            sub_tile = context.tile_height(source.class_count, copies=2 + rows.size)
-            height = source.whole_tiles(sub_tile)
+            sub_tile_height = context.tile_height(source.class_count, copies=2 + rows.size)
+            height = source.whole_tiles(sub_tile_height)
             for start in range(0, count, height):
                 end = min(count, start + height)
                 tile = Tile([rows.take(slice(start, end))], {})
-                for first in range(start, end, sub_tile):
-                    part = slice(first, min(end, first + sub_tile))
+                for first in range(start, end, sub_tile_height):
+                    part = slice(first, min(end, first + sub_tile_height))
                     result[part] = SubTile(tile).value(rows.take(part))
                 del tile
             return result
 
 
 class GradRequested:
-    """Shared by all that derives from one projection: set when someone asks for the logits' own gradient."""
+    """A flag shared by all that derives from one projection, set when the logits' own gradient is wanted."""
 
     is_set = False
 
 
 class Expression:
+    """The storage behind a `LazyMatrix` and its views: `rows` until it is evaluated, then `dense`."""
+
     def __init__(
         self,
         selection: Selection,
@@ -73,9 +75,10 @@ class Expression:
         self.dtype, self.device, self.numel = like.dtype, device, like.numel()
         self.grad_requests = grad_requests
         self.handles: WeakList[Handle] = WeakList()
-        self.become(selection, like)
+        self.set_rows(selection, like)
 
-    def become(self, selection: Selection, like: Tensor) -> None:
+    def set_rows(self, selection: Selection, like: Tensor) -> None:
+        """Sets the storage's rows, for a new matrix or after an in-place operator."""
         assert selection.axis is not None
         strides = list(like.stride())
         self._width, self._class_stride = selection.width, strides.pop(selection.axis)
@@ -84,6 +87,7 @@ class Expression:
         self.rows: Rows | None = selection.rows.at(selection.rows.index.transpose(storage_order).ravel())
 
     def select(self, view: Geometry) -> Selection | None:
+        """The rows that a view covers, or None unless it takes the same run of classes from each."""
         rows, width, class_stride = self.rows, self._width, self._class_stride
         if rows is None or 0 in view.size:
             return None
@@ -116,7 +120,7 @@ class Expression:
         return part.contiguous() if is_contiguous else part
 
     def force(self, view: Geometry) -> Tensor:
-        """The view on real memory. The whole storage is evaluated, once."""
+        """Returns the view on real memory. The first call evaluates the whole storage."""
         if self.rows is not None:
             self.context.note_forced()
             matrix = Selection(self.rows, 1, self._width).evaluate(self.dtype, self.device)
@@ -129,7 +133,7 @@ class Expression:
             return view.on(self.dense.untyped_storage())
 
     def make_real(self, handle: Handle) -> None:
-        """Point a handle at the evaluated storage, which the pool can then drop like any other."""
+        """Points a saved tensor's handle at the evaluated storage, which the pool can drop like any other."""
         assert handle.tensor is not None
         handle.tensor = self.force(Geometry.of(handle.tensor))
         with internals.no_dispatch_modes():

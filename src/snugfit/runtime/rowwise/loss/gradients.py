@@ -1,7 +1,10 @@
-"""How gradients get from reductions to a projection's factors without the logits.
+"""Computes the gradients of hidden states, weight and bias without building the gradient of the logits.
 
-A reduction's backward only notes what it owes. Autograd then passes nothing along the logits' own history,
-and reaches the projection after every use of it, where one pass over the tiles settles them all.
+`Reduce.backward` returns None for the logits, and leaves its work in `PendingResults.deferred_grads`: rows to
+compute, or gradients that it has already summed. Autograd runs `Project.backward` after every consumer of the
+logits, and that computes all the queued rows in one pass over the tiles.
+
+A hook on the logits, or `create_graph=True`, needs their whole gradient and is not tiled.
 """
 
 from collections.abc import Collection
@@ -27,6 +30,8 @@ from snugfit.runtime.tape.records import Kind
 
 
 class Project(torch.autograd.Function):
+    """Gives lazy logits their autograd history. Backward adds up the tiled and the untiled gradients."""
+
     @staticmethod
     def forward(ctx: Any, projection: Projection, logits: list[LazyMatrix], *factors: Tensor) -> Tensor:
         hidden, weight = factors[:2]
@@ -44,15 +49,15 @@ class Project(torch.autograd.Function):
         wanted = ctx.needs_input_grad[2:]
         totals: list[Tensor | None] = [None] * len(wanted)
         if (
-            deferred_grad := ctx.results.deferred_grads.pop((internals.backward_id(), ctx.number), None)
+            deferred := ctx.results.deferred_grads.pop((internals.backward_id(), ctx.number), None)
         ) is not None:
             with ctx.results.context.internal_ops():
                 tile_loop.run(
-                    deferred_grad.row_requests,
-                    {deferred_grad.projection: deferred_grad.grad_buffers.open(deferred_grad.projection)},
+                    deferred.row_requests,
+                    {deferred.projection: deferred.grad_buffers.open(deferred.projection)},
                 )
                 ctx.results.finish_free()
-            totals = deferred_grad.grad_buffers.totals
+            totals = deferred.grad_buffers.totals
         if grad is not None:  # from the uses that were not tiled
             hidden, weight = ctx.saved_tensors
             weight = weight.t() if ctx.is_transposed and weight is not None else weight
@@ -68,7 +73,7 @@ class Project(torch.autograd.Function):
 
 @dataclass(eq=False)
 class ReductionState:
-    """A reduction of logits that have a gradient."""
+    """What `Reduce.backward` needs to know of a reduction of logits that require a gradient."""
 
     logits: LazyMatrix
     axis: int
@@ -87,14 +92,14 @@ class ReductionState:
         self.originals = [source.unchanged_originals() or [] for source in self.trained]
 
     def discard(self, needed_soon: Collection[Any]) -> None:
-        self.prepared = None  # backward forms the same bits again
+        self.prepared = None  # backward recomputes them, bit for bit
 
     def _buffers_by_source(self, factors: list[list[Tensor]]) -> GradBuffersBySource:
         pairs = zip(self.trained, factors, strict=True)
         return {source: GradBuffers(source.as_factors(own)) for source, own in pairs}
 
     def to_save(self) -> list[Tensor]:
-        """The originals. One that PyTorch's own product would not save gets a version counter of its own."""
+        """The originals to save. One that PyTorch's product would not save skips the version check."""
         saved = []
         for source, own in zip(self.trained, self.originals, strict=True):
             is_read = [*source.wanted[1::-1], False] if isinstance(source, Projection) else [True]
@@ -104,41 +109,43 @@ class ReductionState:
             ]
         return saved
 
-    def _use(self, rows: Mask, grad_output: Tensor) -> tile_loop.RowRequest:
+    def _request(self, rows: Mask, grad_output: Tensor) -> tile_loop.RowRequest:
         return tile_loop.RowRequest(self.reduction, self.results, np.flatnonzero(rows), grad_output)
 
-    def _use_of_sum(self) -> tile_loop.RowRequest:
-        return self._use(self.counted, torch.ones_like(self.results.buffers[0]))
+    def _request_of_sum(self) -> tile_loop.RowRequest:
+        return self._request(self.counted, torch.ones_like(self.results.buffers[0]))
 
     def prepare(self) -> None:
+        """Computes a sum's gradients in forward, from the same tiles as its value, if they fit."""
         pool = self.context.pool
-        # One set at a time: a loss per time step would otherwise hold a weight gradient for each.
+        # Only one reduction is prepared at a time, or a loss per time step would hold a weight gradient each.
         if any(getattr(other, "prepared", None) for other in pool.discardables[DiscardCost.TIME]):
             return
-        row_request, buffers_by_source = self._use_of_sum(), self._buffers_by_source(self.originals)
-        if pool.try_to_make_room(tile_loop.working_size(row_request, buffers_by_source)):
-            self.prepared = _accumulated(row_request, buffers_by_source)
+        request, by_source = self._request_of_sum(), self._buffers_by_source(self.originals)
+        if pool.try_to_make_room(tile_loop.working_size(request, by_source)):
+            self.prepared = _accumulate(request, by_source)
             pool.discardables[DiscardCost.TIME].append(self)
-            totals = (total for grad_buffers in buffers_by_source.values() for total in grad_buffers.totals)
+            totals = (total for grad_buffers in by_source.values() for total in grad_buffers.totals)
             pool.ledger.count((total for total in totals if total is not None), Kind.GRADIENTS)
 
     def backward(self, grad_output: Tensor, saved: list[list[Tensor]]) -> list[Tensor | None]:
-        """Gives the operands' gradients. The projections' wait for their own turn."""
+        """Returns the operands' gradients, and defers those of the projections to `Project.backward`."""
         prepared, self.prepared = self.prepared, None
         if not all(source.unchanged_originals() for source in self.trained):
             prepared = None  # autograd multiplies the old logits' gradient with the factors as they are now
-        buffers_by_source = self._buffers_by_source(saved)
+        by_source = self._buffers_by_source(saved)
         deferred_grads = {
             source: self.logits.expression.results.deferred_grads.setdefault(
                 (internals.backward_id(), source.number), DeferredGrad(source, grad_buffers)
             )
-            for source, grad_buffers in buffers_by_source.items()
+            for source, grad_buffers in by_source.items()
             if isinstance(source, Projection)
         }
         if self.is_summed:
-            buffers_by_source = prepared or _accumulated(self._use_of_sum(), buffers_by_source)
-            scale = grad_output[0, 0] if self.counted.any() else 0  # the mean of no rows has an infinite one
-            for source, grad_buffers in buffers_by_source.items():
+            by_source = prepared or _accumulate(self._request_of_sum(), by_source)
+            # A mean of no rows would scale by infinity.
+            scale = grad_output[0, 0] if self.counted.any() else 0
+            for source, grad_buffers in by_source.items():
                 _scale(
                     grad_buffers,
                     scale,
@@ -146,25 +153,21 @@ class ReductionState:
                 )
         else:
             is_nonzero = as_array((grad_output != 0).any(1))
-            row_request = self._use(
+            request = self._request(
                 self.counted if is_nonzero is None else self.counted & is_nonzero, grad_output
             )
-            if len(buffers_by_source) == len(deferred_grads) == 1:
+            if len(by_source) == len(deferred_grads) == 1:
                 next(iter(deferred_grads.values())).row_requests.append(
-                    row_request._replace(grad_output=grad_output.clone())
+                    request._replace(grad_output=grad_output.clone())
                 )
             else:
-                _accumulated(
-                    row_request,
-                    buffers_by_source
-                    | {
-                        source: deferred_grad.grad_buffers for source, deferred_grad in deferred_grads.items()
-                    },
+                _accumulate(
+                    request,
+                    by_source
+                    | {source: deferred.grad_buffers for source, deferred in deferred_grads.items()},
                 )
         totals = [
-            (source, buffers_by_source[source].totals[0])
-            for source in buffers_by_source
-            if isinstance(source, RowOperand)
+            (source, by_source[source].totals[0]) for source in by_source if isinstance(source, RowOperand)
         ]
         return [None if total is None else operand.as_given(total) for operand, total in totals]
 
@@ -187,17 +190,15 @@ class ReductionState:
             return torch.autograd.grad(value, alias, grad, create_graph=create_graph)[0]
 
 
-def _accumulated(
-    row_request: tile_loop.RowRequest, buffers_by_source: GradBuffersBySource
-) -> GradBuffersBySource:
+def _accumulate(request: tile_loop.RowRequest, by_source: GradBuffersBySource) -> GradBuffersBySource:
     tile_loop.run(
-        [row_request],
-        {source: grad_buffers.open(source) for source, grad_buffers in buffers_by_source.items()},
+        [request], {source: grad_buffers.open(source) for source, grad_buffers in by_source.items()}
     )
-    return buffers_by_source
+    return by_source
 
 
 def _scale(grad_buffers: GradBuffers, scale: Tensor | int, into: GradBuffers) -> None:
+    """Scales the gradients in place, and adds them to `into` if that is another set of buffers."""
     parts = [None if total is None else total.mul_(scale) for total in grad_buffers.totals]
     if into is grad_buffers or not into.totals:
         into.totals = parts
@@ -208,7 +209,7 @@ def _scale(grad_buffers: GradBuffers, scale: Tensor | int, into: GradBuffers) ->
 
 
 class Reduce(torch.autograd.Function):
-    """Gives a reduction's first result its history. Inputs are the logits, then the trained operands."""
+    """Gives a reduction's first result its history. Its inputs are the logits, then the trained operands."""
 
     @staticmethod
     def of(state: ReductionState, result: Tensor) -> Tensor:

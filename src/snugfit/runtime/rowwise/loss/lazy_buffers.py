@@ -21,19 +21,20 @@ _serials = itertools.count()
 
 
 class LazyBuffer:
-    """One with nothing left to compute."""
+    """A flat storage whose elements may be missing. In this base class, all of them are computed."""
 
-    holds_classes = False  # so its values are never negative
+    holds_classes = False  # whether its values are class indices, and so never negative
 
     def __init__(self, buffer: Tensor, first_projection: int = 0) -> None:
         self.buffer = buffer
-        self.first_projection = first_projection  # the number of the oldest that it keeps alive
+        self.first_projection = first_projection  # the number of the oldest projection that it reads
         self.serial = next(_serials)
 
     def missing(self) -> Mask:
         return np.zeros(self.buffer.numel(), dtype=bool)
 
     def needs(self, wanted: Mask) -> Iterator[tuple["LazyBuffer", Index]]:
+        """The elements of other buffers that the `wanted` elements are computed from."""
         yield from ()
 
     def at(self, view: Geometry) -> Tensor:
@@ -55,7 +56,7 @@ class ReducedBuffer(LazyBuffer):
 
 
 class Link(NamedTuple):
-    """Which elements of a cell the elements of another read."""
+    """Which elements of `lazy_buffer` are read by which elements of a derived buffer."""
 
     lazy_buffer: LazyBuffer
     read: Index
@@ -63,7 +64,7 @@ class Link(NamedTuple):
 
 
 class DerivedBuffer(LazyBuffer):
-    """The result of an operator on other cells."""
+    """The result of an operator on other lazy buffers."""
 
     def __init__(
         self, buffer: Tensor, view: Geometry, links: list[Link], compute: Callable[[], Tensor]
@@ -84,7 +85,7 @@ class DerivedBuffer(LazyBuffer):
         assert self._compute is not None
         self.at(self._view).copy_(self._compute())
         self._missing = self._missing & ~wanted
-        if self._missing.any():  # they came from placeholders, and a NaN among them would survive a mask
+        if self._missing.any():  # zero the missing elements, since a NaN there would survive a mask
             self.buffer.masked_fill_(to_device(self._missing, self.buffer.device), 0)
         else:
             self._links, self._compute = [], None
@@ -98,7 +99,7 @@ def needs_tiles(lazy_buffer: LazyBuffer) -> bool:
 
 
 def fill(context: TileContext, requests: Requests) -> None:
-    """Compute these elements. All the rows that they need are found first, so that they share tiles."""
+    """Computes the requested elements. All their rows are found first, so that they share tiles."""
     row_requests, derived = _work_for(requests)
     if row_requests or derived:
         with context.internal_ops():
@@ -108,6 +109,7 @@ def fill(context: TileContext, requests: Requests) -> None:
 
 
 def _work_for(requests: Requests) -> tuple[list[tile_loop.RowRequest], list[tuple[DerivedBuffer, Mask]]]:
+    """The rows to compute for the requests, and then the derived buffers to fill, inputs first."""
     wanted: dict[LazyBuffer, Mask] = {}
 
     def want(more: Requests) -> None:
@@ -118,7 +120,7 @@ def _work_for(requests: Requests) -> tuple[list[tile_loop.RowRequest], list[tupl
     derived: list[tuple[DerivedBuffer, Mask]] = []
     rows: dict[tuple[tile_loop.Reduction, tile_loop.Results], Mask] = {}
     while wanted:
-        lazy_buffer = max(wanted, key=lambda each: each.serial)  # after all that read it
+        lazy_buffer = max(wanted, key=lambda each: each.serial)  # newest first, so after its readers
         if not (mask := wanted.pop(lazy_buffer) & lazy_buffer.missing()).any():
             continue
         want(lazy_buffer.needs(mask))

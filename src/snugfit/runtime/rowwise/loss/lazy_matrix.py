@@ -1,4 +1,4 @@
-"""The tensor that stands for unevaluated logits."""
+"""The lazy tensor for logits, and for what is computed from them row by row."""
 
 from dataclasses import replace
 from typing import Self
@@ -15,27 +15,30 @@ from snugfit.runtime.tape.records import Handle
 
 
 def is_tracked() -> bool:
+    """Whether autograd records the operators that run now."""
     return torch.is_grad_enabled() and internals.outside_custom_forward()
 
 
 class LazyMatrix(LazyTensor):
+    """A view of an `Expression`."""
+
     expression: Expression
     # Whether autograd's path from here to the sources is exactly the expression's steps. A custom Function
-    # on the way would be lost by a gradient that goes straight to them.
+    # on that path would be skipped by a tiled gradient, which goes straight to the sources.
     has_direct_grad_path: bool
 
     @classmethod
     def on(cls, expression: Expression, like: Tensor, has_direct_grad_path: bool) -> Self:
-        deferred: Self = internals.make_wrapper(cls, like, expression.device)
-        deferred.expression, deferred.has_direct_grad_path = expression, has_direct_grad_path
-        return deferred
+        matrix: Self = internals.make_wrapper(cls, like, expression.device)
+        matrix.expression, matrix.has_direct_grad_path = expression, has_direct_grad_path
+        return matrix
 
     @property
     def has_gradient(self) -> bool:
         return self.requires_grad and is_tracked()
 
     def selection(self, along: int | None = None) -> Selection | None:
-        """Its rows, if it has a class axis. `along` asks for rows that run along that dimension."""
+        """The view's rows, or None if it has no class axis. `along` asks for rows along that dimension."""
         selection = self.expression.select(Geometry.of(self))
         if selection is None or selection.axis is None:
             return None
@@ -51,7 +54,7 @@ class LazyMatrix(LazyTensor):
 
     def _read(self) -> Tensor:
         if self.has_gradient and self.expression.rows is not None:
-            self.expression.context.note_forced()  # even a small part has a gradient of the whole's size
+            self.expression.context.note_forced()  # even a slice's gradient is as large as the logits
         return self.expression.read(Geometry.of(self), self.is_contiguous())
 
     def _force(self) -> Tensor:
@@ -64,7 +67,7 @@ class LazyMatrix(LazyTensor):
 
 
 def note_saved(tensor: Tensor, handle: Handle) -> None:
-    """Keep a handle from pinning logits that have been, or will be, evaluated."""
+    """Has the handle of saved logits follow their storage, so that the pool can drop it once evaluated."""
     if isinstance(tensor, LazyMatrix):
         handle.watcher = tensor.detach()
         del handle.watcher.expression  # type: ignore[attr-defined]

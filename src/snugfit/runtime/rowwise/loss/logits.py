@@ -1,4 +1,4 @@
-"""Sends each use of deferred logits to the code that can do without their values."""
+"""Sends each use of lazy logits to the rule that can do without their values."""
 
 from typing import Any
 
@@ -13,12 +13,14 @@ from snugfit.runtime.rowwise.loss.loss_rules import LOSSES
 from snugfit.runtime.rowwise.loss.reduction_rules import REDUCTIONS
 from snugfit.runtime.rowwise.loss.step_rules import deferred_result
 
-_WATCH_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, Tensor.requires_grad_, Tensor.detach_}
+_EXPOSE_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, Tensor.requires_grad_, Tensor.detach_}
 _READERS_OF_HIDDEN_LAYERS = {"addmm", "bmm", "convolution", "gelu", "mish", "mm", "silu"}
 _DIFFERENTIATE = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 
 
 class Logits(LazyMatrix):
+    """The lazy matrix that users see. It catches reductions as functions, and steps as operators."""
+
     @classmethod
     @internals.hidden_from_compiler
     def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
@@ -27,11 +29,11 @@ class Logits(LazyMatrix):
             return result
         with internals.no_subclass_function():
             if func is Tensor.register_hook and internals.is_fsdp_hook(args[-1]):
-                pass  # it reads no gradient, so the loss can still be tiled
-            elif func in _WATCH_GRADIENT or func in _DIFFERENTIATE:
-                for tensor in tensors_in(args[0] if func in _WATCH_GRADIENT else (args[1:], kwargs)):
+                pass  # FSDP's hook reads no gradient, so the loss can still be tiled
+            elif func in _EXPOSE_GRADIENT or func in _DIFFERENTIATE:
+                for tensor in tensors_in(args[0] if func in _EXPOSE_GRADIENT else (args[1:], kwargs)):
                     if isinstance(tensor, LazyMatrix):
-                        _request(tensor)
+                        _request_gradient(tensor)
             return func(*args, **kwargs)
 
     @classmethod
@@ -56,7 +58,8 @@ def _tiled(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return REDUCTIONS[func](*args, **kwargs) if is_batch else None
 
 
-def _request(logits: LazyMatrix) -> None:
+def _request_gradient(logits: LazyMatrix) -> None:
+    """Notes that the logits' own gradient is wanted, so that backward builds it whole."""
     for request in logits.expression.grad_requests:
         request.is_set = True
     if logits.requires_grad:

@@ -1,4 +1,4 @@
-"""PyTorch's losses over deferred logits. Each gives None for a call that PyTorch should answer itself."""
+"""Rules that tile PyTorch's losses of lazy logits. Each returns None to leave a call to PyTorch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,8 +15,8 @@ from snugfit.runtime.rowwise.loss.lazy_matrix import LazyMatrix
 from snugfit.runtime.rowwise.loss.reduction_rules import is_index
 from snugfit.runtime.rowwise.tile_values import widened
 
-_NO_CLASS = -(2**62)  # ignored rows never reach the loss
-_OF_EACH_ELEMENT = (
+_NO_CLASS = -(2**62)  # an `ignore_index` that matches no label: ignored rows are left out earlier
+_ELEMENTWISE_LOSSES = (
     functional.kl_div,
     functional.mse_loss,
     functional.l1_loss,
@@ -26,8 +26,8 @@ _OF_EACH_ELEMENT = (
 )
 
 
-def _reduction(options: dict[str, Any]) -> str:
-    """Takes it out of the options, in today's spelling or the old one."""
+def _pop_reduction(options: dict[str, Any]) -> str:
+    """Pops the reduction from the options, given as `reduction` or as `size_average` and `reduce`."""
     averages, reduces = options.pop("size_average", None), options.pop("reduce", None)
     reduction: str = options.pop("reduction", "mean")
     if averages is None and reduces is None:
@@ -39,15 +39,16 @@ def _dtype_of_loss(logits: Tensor) -> torch.dtype:
     return widened(logits.dtype) if torch.is_autocast_enabled(logits.device.type) else logits.dtype
 
 
-def _of_classes(function: Any, logits: Any, target: Any, ignore_index: int = -100, **options: Any) -> Any:
-    reduction, weight = _reduction(options), options.pop("weight", None)
+def _class_loss(function: Any, logits: Any, target: Any, ignore_index: int = -100, **options: Any) -> Any:
+    """Tiles `cross_entropy` or `nll_loss`."""
+    reduction, weight = _pop_reduction(options), options.pop("weight", None)
     smoothing = options.get("label_smoothing", 0.0)
     if reduction not in ("mean", "sum", "none") or not 0 <= smoothing <= 1 or logits.dim() < 2:
         return None
     if weight is not None and (weight.requires_grad or weight.shape != logits.shape[1:2]):
         return None
     if function is functional.cross_entropy and target.shape == logits.shape and target.is_floating_point():
-        return _of_soft_labels(logits, target, weight, smoothing, reduction) if ignore_index < 0 else None
+        return _soft_label_loss(logits, target, weight, smoothing, reduction) if ignore_index < 0 else None
     selection = logits.selection(1) if isinstance(logits, LazyMatrix) else None
     if selection is None or not is_index(target, logits) or target.shape != selection.rows.index.shape:
         return None
@@ -69,7 +70,7 @@ def _of_classes(function: Any, logits: Any, target: Any, ignore_index: int = -10
         selection.rows if function is functional.cross_entropy else selection.rows.beneath(torch.log_softmax)
     )
     pick = pick_from(rows, -1) if weight is None and not smoothing else None
-    # Beside a teacher or another use of the logits it waits, to share their tiles.
+    # The loss stays lazy if a teacher or another reduction has logits of this shape, to share their tiles.
     is_summed = reduction != "none" and selection.rows.lead_shape not in context.shared_shapes
     losses = reduced(
         logits,
@@ -89,7 +90,7 @@ def _of_classes(function: Any, logits: Any, target: Any, ignore_index: int = -10
         return total.to(dtype)
 
 
-def _of_soft_labels(logits: Tensor, target: Tensor, weight: Any, smoothing: float, reduction: str) -> Tensor:
+def _soft_label_loss(logits: Tensor, target: Tensor, weight: Any, smoothing: float, reduction: str) -> Tensor:
     dtype, classes = _dtype_of_loss(logits), logits.shape[1]
     log_probabilities = logits.to(dtype).log_softmax(1)
     if weight is not None:
@@ -100,8 +101,9 @@ def _of_soft_labels(logits: Tensor, target: Tensor, weight: Any, smoothing: floa
     return losses if reduction == "none" else getattr(losses, reduction)()
 
 
-def _of_each_element(function: Any, logits: Tensor, target: Tensor, **options: Any) -> Any:
-    reduction = _reduction(options)
+def _elementwise_loss(function: Any, logits: Tensor, target: Tensor, **options: Any) -> Any:
+    """Rewrites an elementwise loss as its unreduced form and a reduction, both of which can be tiled."""
+    reduction = _pop_reduction(options)
     is_divergence = function is functional.kl_div
     if reduction not in ("sum", "mean", "batchmean" if is_divergence else "sum"):
         return None
@@ -114,6 +116,6 @@ def _of_each_element(function: Any, logits: Tensor, target: Tensor, **options: A
 
 
 LOSSES: dict[Any, Callable[..., Any]] = {
-    **{each: partial(_of_classes, each) for each in (functional.cross_entropy, functional.nll_loss)},
-    **{each: partial(_of_each_element, each) for each in _OF_EACH_ELEMENT},
+    **{each: partial(_class_loss, each) for each in (functional.cross_entropy, functional.nll_loss)},
+    **{each: partial(_elementwise_loss, each) for each in _ELEMENTWISE_LOSSES},
 }

@@ -1,4 +1,4 @@
-"""The results and gradients that wait for a pass over the tiles, and when they stop waiting."""
+"""The results and gradients that wait for a pass over the tiles."""
 
 import math
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class DeferredGrad:
 
 
 class SharedResult:
-    """What a lazy result and its views share. It lives only while one of them does."""
+    """The buffer that a `LazyResult` and its views share. It lives only while one of them does."""
 
     def __init__(self, results: "PendingResults", lazy_buffer: LazyBuffer) -> None:
         self.results, self.context, self.lazy_buffer = results, results.context, lazy_buffer
@@ -32,7 +32,7 @@ class SharedResult:
         results.unfinished.append(self)
 
     def make_real(self) -> None:
-        """Compute all of it into a copy, since buffers derived earlier must not see later writes."""
+        """Computes every element, then switches to a copy, so that derived buffers see no later write."""
         if not self.is_real:
             fill(self.context, [(self.lazy_buffer, slice(None))])
             with self.context.internal_ops():
@@ -40,9 +40,9 @@ class SharedResult:
 
 
 class PendingResults:
-    """One budget's unfinished work. No result is still waiting when something that it reads is written.
+    """One budget's lazy results and deferred gradients. It finishes the results before a source is written.
 
-    It registers for writes before any `Source` does, so it hears of each one first.
+    It registers with the `OverwriteGuard` before any `Source` does, so it hears of each write first.
     """
 
     def __init__(self, context: TileContext) -> None:
@@ -52,20 +52,20 @@ class PendingResults:
         context.overwrites.readers.append(self)
 
     def finish(self, last_projection: float = math.inf) -> None:
-        """Compute the results that someone still holds, while their sources are unchanged."""
-        alive = [contents for contents in self.unfinished if not contents.is_real]
-        due = [contents for contents in alive if contents.lazy_buffer.first_projection <= last_projection]
-        self.unfinished = WeakList(contents for contents in alive if contents not in due)
+        """Computes the live results that read a projection numbered `last_projection` or lower."""
+        alive = [shared for shared in self.unfinished if not shared.is_real]
+        due = [shared for shared in alive if shared.lazy_buffer.first_projection <= last_projection]
+        self.unfinished = WeakList(shared for shared in alive if shared not in due)
         with internals.no_torch_function():
-            fill(self.context, [(contents.lazy_buffer, slice(None)) for contents in due])
-            for contents in due:
-                contents.make_real()
+            fill(self.context, [(shared.lazy_buffer, slice(None)) for shared in due])
+            for shared in due:
+                shared.make_real()
 
     def finish_free(self) -> None:
-        """Finish each result that backward computed on its way, so that it lets its sources go."""
-        for contents in list(self.unfinished):
-            if not needs_tiles(contents.lazy_buffer):
-                contents.make_real()
+        """Finishes each result whose rows are all computed, so that it stops holding its sources."""
+        for shared in list(self.unfinished):
+            if not needs_tiles(shared.lazy_buffer):
+                shared.make_real()
 
     def before_write(self, storage: UntypedStorage, headroom: int = 0) -> None:
         sources = (reader for reader in self.context.overwrites.readers if isinstance(reader, Source))
@@ -76,7 +76,7 @@ class PendingResults:
         self.before_write(storage)
 
     def before_sharing(self, storage: UntypedStorage) -> None:
-        """Nothing need finish: each source takes a checksum, and a copy if it fits."""
+        """Finishes nothing: each source takes a checksum, and a copy if it fits."""
 
     def before_block_ends(self) -> None:
         self.deferred_grads.clear()  # left by a backward that failed, or stopped short of the head

@@ -1,4 +1,4 @@
-"""The ways to spell the product of hidden states with a matrix of classes."""
+"""Recognises the calls that multiply hidden states by a matrix with a vector for each class."""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The ways to spell a reduction of each row. Each gives None for a call that PyTorch should answer itself."""
+"""Rules that tile PyTorch's reductions of lazy logits. Each returns None to leave a call to PyTorch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +18,7 @@ _DIM_SECOND = (
 )
 _DIM_THIRD = ("topk", "kthvalue", "norm")
 _LAST_BY_DEFAULT = {"topk", "kthvalue"}
-# Over several dimensions, these equal themselves applied to their result for each row.
+# These reductions can be applied to each row, and then again to the rows' results.
 _COMPOSABLE = {"sum", "mean", "logsumexp", "any", "all"}
 _EXTREMES = {"amax": torch.amax, "max": torch.amax, "amin": torch.amin, "min": torch.amin}
 
@@ -29,7 +29,7 @@ def is_index(item: Any, logits: Tensor) -> bool:
 
 
 def _along(func: Any, name: str, place: int, logits: LazyMatrix, *args: Any, **kwargs: Any) -> Any:
-    """`place` is that of the dimension among `args`."""
+    """Tiles a reduction that takes a `dim`. `place` is the position of `dim` in `args`."""
     kwargs = {{"axis": "dim", "keepdims": "keepdim"}.get(key, key): value for key, value in kwargs.items()}
     dim = args[place] if len(args) > place else kwargs.get("dim", -1 if name in _LAST_BY_DEFAULT else None)
     if isinstance(dim, list | tuple) and len(dim) == 1:
@@ -49,21 +49,22 @@ def _along(func: Any, name: str, place: int, logits: LazyMatrix, *args: Any, **k
 
 
 def _over_several(func: Any, name: str, logits: LazyMatrix, dims: Any, args: Any, kwargs: Any) -> Any:
+    """Tiles a reduction over several dimensions: first over the classes, then over the results."""
     if (selection := logits.selection()) is None or (axis := selection.axis) is None:
         return None
     if dims and axis not in dims and axis - logits.dim() not in dims:
         return None
     if name in _COMPOSABLE:
         options = {"dtype": kwargs["dtype"]} if "dtype" in kwargs else {}
-        of_each = reduced(logits, selection, partial(getattr(torch, name), dim=1, keepdim=True, **options))
-        return None if of_each is None else func(of_each, *args, **kwargs)
+        per_row = reduced(logits, selection, partial(getattr(torch, name), dim=1, keepdim=True, **options))
+        return None if per_row is None else func(per_row, *args, **kwargs)
     if name not in _EXTREMES:
         return None
     with torch.no_grad():
-        of_each = _EXTREMES[name](logits, axis, keepdim=True)
+        per_row = _EXTREMES[name](logits, axis, keepdim=True)
     if not logits.has_gradient:
-        return func(of_each, *args, **kwargs)
-    is_tied = logits == _EXTREMES[name](of_each, dims or (), keepdim=True)  # ties share the gradient equally
+        return func(per_row, *args, **kwargs)
+    is_tied = logits == _EXTREMES[name](per_row, dims or (), keepdim=True)  # ties share the gradient equally
     total: Any = partial(
         torch.sum, dim=dims, keepdim=args[1] if len(args) > 1 else kwargs.get("keepdim", False)
     )
@@ -87,7 +88,7 @@ def _gather(logits: LazyMatrix, dim: Any, index: Any, *, sparse_grad: bool = Fal
     return reduced(logits, selection, lambda matrix, labels: matrix.gather(1, labels), labels, pick=pick)
 
 
-def _wrapped(index: Tensor, width: int) -> Tensor:
+def _non_negative(index: Tensor, width: int) -> Tensor:
     return torch.where(index < 0, index + width, index)
 
 
@@ -98,11 +99,11 @@ def _take_along(logits: LazyMatrix, indices: Any, dim: Any = None, *, out: Any =
     expected[dim] = indices.shape[dim]
     if list(indices.shape) != expected:  # it would broadcast
         return None
-    return _gather(logits, dim, _wrapped(indices, logits.shape[dim]), out=out)
+    return _gather(logits, dim, _non_negative(indices, logits.shape[dim]), out=out)
 
 
 def _item_of_each(logits: LazyMatrix, key: Any) -> Any:
-    """As in `log_probabilities[torch.arange(n), labels]`."""
+    """Tiles indexing that takes one class from each row, as `log_probabilities[arange(n), labels]` does."""
     if type(key) is not tuple or len(key) != logits.dim():
         return None
     if not all(is_index(index, logits) and index.dim() for index in key):
@@ -110,7 +111,7 @@ def _item_of_each(logits: LazyMatrix, key: Any) -> Any:
     *rows, classes = torch.broadcast_tensors(*key)
     if classes.numel() > logits.numel() // logits.shape[-1] or logits.selection(-1) is None:
         return None
-    return logits[tuple(rows)].gather(-1, _wrapped(classes, logits.shape[-1]).unsqueeze(-1)).squeeze(-1)
+    return logits[tuple(rows)].gather(-1, _non_negative(classes, logits.shape[-1]).unsqueeze(-1)).squeeze(-1)
 
 
 def _diagonal(logits: LazyMatrix, diagonal: int = 0, *, out: Any = None) -> Any:

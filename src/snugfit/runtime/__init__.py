@@ -1,6 +1,6 @@
 """Keeps a block of PyTorch code under a memory limit.
 
-snugfit's other packages use the names below, and the two folders that hold no state of a budget: `pytorch` and
+snugfit's other packages use the names below, and the two folders that hold no budget's state: `pytorch` and
 `sizing`. `docs/internals/architecture.md` gives the order in which to read the rest.
 """
 

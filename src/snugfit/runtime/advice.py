@@ -8,21 +8,21 @@ from snugfit.runtime.tape.holders import SLICED, Holder
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The moment of a refusal. Sizes are bytes."""
+    """What was in memory, and which options were set, when a `BudgetError` was raised. Sizes are bytes."""
 
     limit: int
     fixed: int  # weights, and the optimizers' state that exists or has room kept for it
-    resident: int  # the same once every trainable parameter has been updated
-    state: int
+    resident: int  # `fixed` once every trainable parameter has been updated
+    state: int  # of the optimizers
     gradients: int
-    avoidable_buckets: int
+    avoidable_buckets: int  # DDP's buckets, where gradient_as_bucket_view would save them
     holders: list[Holder]
     is_updating: bool
     may_update_in_backward: bool
-    may_tile: bool  # exact=True is set, and a weight has the shape of a head
+    may_tile: bool  # exact=True is set, and a weight has the shape of an output layer
     has_cache_option: bool
     for_update: list[str]  # the optimizer's own remedies
-    for_activations: list[str]  # the extensions'
+    for_activations: list[str]  # the extensions' remedies
 
 
 def remedies(at: Snapshot) -> list[str]:

@@ -1,4 +1,4 @@
-"""`Budget`, the public face of the runtime."""
+"""`Budget`, the runtime's public class, and helpers for the packages that build on it."""
 
 import os
 import threading

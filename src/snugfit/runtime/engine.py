@@ -63,7 +63,11 @@ class Options:
 
 
 class Engine:
-    """Owns one budget's parts. Outside `block`, nothing of theirs is installed in PyTorch."""
+    """Builds and owns the parts that keep one budget's limit on one device.
+
+    `block` installs their modes, hooks and patches in PyTorch, and removes them however the block ends. The
+    ledger, the tape and the plans last from one block to the next.
+    """
 
     def __init__(
         self,
@@ -88,7 +92,8 @@ class Engine:
         interceptor = self._interceptor = Interceptor(pool, overwrites, kernels, planned_policy)
         handles = self._handles = SavedTensorHooks(pool, overwrites, replayer, interceptor, planned_policy)
         self._sharing = Sharing(pool, overwrites, interceptor, handles)
-        # An update in backward cannot be refused whole, so all its state must be sure of room.
+        # `update_in_backward` cannot refuse an update once some parameters have changed, so it gets no
+        # `StateReserve`: room for all its state is kept from the start.
         reserve = StateReserve(pool) if backend.is_real and not options.update_in_backward else None
         self.updates = OptimizerGuard(pool, interceptor, replayer, optimizers, reserve)
         given = self.given = GivenTensors(ledger, models, self.updates, options.update_in_backward)
@@ -135,7 +140,7 @@ class Engine:
             with self._installed():
                 yield
         except BudgetError as error:
-            self.updates.note_partial_update(error)  # for a compiled step, whose failure nothing hears of
+            self.updates.note_partial_update(error)  # a compiled optimizer step fails without calling a hook
             raise
         except RuntimeError as error:
             for text, note in _NOTES_BY_ERROR.items():
@@ -175,7 +180,7 @@ class Engine:
             yield
 
     def _close(self, state: BlockState, started: float) -> None:
-        """Prepare what outlives the block for a time in which nothing watches, and write the report."""
+        """Protect graphs that outlive the block from writes that no mode will see, and make the report."""
         ledger = self.pool.ledger
         self._handles.before_block_ends()
         self._overwrites.before_block_ends()

@@ -17,8 +17,8 @@ _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), site.getusersitep
 class BudgetError(torch.OutOfMemoryError):
     """The limit cannot be met. `needed` is a lower bound, in bytes, on a limit that can."""
 
-    # Accelerate and Lightning lower the batch size only if they find these words in `args[0]`. A reader is
-    # not shown them, since the device may be another, and has not run out.
+    # Accelerate and Lightning lower the batch size only if they find these words in `args[0]`. `__str__`
+    # leaves them out, since the device may not be CUDA and has not run out.
     _FOR_BATCH_SIZE_FINDERS = "\nHandle this like CUDA out of memory."
 
     def __init__(self, message: str, needed: int) -> None:
@@ -56,7 +56,10 @@ def calling_line() -> str | None:
 
 
 def users_line() -> str | None:
-    """The running line outside PyTorch and snugfit. If that is a library's, the user's own comes first."""
+    """The innermost running line of the user's code, and any library's line that it has called.
+
+    Lines in PyTorch and snugfit are skipped.
+    """
     lines = [f"{frame.f_code.co_filename}:{number}" for frame, number in traceback.walk_stack(None)]
     lines = [line for line in lines if not line.startswith(_OWN_CODE)]
     own = next((line for line in lines if not line.startswith(_LIBRARIES)), None)

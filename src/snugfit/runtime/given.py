@@ -14,7 +14,7 @@ from snugfit.runtime.tape.records import Kind
 
 
 class GivenTensors:
-    """The one place that works out a step's fixed bytes, which no eviction changes."""
+    """Enters the models' and optimizers' tensors in the ledger, and sizes what no eviction can free."""
 
     def __init__(
         self, ledger: Ledger, models: list[Module], updates: OptimizerGuard, updates_in_backward: bool
@@ -24,9 +24,9 @@ class GivenTensors:
         self._updates = updates
         self._updates_in_backward = updates_in_backward
         self._wrappers = distributed.Wrappers(models)
-        self._bucket_bytes = 0  # besides the gradients
-        self._unseen_bucket_bytes = 0  # on the ledger with no entry
-        self.avoidable_bucket_bytes = 0  # with gradient_as_bucket_view
+        self._bucket_bytes = 0  # DDP's buckets, where they are memory beside the gradients
+        self._unseen_bucket_bytes = 0  # buckets whose storages are not known, counted by size alone
+        self.avoidable_bucket_bytes = 0  # what gradient_as_bucket_view would save
 
     def count(self) -> None:
         ledger = self._ledger

@@ -43,7 +43,7 @@ class Report:
     def _with_details(
         self, timeline: Timeline, whole_logits_at: tuple[str, ...], largest: tuple[LiveTensor, ...]
     ) -> Self:
-        # Not fields, so that a report stays five plain values.
+        # These are not dataclass fields, so that `to_dict` and `==` see only the five plain values.
         vars(self).update(_timeline=timeline, _whole_logits_at=whole_logits_at, _largest_tensors=largest)
         return self
 

@@ -13,10 +13,10 @@ class Backend:
     """How the runtime sizes calls and runs kernels of its own. The defaults are a real step's."""
 
     footprints: Footprints
-    # Surrounds replays and copies, which no mode of the block may see.
+    # Surrounds replays, to hide them from the block's modes.
     unobserved: Callable[[], AbstractContextManager[None]] = unobserved
-    replay_share: float = 1.0  # of the usual number of replays, after which the limit counts as not met
-    records: bool = True  # with no tape nothing is dropped, and no leaf is kept alive
+    replay_share: float = 1.0  # scales the replays that `ReplayLimiter` allows for each operator
+    records: bool = True  # if False there is no tape, so nothing is dropped and no leaf is pinned
 
     @property
     def is_real(self) -> bool:

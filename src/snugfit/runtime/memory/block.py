@@ -14,10 +14,10 @@ from snugfit.runtime.tape.records import Handle
 
 
 class Extension:
-    """A part that follows a block's events. It overrides those that it needs."""
+    """A part of the runtime that is told of a block's events. A subclass overrides those that it needs."""
 
     def installed(self) -> AbstractContextManager[Any]:
-        """Surrounds the user's code."""
+        """A context that is entered around the user's code in each block."""
         return nullcontext()
 
     def before_reads(self, tensors: list[Tensor]) -> None:
@@ -27,7 +27,7 @@ class Extension:
         """Autograd has saved the tensor for backward."""
 
     def before_next_forward(self) -> None:
-        """The first operator with gradients on since a backward is about to run."""
+        """An operator is about to run with gradients enabled, for the first time since a backward."""
 
     def before_update(self) -> None:
         """An optimizer is about to change weights."""
@@ -50,8 +50,8 @@ class BlockState:
     is_open: bool = False
     extensions: tuple[Extension, ...] = ()
     stream: torch.Stream | None = None  # of an accelerator: the one that the block began on
-    advice: Callable[[], list[str]] = list
-    weight_gradient_bytes: Callable[[], int] = int  # the rest of what backward has made is temporary
+    advice: Callable[[], list[str]] = list  # gives the remedies that a `BudgetError` lists
+    weight_gradient_bytes: Callable[[], int] = int  # of `.grad`s; other gradients are temporaries
     module_names: dict[int, str] = field(default_factory=dict)  # by the module's identity
     unseen_workspace_bytes: int = 0  # for a kernel that is running out of the dispatch mode's sight
     replay_seconds: float = 0.0

@@ -31,6 +31,7 @@ class Start(NamedTuple):
 
 
 def _kept_by_a_product(device: torch.device) -> int:
+    """The bytes that stay allocated after a tiny matrix product, which are cuBLAS's workspace."""
     before = devices.allocator_counters(device)
     with unobserved():
         matrix = torch.zeros(8, 8, device=device)
@@ -41,7 +42,7 @@ def _kept_by_a_product(device: torch.device) -> int:
 
 
 class KernelRunner:
-    """Keeps each footprint at what was measured, and the ledger aware of what cuBLAS holds."""
+    """Makes room for kernels and runs them. It corrects footprints, and counts cuBLAS's workspace."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
@@ -51,7 +52,10 @@ class KernelRunner:
         self._blas_users: set[tuple[int, object]] = set()  # threads, each with a stream
 
     def make_room(self, operator: Operator, footprint: Footprint) -> int:
-        """For a first run. Gives the bytes that it has room for: maybe less than a footprint in doubt."""
+        """Make room for a call's first run, and return how many bytes that is.
+
+        That may be less than the footprint, if the footprint is in doubt and the device can measure the call.
+        """
         pool, size = self._pool, footprint.outputs + footprint.workspace
         if not self._has_counters:
             pool.make_room(size, operator.name)
@@ -65,7 +69,7 @@ class KernelRunner:
         return size
 
     def make_room_to_replay(self, node: Node, copied: int, needed_soon: Collection[Value]) -> None:
-        """The first run has measured its footprint. `copied` is the bytes of inputs to be copied."""
+        """Make room for the node's whole footprint, and for `copied` bytes of copies of its inputs."""
         if self._has_counters:
             self._count_blas_workspace(node.operator, needed_soon)
         footprint = node.footprint
@@ -122,13 +126,15 @@ class KernelRunner:
             footprint.is_measured = True
             return
         before = start.counters
-        # All that the call allocated bounds its peak. So does the device's peak, exactly if the call set it.
+        # Two bounds on the call's peak: all that it allocated, and the device's peak over the start. The
+        # second is exact if this call set the peak.
         taken = min(after.ever - before.ever, after.peak - before.now)
-        # What outlives the call is its results, or else a library's or another thread's.
+        # Memory that outlives the call is no workspace: it is results, or a library's or another thread's.
         workspace = max(0, taken - max(0, after.now - before.now))
         self._footprints.correct(footprint, made, workspace)
         self._ledger.note_peak(workspace=workspace)
-        # The ledger rounds each tensor up, and the counters include tensors that the limit does not.
+        # Take the lower of two overestimates: the ledger rounds each tensor up, and the counters include
+        # tensors that the limit does not cover.
         reached = min(start.held + made, after.now) + workspace
         if reached > self._pool.limit:
             problem = (

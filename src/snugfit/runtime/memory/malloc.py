@@ -1,9 +1,9 @@
 """Keeps the process near its limit where tensors come from the GNU C library's `malloc`.
 
-That allocator seldom reuses the place of a freed tensor and does not give it back, so a process that drops
-tensors grows to several times its limit. Free pages are returned whenever the next call could take it past.
-Fetching them again costs a fault for each, so from then on blocks put tensors on huge pages. So they do from
-the first large tensor, which `malloc` would map afresh at each step.
+glibc keeps freed tensor memory and seldom reuses it, so a process that drops tensors can grow to several
+times its limit. We call `malloc_trim` when the next allocation would go past the limit. Trimmed pages fault
+when they are reused, so we then switch the heap to transparent huge pages, which fault far less often. A
+request of 64 MiB or more also makes that switch, because glibc would otherwise `mmap` it anew at every step.
 
 No option of `malloc` is ever set: `mallopt` would stop it from adapting its thresholds, with no way back.
 """
@@ -22,13 +22,15 @@ from snugfit.runtime.tape.ledger import Ledger
 from snugfit.runtime.tape.records import Kind
 
 _MiB = 2**20
-# Freed memory may stay resident up to a share of the room above the weights, less what a first step loads.
+# Freed memory may stay resident up to `_SLACK` of the room above the weights and optimizer state, less the
+# library code that a first step loads.
 _SLACK, _LOADED_CODE, _LEAST_SLACK = 1 / 8, 40 * _MiB, 4 * _MiB
 # malloc reuses sizes up to 32 MiB. This is twice that, since a call's size includes a bound on workspace.
 _LARGE = 64 * _MiB
-_MOST_GROWTH = 1.5  # over the most that tensors have needed, however distant the limit
-# malloc maps afresh what is above its threshold and finds no place on the heap. The threshold rises to the
-# size of each mapped block that is freed, up to 32 MiB. So freeing the first size puts the second below it.
+_MOST_GROWTH = 1.5  # with huge pages, trim at this multiple of the tensors' peak, however high the limit
+# malloc uses `mmap` for a request above its threshold that does not fit on the heap. The threshold rises to
+# the size of each mapped block that is freed, up to 32 MiB. So once a block of `_LARGEST_ADAPTED` has been
+# freed, blocks of `_PIECE` come from the heap.
 _LARGEST_ADAPTED, _PIECE = 31 * _MiB, 30 * _MiB
 _MADV_HUGEPAGE, _MADV_NOHUGEPAGE = 14, 15
 _HUGE_PAGE_MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
@@ -39,7 +41,7 @@ _SIZES = _PROCESS / "statm"
 
 
 def glibc() -> ctypes.CDLL | None:
-    """The C library, unless `malloc` is another's, or the user has tuned it or wants it left alone."""
+    """The C library, or None if another `malloc` is in use, or the user has tuned it or opted out."""
     is_users = (
         os.environ.get("SNUGFIT_MALLOC") == "0"
         or any(name in os.environ for name in _USERS_VARIABLES)
@@ -75,48 +77,57 @@ def _resident() -> int:
 
 
 class MallocTrimmer:
+    """Trims glibc's heap before an allocation would take the process's resident size past the limit.
+
+    The limit is counted on top of the memory that is not tensors, and with some slack.
+    """
+
     def __init__(self, library: ctypes.CDLL, ledger: Ledger, limit: int) -> None:
         self._library = library
         self._ledger = ledger
         room = limit - ledger.by_kind[Kind.WEIGHTS] - ledger.by_kind[Kind.OPTIMIZER_STATE]
         self._allowed = limit + max(_LEAST_SLACK, int(room * _SLACK) - _LOADED_CODE)
         self._besides_tensors = _resident() - ledger.total
-        self._unchecked = 0  # bytes that may be requested before the next look
-        self._is_tending = False
+        self._unchecked = 0  # bytes that may be requested before the resident size is read again
+        self._uses_huge_pages = False
         self._most_needed = 0
         self._huge_page_mode = _huge_page_mode()
         self._top_piece: int | None = None  # untouched, and held so that the heap below it does not shrink
+        # The address where the heap starts: `start_brk` in proc_pid_stat(5).
         self._start = int((_PROCESS / "stat").read_bytes().rpartition(b")")[2].split()[44])
         self._marked_end = 0
         self._has_marked = False
         # Linux refuses to fork a process with a mapping larger than the memory, however little is resident.
-        self._widest = psutil.virtual_memory().total // 2
+        self._largest_heap = psutil.virtual_memory().total // 2
 
     def expect(self, size: int) -> None:
         """Called before `size` bytes are allocated."""
         self._unchecked -= size
         if self._unchecked >= 0 and size < _LARGE:
             return
-        self._is_tending |= size >= _LARGE
+        self._uses_huge_pages |= size >= _LARGE
         allowed = self._allowed
-        if self._is_tending:
+        if self._uses_huge_pages:
             self._most_needed = max(self._most_needed, self._ledger.total + size)
             allowed = min(allowed, int(self._most_needed * _MOST_GROWTH))
         resident = _resident()
         self._besides_tensors = min(self._besides_tensors, resident - self._ledger.total)
         if resident + size > self._besides_tensors + allowed:
             self._library.malloc_trim(0)
-            self._is_tending, self._marked_end, resident = True, 0, _resident()
+            self._uses_huge_pages, self._marked_end, resident = True, 0, _resident()
             self._besides_tensors = resident - self._ledger.total
         self._unchecked = self._besides_tensors + allowed - resident - size
-        if self._is_tending:
+        if self._uses_huge_pages:
             self._unchecked = min(self._unchecked, _MiB)
             self._ask_for_huge_pages(size)
 
     def _ask_for_huge_pages(self, size: int) -> None:
-        """Only the heap can be marked ahead of use, so this sees that the allocation will find room there."""
+        """Grow the heap until `size` bytes fit, and mark it for huge pages.
+
+        Only the heap can be marked ahead of use: a block from `mmap` does not exist until it is requested.
+        """
         library = self._library
-        if self._huge_page_mode == "never" or library.sbrk(0) - self._start + size > self._widest:
+        if self._huge_page_mode == "never" or library.sbrk(0) - self._start + size > self._largest_heap:
             return
         if not self._fits_on_heap(size):
             self._grow(size)

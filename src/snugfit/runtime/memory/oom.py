@@ -23,7 +23,7 @@ def _is_out_of_memory(error: RuntimeError) -> bool:
 
 
 def free_for_retry(pool: Pool, error: RuntimeError, size: int, needed_soon: Collection[Value] = ()) -> bool:
-    """Whether something was freed, after a call that wanted `size` bytes failed with this error."""
+    """Free memory after a call that wanted `size` bytes raised `error`. True if a retry may succeed."""
     if not (pool.block.is_open and _is_out_of_memory(error)):
         return False
     room, held = pool.free_bytes, pool.ledger.total

@@ -16,16 +16,17 @@ from snugfit.runtime.tape.records import Entry, Kind, LeafPin, Value
 from snugfit.runtime.tape.witness import Witness
 from snugfit.sizes import format_size
 
-# Shares of the limit: an input up to this size is copied when a block ends and a graph still needs it, and
-# saved tensors up to this total are simply kept then.
+# Shares of the limit, for a graph that outlives its block. An input up to the first is copied. If all saved
+# values together are within the second, they are kept and their history is forgotten.
 _SMALL_INPUT = 1 / 16
 _SMALL_GRAPH = 1 / 64
-# A checksum reads at most this many bytes for each that the operator makes, and may always read this many.
+# An input is checksummed in full if it has at most this many bytes for each byte that its reader makes, or is
+# no larger than `_ALWAYS_CHECKED`. A larger one is only sampled.
 _CHECKED_PER_BYTE_MADE, _ALWAYS_CHECKED = 16, 2**20
 
 
 class Reader(Protocol):
-    """Something that will want today's contents of some storages later."""
+    """Something besides the tape that reads storages later, and so must hear before their bytes change."""
 
     def before_write(self, storage: UntypedStorage, headroom: int) -> None: ...
 
@@ -37,7 +38,7 @@ class Reader(Protocol):
 
 
 class _OldBytes:
-    """A copy that a leaf lives on in, since its storage has changed. It lives as long as its anchor."""
+    """The `Discardable` for a leaf that was moved to a copy. It lives as long as the leaf's pin."""
 
     def __init__(self, overwrites: "OverwriteGuard", value: Value) -> None:
         self._overwrites = overwrites
@@ -61,17 +62,22 @@ class _Backup:
 
 
 class OverwriteGuard:
-    """Keeps every anchored leaf as it was recorded, or else makes the values that need it raise."""
+    """Keeps the bytes of every pinned leaf as they were recorded, or else stops all replays from it.
+
+    Before a write that the dispatch mode sees, the leaf is moved to a copy, or its dependants are cut from
+    it. Any other write is found afterwards by the leaf's `Witness`, within the limits of its evidence. A
+    dropped value that needed the lost bytes then raises when backward reads it.
+    """
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._tape = pool.tape
         self._ledger = pool.ledger
         self.readers: WeakList[Reader] = WeakList()
-        self.has_written_weights = False  # until someone resets it
+        self.has_written_weights = False  # `StepBoundaries` reads and resets this
 
     def copy(self, storage: UntypedStorage, headroom: int = 0) -> UntypedStorage | None:
-        """A private copy, if one fits with `headroom` bytes to spare."""
+        """A private copy, if one fits with `headroom` bytes left over."""
         size = self._ledger.size_of(storage)
         if not self._pool.try_to_make_room(size + headroom):
             return None
@@ -89,8 +95,10 @@ class OverwriteGuard:
             witness.take_checksum(storage)
         elif entry.kind is not Kind.ACTIVATIONS or entry.block != self._ledger.block:
             # Checksums of all weights would slow every step, so a weight has one only if it has an alias.
-            is_likely = entry.has_aliases or entry.kind is not Kind.WEIGHTS
-            if is_likely and storage.nbytes() <= max(_ALWAYS_CHECKED, _CHECKED_PER_BYTE_MADE * bytes_made):
+            may_be_written = entry.has_aliases or entry.kind is not Kind.WEIGHTS
+            if may_be_written and storage.nbytes() <= max(
+                _ALWAYS_CHECKED, _CHECKED_PER_BYTE_MADE * bytes_made
+            ):
                 witness.take_checksum(storage)
             else:
                 witness.take_samples(storage)
@@ -102,12 +110,13 @@ class OverwriteGuard:
                 reader.before_write(storage, headroom)
         entries = [self._ledger.enter(storage, Kind.INPUTS) for storage in storages]
         self.has_written_weights |= any(entry.is_parameter for entry in entries)
-        # Severing one leaf can make a leaf of another storage that the same call writes.
+        # Cutting one leaf's dependants can pin another storage that the same call writes, so repeat.
         while pinned_leaves := [entry for entry in entries if entry.value and entry.value.leaf_pin()]:
             for entry in pinned_leaves:
-                self._let_go(entry, headroom)
+                self._detach_leaf(entry, headroom)
 
-    def _let_go(self, entry: Entry, headroom: int) -> None:
+    def _detach_leaf(self, entry: Entry, headroom: int) -> None:
+        """Leave a pinned leaf's storage free to change: move the leaf to a copy, or cut its dependants."""
         value, storage = entry.value, entry()
         assert value is not None and storage is not None
         pinned = self._tape.bytes_pinned_by_cut(value)
@@ -134,6 +143,7 @@ class OverwriteGuard:
         return True
 
     def cut_for_lack_of_room(self, leaf: Value) -> None:
+        """Cut the leaf's dependants, so that restoring one that is lost raises `BudgetError`."""
         line = calling_line() if any(self._tape.saved_values) else None
         problem = (
             f"The limit of {format_size(self._pool.limit)} cannot be met: a tensor of "
@@ -155,7 +165,7 @@ class OverwriteGuard:
             return
         if value.node is not None or value.leaf_pin() is not None:
             value.witness.take_checksum(storage)
-        # A kernel seldom writes a weight, and a copy of each one that it reads would cost too much.
+        # Parameters get no backup: a kernel seldom writes one, and copies of all would cost too much.
         is_wanted = (
             (leaf_pin := value.leaf_pin()) is not None
             and leaf_pin.discardable is None
@@ -174,14 +184,14 @@ class OverwriteGuard:
             entry.value.witness.stop_following()
 
     def unshare(self, entry: Entry) -> None:
-        """The code that was given the bytes has returned."""
+        """Undo `share`, once the code that was given the bytes has returned."""
         self.discard_backup(entry)
         entry.is_shared = False
         if (value := entry.value) is not None and value.node is not None and not self._tape.verifies:
             value.witness.checksum = None
 
     def discard_backup(self, entry: Entry) -> None:
-        """Compare the bytes, and drop their backup unless that shows it to be needed."""
+        """Drop a shared leaf's backup. If the leaf's bytes have changed, it moves to the backup instead."""
         if (storage := entry()) is not None:
             self.check(entry, storage, reads_bytes=True)
         if entry.value and (leaf_pin := entry.value.leaf_pin()) and isinstance(leaf_pin.discardable, _Backup):
@@ -245,11 +255,12 @@ class OverwriteGuard:
         return [*self._tape.weight_pins, *self._tape.other_pins]
 
     def after_block_begins(self) -> None:
+        """Note which weights have aliases, and look for pinned leaves that changed between blocks."""
         for entry in list(self._ledger.entries.values()):
             if entry.kind is Kind.WEIGHTS and (storage := entry()) is not None:
                 entry.has_aliases = internals.tensor_count(storage) > 1
         for leaf_pin in self._leaf_pins():
-            # Otherwise the leaf was released, and is yet to come back.
+            # A leaf that is not its entry's value was released by FSDP, and has not been gathered again.
             if (entry := self._ledger.enter(leaf_pin.storage, Kind.INPUTS)).value is leaf_pin.value:
                 self.check(entry, leaf_pin.storage, reads_bytes=True)
 
@@ -264,7 +275,7 @@ class OverwriteGuard:
         for entry in list(self._ledger.entries.values()):
             value, storage = entry.value, entry()
             if value is not None and storage is not None and internals.tensor_count(storage):
-                # The user can write it, and between blocks nothing watches.
+                # The user's tensor may be written between blocks, where no mode sees it.
                 self._tape.mark_unreplayable(value, "held by your code when an earlier block ended")
         del saved_values
         for entry in list(self._ledger.entries.values()):
@@ -287,7 +298,7 @@ class OverwriteGuard:
                 leaf_pin.value.witness.take_checksum(leaf_pin.storage)
 
     def forget_inputs(self) -> None:
-        """Tensors from outside count from their first read in a block, not for ever."""
+        """Stop counting inputs that no graph needs. Each counts again from its next read."""
         for entry in list(self._ledger.entries.values()):
             value = entry.value
             if entry.kind is Kind.INPUTS and not (value and (value.leaf_pin() or value.saved_value())):

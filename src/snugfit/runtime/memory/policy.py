@@ -1,8 +1,13 @@
 """The online policy: which saved value to drop next.
 
-It follows Kirisame et al., *Dynamic Tensor Rematerialization* (ICLR 2021): drop what is cheapest to restore
-per byte and needed last, counting in the cost the dropped neighbours on both sides, which spaces the kept
-values out. Backward reads handles in the reverse of their order, so "needed last" is known, not guessed.
+It follows Kirisame et al., *Dynamic Tensor Rematerialization* (ICLR 2021), and drops the lowest score:
+
+    score = (cost to restore the value + cost of its dropped dependants) / (bytes * distance to its next read)
+
+Counting the dropped neighbours on both sides spaces the kept values out. The paper guesses the next read from
+the last one. Here it is known, since backward reads in about the reverse of the order of saving.
+
+The policy is greedy and looks at one value at a time, so `planning` can do better on a step that repeats.
 """
 
 import heapq
@@ -15,15 +20,17 @@ from snugfit.runtime.pytorch.weak import WeakList
 from snugfit.runtime.tape.records import Node, SavedValue, Value
 from snugfit.runtime.tape.tape import Tape
 
-# With few values kept, the gaps between them are long and every drop scores them all. So a walk through a
-# gap stops after this many nodes, and this many more per kept value, and takes the rest to be a chain.
+# Scoring a value walks the dropped nodes around it, which are many when few values are kept. So a walk stops
+# after `_SHORTEST_WALK` nodes and a few more for each kept value, and costs the rest as a chain.
 _SHORTEST_WALK, _WALK_PER_SAVED_VALUE = 16, 2
 
 
 class OnlinePolicy:
+    """Keeps the resident saved values in a heap by score, and scores them again as they go stale."""
+
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
-        self._resident: WeakList[SavedValue] = WeakList()  # and those dropped since the last ranking
+        self._resident: WeakList[SavedValue] = WeakList()  # also has those dropped since the last ranking
         self._heap: list[tuple[float, int, weakref.ref[SavedValue]]] = []
         self._changes_until_stale = 0
         self._longest_walk = 0
@@ -42,7 +49,7 @@ class OnlinePolicy:
         self._changes_until_stale -= 1
 
     def choose(self, needed_soon: Container[Value]) -> SavedValue | None:
-        """The best claim to drop, or None if no claim outside `needed_soon` would free anything."""
+        """The best saved value to drop, or None if none outside `needed_soon` would free anything."""
         if self._changes_until_stale > 0 and (saved_value := self._pop(needed_soon)) is not None:
             return saved_value
         self._rank(needed_soon)
@@ -63,7 +70,7 @@ class OnlinePolicy:
             for order, saved_value in enumerate(saved_values)
         ]
         heapq.heapify(self._heap)
-        # Scoring everything once per fraction of the claims keeps the work per drop constant.
+        # Ranking again only after a quarter of the values have changed keeps the scores per drop constant.
         self._changes_until_stale = len(saved_values) // 4
 
     def _pop(self, needed_soon: Container[Value]) -> SavedValue | None:
@@ -79,6 +86,7 @@ class OnlinePolicy:
         return None
 
     def can_drop(self, saved_value: SavedValue, needed_soon: Container[Value]) -> bool:
+        """Whether dropping the saved value would free memory, and a replay would give the same bytes."""
         storage, value = saved_value.storage, saved_value.value
         return (
             storage is not None
@@ -98,7 +106,7 @@ class OnlinePolicy:
         return cost / (value.size * self._distance(saved_value))
 
     def _distance(self, saved_value: SavedValue) -> int:
-        """Operators until backward next reads the claim."""
+        """Operators until backward next reads the saved value."""
         # An operator saves its inputs at one position and its outputs at the next.
         upcoming = bisect_right(saved_value.positions, self.cursor + 1)
         if upcoming == 0:
@@ -106,6 +114,7 @@ class OnlinePolicy:
         return max(1, self.cursor - saved_value.positions[upcoming - 1])
 
     def _cost_to_restore(self, value: Value) -> float:
+        """Estimated seconds to replay the value's node, and the absent values that it needs."""
         assert value.node is not None
         cost = 0.0
         seen = {value.node}
@@ -125,6 +134,7 @@ class OnlinePolicy:
         return cost
 
     def _cost_of_dependants(self, value: Value) -> float:
+        """Estimated seconds to replay the absent values that would need this one restored first."""
         cost = 0.0
         seen: set[Node] = set()
         stack = [value]

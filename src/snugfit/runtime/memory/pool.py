@@ -1,4 +1,4 @@
-"""Keeps the ledger under the limit by letting go of what can be had again."""
+"""Keeps the ledger under the limit by freeing what can be restored."""
 
 import threading
 from collections.abc import Collection
@@ -18,9 +18,11 @@ from snugfit.sizes import format_size
 
 # A tensor from outside is counted only once it exists, so a share of the room above the weights stays free.
 _MARGIN = 0.01
-# What kept the device from giving its memory may pass, so each block tries for a little of it again.
+# After a real out-of-memory error the pool keeps `oom_headroom` free. The cause, such as fragmentation or
+# another process, may be temporary, so each block shrinks that headroom by 1/64.
 _HEADROOM_KEPT = 63 / 64
-_MOST_NAMED, _SMALLEST_NAMED = 3, 1 / 20  # of the groups of tensors in a refusal; a share of the limit
+# A refusal names at most this many groups of tensors, each with at least this share of the limit.
+_MOST_NAMED, _SMALLEST_NAMED = 3, 1 / 20
 _MADE_FROM_FREED_LEAF = "computed from a tensor that could not be recomputed itself"
 
 
@@ -30,29 +32,41 @@ def _checksum_of(value: Value) -> checksums.Checksum | None:
 
 
 class Pool:
+    """Makes room before each allocation, so that inside a block the ledger stays within the limit.
+
+    It frees memory in this order, and stops as soon as the request fits:
+
+    - leaves that only the tape holds, where that makes no more bytes undroppable than it frees
+    - saved values, in the policy's order, and then what the policy itself holds
+    - the other leaves that only the tape holds and no dropped saved value needs
+    - saved values that the running replay needs soon
+    - discardables, whose loss may turn a later read into an error
+
+    If the request still does not fit, `make_room` raises `BudgetError`.
+    """
+
     def __init__(
         self, tape: Tape, online: OnlinePolicy, policy: EvictionPolicy, observer: Observer, backend: Backend
     ) -> None:
         self.ledger = tape.ledger
         self.tape = tape
-        self.online = online  # it follows the tape, and `policy` falls back on it
+        self.online = online  # its cursor follows forward and backward, whichever policy chooses
         self._policy = policy
         self.observer = observer
         self.backend = backend
         self.limit = 0
         self.margin = 0  # kept free by dropping, but never by refusing
-        self.oom_headroom = 0  # of the limit, going by the device's last failure
+        self.oom_headroom = 0  # the part of the limit that the device has failed to supply
         self.future_state_bytes = 0  # for optimizer state that does not exist yet
-        self.work = 0.0  # the costs of all that has run, replays included
+        self.work = 0.0  # estimated seconds of all kernels that have run, replays included
         self.trimmer: MallocTrimmer | None = None
         self.block = BlockState()
         self.lock = threading.RLock()  # with an accelerator, backward runs on more than one thread
         self.discardables: dict[DiscardCost, WeakList[Discardable]] = {
-            worth: WeakList() for worth in DiscardCost
+            cost: WeakList() for cost in DiscardCost
         }
-        self._checksum_workspace = (
-            0  # always kept free, since checksums are compared while room is being made
-        )
+        # Always kept free, since checksums are compared while room is being made.
+        self._checksum_workspace = 0
 
     @property
     def free_bytes(self) -> int:
@@ -95,14 +109,14 @@ class Pool:
 
     def make_room(self, size: int, purpose: str, needed_soon: Collection[Value] = ()) -> None:
         """Free memory until `size` more bytes fit, or raise `BudgetError`."""
-        # Outside a block nothing is promised, and a backward there should still finish.
+        # A backward outside any block has no limit to keep, so it goes on even without room.
         if self.try_to_make_room(size, needed_soon) or not self.block.is_open:
             return
         if not self._discard(size, needed_soon):
             raise self.refusal(size, purpose)
 
     def free_at_any_price(self, size: int, needed_soon: Collection[Value]) -> None:
-        """Come as near to `size` bytes of room as can be, giving up spares only if nothing else would go."""
+        """Come as near to `size` free bytes as possible. Discardables go only if nothing else was freed."""
         room = self.free_bytes
         self._free(size, needed_soon)
         if self.free_bytes <= room:
@@ -150,7 +164,7 @@ class Pool:
                 needed_soon = {*needed_soon, value}
 
     def _release_leaves(self, size: int, needed_soon: Collection[Value], at_any_price: bool) -> None:
-        """Let go of leaves that only the tape holds, at the price of keeping what was made from them."""
+        """Free leaves that only the tape holds. The values made from them can then no longer be dropped."""
         for leaf_pin in self.tape.other_pins:
             value = leaf_pin.value
             if leaf_pin.is_considered and not at_any_price:
@@ -171,6 +185,7 @@ class Pool:
                     return
 
     def refusal(self, size: int, purpose: str) -> BudgetError:
+        """The error for a request of `size` bytes that cannot fit, with what is in memory."""
         needed = max(self.limit - self.free_bytes + size, self.limit + 1)
         sizes = {kind.label.replace("_", " "): self.ledger.by_kind[kind] for kind in Kind}
         sizes["gradients"] = min(sizes["gradients"], self.block.weight_gradient_bytes())
@@ -187,5 +202,6 @@ class Pool:
         return self.explained("\n".join((problem, *(["Among them:", *named] if named else []))), needed)
 
     def explained(self, problem: str, needed: int) -> BudgetError:
+        """A `BudgetError` that states the problem and lists the remedies that apply."""
         remedies = (f"  - {remedy}" for remedy in (*self.block.advice(), "a higher limit"))
         return BudgetError("\n".join((problem, "What would help:", *remedies)), needed)

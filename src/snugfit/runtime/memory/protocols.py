@@ -1,4 +1,4 @@
-"""What the pool and the replayer ask of the parts above them, so that they import none of those."""
+"""The interfaces through which the pool and the replayer call the folders that import this one."""
 
 import enum
 from collections.abc import Collection, Container
@@ -11,7 +11,7 @@ class Evictable(Protocol):
     """Memory that can be freed now and restored when it is needed, at a cost in time alone."""
 
     value: Value
-    module: str  # whose name the report gives
+    module: str  # the report counts the dropped bytes under this name
 
     def evict(self) -> bool:
         """Free the bytes. False if something else still holds them."""
@@ -28,7 +28,7 @@ class EvictionPolicy(Protocol):
 
 
 class Observer(Protocol):
-    """Hears what the pool and the replayer do."""
+    """Is told what the pool and the replayer do."""
 
     def on_request(self, size: int) -> None:
         """Room was made for this many bytes."""

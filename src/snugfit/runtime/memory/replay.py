@@ -24,6 +24,14 @@ from snugfit.runtime.tape.witness import Witness
 
 
 class Replayer:
+    """Recomputes dropped values from the nearest resident ones, to the same bits as their first run.
+
+    It walks back from the wanted values to collect the nodes to run, checks the leaves that they read, and
+    runs them in tape order. An intermediate is freed after its last use, unless autograd saved it too. Making
+    room for one node may drop the input of a later one. The walk is then repeated, as often as
+    `ReplayLimiter` allows.
+    """
+
     def __init__(self, pool: Pool, overwrites: OverwriteGuard, kernels: KernelRunner) -> None:
         self._pool = pool
         self._tape = pool.tape
@@ -34,16 +42,16 @@ class Replayer:
         self._limiter = ReplayLimiter(pool)
 
     def restore(self, values: list[Value]) -> list[UntypedStorage]:
-        """The storages of some results of one node."""
+        """The storages of these values, which are results of one node. Absent ones are replayed."""
         if (current := internals.backward_id()) != self._backward_id or current < 0:
             self._backward_id, self._limiter = current, ReplayLimiter(self._pool)
         started, work = time.perf_counter(), self._pool.work
-        stream = (
-            self._pool.block.stream or nullcontext()
-        )  # backward may be on another, which nothing waits for
+        # Replay on the block's stream: backward may be on another, with which nothing synchronizes.
+        stream = self._pool.block.stream or nullcontext()
         self._ledger.timeline.is_replaying = True
         try:
-            with stream, self._pool.backend.unobserved(), torch.enable_grad():  # as most nodes were recorded
+            # Most nodes were recorded with gradients enabled, so few need that switch changed again.
+            with stream, self._pool.backend.unobserved(), torch.enable_grad():
                 return self._restore(values)
         finally:
             self._ledger.timeline.is_replaying = False
@@ -103,7 +111,7 @@ class Replayer:
         storages = {value: storage for value in node.inputs if (storage := value.storage()) is not None}
         # A tensor on each storage keeps the pool from dropping it.
         args, kwargs = self._arguments(node, storages)
-        # An in-place call may use up its input only if nothing else wants it.
+        # An in-place call gets a copy of its input, unless nothing else needs the old bytes.
         to_copy = [
             value
             for value in node.overwritten
@@ -134,6 +142,7 @@ class Replayer:
         uses: Counter[Value],
         intermediates: dict[Value, UntypedStorage],
     ) -> Entry:
+        """Check a replay's result, and make it the value's storage."""
         entry = self._ledger.enter(storage, Kind.ACTIVATIONS)
         if entry.size != value.size:
             raise RuntimeError(f"A replay gave {entry.size} bytes where the first run gave {value.size}.")
@@ -178,6 +187,7 @@ def _differs(value: Value) -> RecomputeError:
 
 
 def _as_recorded(node: Node, args: Any, kwargs: Any) -> Any:
+    """Call the node's operator with the kernel switches and the random state of its first run."""
     switches = internals.read_kernel_switches()
     if switches == node.switches and node.random_state is None and not node.footprint.has_lazy_signs:
         return node.operator.kernel(*args, **kwargs)

@@ -7,17 +7,19 @@ from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.tape.records import Node
 from snugfit.sizes import format_size
 
-# Near the floor, replays grow with the square of the depth. Backward may replay this many operators for each
-# that it has got past, a few passes to get started, and an allowance for short tapes.
+# Near the lowest possible limit, replays grow with the square of the depth. Backward may replay this many
+# operators for each that it has passed, each distinct one a few times more, and a fixed allowance on top.
 _PER_OPERATOR_PASSED = 64
 _STARTING_PASSES = 4
 _ALLOWANCE = 4000
-# Restoring one value goes in circles when each attempt drops what the last one made.
+# One restore has stopped making progress if it finds the same schedule, or any schedule, too often.
 _MOST_EQUAL_PLANS = 3
 _MOST_PLANS = 64
 
 
 class ReplayLimiter:
+    """Counts the replays of one backward, and raises `BudgetError` where they would go on for too long."""
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._per_operator = _PER_OPERATOR_PASSED * pool.backend.replay_share

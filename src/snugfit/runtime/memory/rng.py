@@ -1,4 +1,4 @@
-"""Running a random operator so that a replay draws the same numbers and disturbs no stream."""
+"""Runs random operators so that a replay draws the same numbers and leaves every generator as it was."""
 
 from typing import Any
 
@@ -32,7 +32,8 @@ def draw(operator: Operator, args: Args, kwargs: Kwargs, device: torch.device, n
         except RuntimeError:
             _set_state(generator, start.clone_state())  # so that a second attempt draws the same numbers
             raise
-    # Drawing from a private generator means that a loader thread cannot slip in between state and draw.
+    # Draw from a private generator, so that another thread, such as a data loader's, cannot advance the state
+    # between our reading it and the draw.
     private = start.clone_state()
     args, kwargs = operator.with_argument("generator", private, args, kwargs)
     result = operator.func(*args, **kwargs)
@@ -43,6 +44,7 @@ def draw(operator: Operator, args: Args, kwargs: Kwargs, device: torch.device, n
 
 
 def redraw(operator: Operator, args: Args, kwargs: Kwargs, start: torch.Generator) -> Any:
+    """Run the call again from the generator state `start`."""
     if "generator" in operator.positions:
         args, kwargs = operator.with_argument("generator", start.clone_state(), args, kwargs)
         return operator.func(*args, **kwargs)

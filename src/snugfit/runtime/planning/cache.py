@@ -1,4 +1,4 @@
-"""Decides which routes are worth a search, and keeps the plans that beat the online policy."""
+"""Decides which traces are worth a search, and keeps the plans that beat the online policy."""
 
 import warnings
 from collections import deque
@@ -11,48 +11,57 @@ from snugfit.runtime.planning.lowering import GraphLowering, Schedule
 from snugfit.runtime.planning.profile import StepProfile
 
 MOST_PLANS = 8
-# A search can take about this much from training, so a route must first spend as much on replays.
+# A search can take about this long from training, so a trace must first have spent as long on replays.
 SEARCH_SECONDS = 3.0
 _EFFORT = 0.15
 _REMEMBERED_BLOCKS = 256
-_PROFILES = 8
+_PROFILES = 8  # steps to profile while waiting for a costly trace to come again
 _MOST_LOSSES = 3
-# Each plan that has served fewer blocks than this doubles the repeats that the next search waits for.
+# Each search whose plan has served fewer steps than this doubles the repeats that the next one waits for.
 _BLOCKS_TO_PAY = 16
 
 
 @dataclass(eq=False)
 class Plan:
-    start_state: Hashable  # what the block started with
+    """The outcome of a search, for steps with this start state and these marks."""
+
+    start_state: Hashable  # the bytes of gradients, and the fixed bytes, when the step began
     marks: list[int]
-    schedule: Schedule | None = None  # None where the online policy is as good
+    schedule: Schedule | None = None  # None during the search, and where the online policy is as good
     served: int = 0
-    losses: int = 0  # blocks in a row that replayed more than the online policy had
+    losses: int = 0  # steps in a row that replayed more than the online policy had
 
 
 class PlanCache:
+    """Keeps the `MOST_PLANS` most recently used plans, and runs one search at a time in the background.
+
+    A trace is searched once it has repeated and its replays have cost more than a search would. A schedule
+    that keeps doing worse than the online policy is removed.
+    """
+
     def __init__(self) -> None:
         self.known: list[Plan] = []  # the last used first
         self.searches = 0
         self.search_seconds = SEARCH_SECONDS
-        self._paid = 0
+        self._paid = 0  # plans that have served `_BLOCKS_TO_PAY` steps
         self._history: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED_BLOCKS)
         self._profiles_left = 0
         self._pending: tuple[Plan, GraphLowering, BackgroundSearch] | None = None
         self._has_failed = False
 
     def take_profile(self) -> bool:
-        """Whether to survey the block that is starting, in the hope that its route is one worth a search."""
+        """Whether to profile the step that is starting, in case its trace is one that is worth a search."""
         is_wanted = self._profiles_left > 0 and self._pending is None and not self._has_failed
         self._profiles_left -= is_wanted
         return is_wanted
 
     def matching(self, start_state: Hashable, marks: list[int]) -> Plan | None:
+        """The most recently used plan that has a schedule, and whose trace begins with these marks."""
         usable = (plan for plan in self.known if plan.schedule and plan.start_state == start_state)
         return next((plan for plan in usable if plan.marks[: len(marks)] == marks), None)
 
     def note_planned(self, plan: Plan, seconds: float) -> None:
-        """`seconds` is what the block's replays came to, at the plan's own prices."""
+        """A step has followed the plan to its end. `seconds` is its replays, at the plan's own costs."""
         plan.served += 1
         self._paid += plan.served == _BLOCKS_TO_PAY
         self.known.sort(key=lambda each: each is not plan)
@@ -64,7 +73,7 @@ class PlanCache:
     def note_online(
         self, start_state: Hashable, marks: list[int], seconds: float, profile: StepProfile | None, limit: int
     ) -> None:
-        """A block that spent this long on replays has ended."""
+        """A step with no plan has spent `seconds` on replays. Ask for a profile, or search, if that pays."""
         if any(plan.start_state == start_state and plan.marks == marks for plan in self.known):
             return
         key = hash((start_state, *marks))
@@ -77,12 +86,12 @@ class PlanCache:
         elif is_worthwhile and (has_repeated or len(self._history) == 1):
             self._profiles_left = _PROFILES
 
-    def _search(self, plan: Plan, translation: GraphLowering, limit: int) -> None:
+    def _search(self, plan: Plan, lowering: GraphLowering, limit: int) -> None:
         self._profiles_left = 0
         self.searches += 1
         self.known = [plan, *self.known[: MOST_PLANS - 1]]
         try:
-            self._pending = plan, translation, BackgroundSearch(translation.graph, limit, _EFFORT)
+            self._pending = plan, lowering, BackgroundSearch(lowering.graph, limit, _EFFORT)
         except SearchFailed as error:
             self._stop_planning(error)
 
@@ -90,19 +99,19 @@ class PlanCache:
         """Take in the result of the search, if it is over."""
         if self._pending is None or not (wait or self._pending[2].is_done):
             return
-        (plan, translation, search), self._pending = self._pending, None
+        (plan, lowering, search), self._pending = self._pending, None
         try:
             order = search.schedule()
         except SearchFailed as error:
             self._stop_planning(error)
             return
         if order is not None:
-            schedule = translation.schedule(order)
+            schedule = lowering.schedule(order)
             plan.schedule = schedule if schedule.planned_seconds < schedule.online_seconds else None
 
     @contextmanager
     def plan_immediately(self) -> Iterator[None]:
-        """For measuring: a route that runs twice in here has a plan at the end, even if none would pay."""
+        """For benchmarks: search a repeated trace however cheap its replays are, and wait for it on exit."""
         usual, self.search_seconds = self.search_seconds, 0
         try:
             yield

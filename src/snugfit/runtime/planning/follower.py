@@ -1,4 +1,4 @@
-"""Carries out a script: names what to drop, holds what autograd would not, and replays ahead of need."""
+"""Carries out a schedule: names what to drop, holds what autograd would not, and replays ahead of need."""
 
 import weakref
 from collections.abc import Callable, Container
@@ -14,54 +14,58 @@ Restore = Callable[[list[Value]], list[UntypedStorage]]
 
 
 class Follower:
+    """Applies a schedule's actions to the values of the current step."""
+
     def __init__(self, policy: OnlinePolicy, start: int) -> None:
         self._policy = policy
         self._start = start
         self.nodes: list[weakref.ref[Node]] = []
         self._held: dict[ValueRef, UntypedStorage] = {}
-        # These go only when room is needed, so that room to spare is never paid for with a replay.
+        # Values that the schedule has released, in order. They are dropped only when room is needed, so that
+        # no replay is paid for while there is memory to spare.
         self._victims: dict[ValueRef, None] = {}
 
-    def _value(self, place: ValueRef) -> Value | None:
-        node = self.nodes[place.node]() if place.node < len(self.nodes) else None
-        return None if node is None or place.result >= len(node.results) else node.results[place.result]()
+    def _value(self, ref: ValueRef) -> Value | None:
+        node = self.nodes[ref.node]() if ref.node < len(self.nodes) else None
+        return None if node is None or ref.result >= len(node.results) else node.results[ref.result]()
 
     def follow(self, action: Action, restore: Restore | None) -> None:
+        """Hold the values to keep, replaying absent ones if `restore` is given, and release the others."""
         missing = {}
-        for place in action.keep:
-            self._victims.pop(place, None)
-            if (value := self._value(place)) is not None:
+        for ref in action.keep:
+            self._victims.pop(ref, None)
+            if (value := self._value(ref)) is not None:
                 if (storage := value.storage()) is not None:
-                    self._held[place] = storage
+                    self._held[ref] = storage
                 elif value.node is not None:
-                    missing[place] = value
+                    missing[ref] = value
         if missing and restore is not None:
             self._held.update(zip(missing, restore(list(missing.values())), strict=True))
-        for place in action.release:
-            self._held.pop(place, None)
-            self._victims[place] = None
+        for ref in action.release:
+            self._held.pop(ref, None)
+            self._victims[ref] = None
 
     def choose(self, needed_soon: Container[Value]) -> SavedValue | None:
-        """A claim that the plan does without from here on."""
+        """A saved value that the schedule has released, and that can be dropped."""
         chosen, gone = None, []
-        for place in self._victims:
-            if (value := self._value(place)) is None or value.storage() is None:
-                gone.append(place)
+        for ref in self._victims:
+            if (value := self._value(ref)) is None or value.storage() is None:
+                gone.append(ref)
             elif (saved_value := value.saved_value()) is not None and self._policy.can_drop(
                 saved_value, needed_soon
             ):
                 chosen = saved_value
                 break
-        for place in gone:
-            del self._victims[place]
+        for ref in gone:
+            del self._victims[ref]
         return chosen
 
-    def let_go_of(self, saved_value: SavedValue) -> None:
+    def release(self, saved_value: SavedValue) -> None:
         if (node := saved_value.value.node) is not None:
             for index, result in enumerate(node.results):
                 if result() is saved_value.value:
                     self._held.pop(ValueRef(node.position - self._start, index), None)
 
-    def let_go(self) -> None:
+    def release_all(self) -> None:
         self._held.clear()
         self._victims.clear()

@@ -1,7 +1,4 @@
-"""Tells the pool what to drop: by a plan while the block keeps to its route, and otherwise online.
-
-A block's *route* has a mark for each tick of its clock: a recorded call's signature, or what is being read.
-"""
+"""Tells the pool what to drop: by a plan while the step matches that plan's trace, and otherwise online."""
 
 import copy
 import weakref
@@ -22,6 +19,12 @@ _LONGEST_TRACE = 2**20
 
 
 class PlannedPolicy:
+    """The pool's `EvictionPolicy`. It adds a mark to the trace for each recorded call and each read.
+
+    Each mark is compared with the current plan's. At the first difference, it changes to another plan that
+    matches the step so far, or to the online policy.
+    """
+
     def __init__(self, tape: Tape, policy: OnlinePolicy, trace: StepTrace) -> None:
         self._tape = tape
         self._policy = policy
@@ -39,7 +42,7 @@ class PlannedPolicy:
         self.plan = self.plans.matching(start_state, [])
 
     def end_step(self, replay_seconds: float | None, limit: int) -> None:
-        """`replay_seconds` is None if the step failed."""
+        """Report the step to the plan cache. `replay_seconds` is None if the step failed."""
         plan, trace = self.plan, copy.copy(self.trace)
         self.plan, self._follower = None, Follower(self._policy, 0)
         self.trace.begin(self._tape.length, None)
@@ -66,7 +69,7 @@ class PlannedPolicy:
             self._follow(self.plan, None)
 
     def read(self, saved_value: SavedValue, position: int, restore: Restore, reserved: int) -> UntypedStorage:
-        """The bytes that were saved at this position on the tape."""
+        """The storage that was saved at this position on the tape, replayed if it was dropped."""
         profile, storage = self.trace.profile, None
         self.trace.marks.append(position - self.trace.start)
         if profile is not None:
@@ -85,18 +88,19 @@ class PlannedPolicy:
     def _follow_into_read(self, plan: Plan, restore: Restore) -> None:
         try:
             self._follow(plan, restore)
-        except (BudgetError, RecomputeError):  # what is really needed may still fit, and its weights be there
+        except (BudgetError, RecomputeError):  # the read itself may succeed where the plan's replay failed
             self._abandon_plan()
 
     def _follow(self, plan: Plan, restore: Restore | None) -> None:
         marks, trace_index = self.trace.marks, len(self.trace.marks)
         if trace_index > len(plan.marks) or plan.marks[trace_index - 1] != marks[-1]:
-            self._switch()
+            self._switch_plan()
         if self.plan is not None and self.plan.schedule is not None:
             for action in self.plan.schedule.actions.get(trace_index, ()):
                 self._follower.follow(action, restore)
 
-    def _switch(self) -> None:
+    def _switch_plan(self) -> None:
+        """Change to a plan that matches the trace so far, if any, and catch up on its actions."""
         self._abandon_plan()
         self.plan = self.plans.matching(self.trace.start_state, self.trace.marks)
         if self.plan is not None and self.plan.schedule is not None:
@@ -106,16 +110,16 @@ class PlannedPolicy:
 
     def _abandon_plan(self) -> None:
         self.plan = None
-        self._follower.let_go()
+        self._follower.release_all()
 
     def release_holds(self) -> None:
         """Free what only the plan holds."""
-        self._follower.let_go()
+        self._follower.release_all()
 
     def choose(self, needed_soon: Container[Value]) -> SavedValue | None:
         if self.plan is None:
             return self._policy.choose(needed_soon)
         saved_value = self._follower.choose(needed_soon) or self._policy.choose(needed_soon)
         if saved_value is not None:
-            self._follower.let_go_of(saved_value)
+            self._follower.release(saved_value)
         return saved_value

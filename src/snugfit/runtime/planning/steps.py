@@ -9,12 +9,13 @@ from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.planning.planned_policy import PlannedPolicy
 from snugfit.runtime.tape.records import Kind
 
-# One step may take turns between this many updates, as a GAN's does, or this many calls of backward.
+# A block is one step until it has made more than this many updates, since a GAN's step has two, or more than
+# this many calls of backward with no update.
 _MOST_UPDATES, _MOST_BACKWARDS = 2, 64
 
 
 class StepBoundaries(Extension):
-    """The steps of one block. It tells the planned policy where each begins and ends."""
+    """Finds where the steps inside one block begin and end, and tells the planned policy."""
 
     def __init__(self, pool: Pool, overwrites: OverwriteGuard, planned_policy: PlannedPolicy) -> None:
         self._pool = pool
@@ -39,7 +40,7 @@ class StepBoundaries(Extension):
         pool = self._pool
         pool.ledger.collect()
         pool.tape.cost_before_block, self._replayed_before = pool.tape.cost, pool.block.replay_seconds
-        # These two sizes are all of a step's start that changes its best plan.
+        # A plan is keyed by these two sizes, since nothing else at a step's start changes which plan is best.
         self._planned_policy.begin_step((pool.ledger.by_kind[Kind.GRADIENTS], pool.fixed_bytes))
 
     def _end_step(self) -> None:

@@ -53,6 +53,7 @@ def of_samples(storage: UntypedStorage) -> Checksum | None:
 
 
 def on_device(storage: UntypedStorage) -> Tensor:
+    """The column sums, the row sums and the bytes left over, in one tensor on the storage's device."""
     with unobserved():
         data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         side = _side_of_square(len(data))

@@ -1,4 +1,4 @@
-"""What differs between devices: capacity, the allocator's habits, speed and random state."""
+"""What differs between devices: capacity, allocator rounding and counters, speed and random state."""
 
 import os
 import re
@@ -29,6 +29,7 @@ def free_and_total(device: torch.device) -> tuple[int, int]:
 
 
 def resolve_share(limit: DeviceShare, device: torch.device, held: int) -> int:
+    """The limit in bytes for a percentage of the device, or for "auto", which adds to the `held` bytes."""
     free, total = free_and_total(device)
     if limit.share is not None:
         return int(total * limit.share)
@@ -38,7 +39,7 @@ def resolve_share(limit: DeviceShare, device: torch.device, held: int) -> int:
 
 
 def _accelerator_memory(device: torch.device) -> tuple[int, int]:
-    if device.type == "mps":  # its allocator fails the general calls: pytorch/pytorch#167447
+    if device.type == "mps":  # `torch.accelerator` cannot report its memory: pytorch/pytorch#167447
         total = torch.mps.recommended_max_memory()
         return min(total - torch.mps.current_allocated_memory(), _host_memory()[0]), total
     free, total = torch.accelerator.get_memory_info(device)
@@ -87,12 +88,12 @@ class Counters(NamedTuple):
     """An allocator's bytes, for the whole device."""
 
     now: int
-    ever: int
+    ever: int  # all that was ever allocated, whether freed or not
     peak: int
 
 
 def allocator_counters(device: torch.device) -> Counters | None:
-    """None where the device's allocator has none."""
+    """The allocator's counters, or None where it has none."""
     if device.type in ("cpu", "meta", "mps"):
         return None
     stats = torch.accelerator.memory_stats(device)
@@ -106,12 +107,14 @@ def current_stream(device: torch.device) -> torch.Stream | None:
 
 
 class Multiprocessors(NamedTuple):
+    """A CUDA device's streaming multiprocessors."""
+
     number: int
     threads: int  # that each can hold
 
 
 def multiprocessors(device: torch.device) -> Multiprocessors:
-    """Of a CUDA device. Where there is none to ask, they are an H100's."""
+    """The device's multiprocessors, or an H100's where CUDA is not available."""
     if not torch.cuda.is_available():
         return Multiprocessors(132, 2048)
     properties = torch.cuda.get_device_properties(device)
@@ -169,5 +172,5 @@ def default_generator(device: torch.device) -> torch.Generator | None:
 
 
 def forked_random_state(device: torch.device) -> AbstractContextManager[None]:
-    """Puts back the random state of the CPU and of this device."""
+    """A context that restores the random state of the CPU and of this device on exit."""
     return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)

@@ -67,7 +67,7 @@ KERNEL_SWITCHES: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
 # `clip_grad_norm_` looks this up at each call, however it was imported, and gives it a list of parameters.
 NORM_CLIPPING = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
 
-# These three are what a block's patches stand in front of, so they tell no one of the call.
+# The originals of three attributes that a block patches. Calling them runs no patch's handler.
 address_of: Callable[[UntypedStorage], int] = torch._C.StorageBase.data_ptr  # type: ignore[attr-defined]
 data_of: Callable[[Tensor], Tensor] = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
 set_data: Callable[[Tensor, Tensor], None] = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
@@ -87,7 +87,7 @@ _LAZY_SIGN_KEYS = torch._C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative)
 
 
 def hidden_from_compiler(function: _Function) -> _Function:
-    """Marks its code, so that it and what it calls run as they are. PyTorch's way slows every call."""
+    """Make Dynamo skip the function and all that it calls. `torch.compiler.disable` slows every call."""
     frames = torch._C._dynamo.eval_frame
     skipping_all = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     frames.set_code_exec_strategy(function.__code__, skipping_all)
@@ -95,6 +95,8 @@ def hidden_from_compiler(function: _Function) -> _Function:
 
 
 class DispatchMode(TorchDispatchMode):
+    """A dispatch mode whose `__torch_dispatch__` is never traced by `torch.compile`."""
+
     def __init_subclass__(cls) -> None:
         hidden_from_compiler(cls.__torch_dispatch__)
 
@@ -104,7 +106,7 @@ def schema(operator: OpOverload) -> torch.FunctionSchema:
 
 
 def unwrapped(operator: OpOverload) -> Callable[..., Any]:
-    """Subclasses, such as those for TorchBind, do work of their own in a call."""
+    """The operator's C++ callable. A subclass, as for TorchBind, stays wrapped: its call does more."""
     return operator._op if type(operator) is OpOverload else operator
 
 
@@ -148,7 +150,11 @@ def call_device_kernel(operator: OpOverload, device: torch.device, args: Any, kw
 
 
 def honouring_lazy_signs() -> AbstractContextManager[Any]:
-    """Inside a mode, kernels that call other kernels would ignore conjugate and negative views."""
+    """Enable the Conjugate and Negative dispatch keys.
+
+    They are off inside a mode, where kernels that call other kernels would ignore those bits of a view:
+    https://github.com/pytorch/pytorch/issues/198118
+    """
     excluded = torch._C._dispatch_tls_local_exclude_set() - _LAZY_SIGN_KEYS
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
@@ -180,7 +186,7 @@ def set_version(tensor: Tensor, number: int) -> None:
 
 
 def swap_contents(one: Tensor, other: Tensor) -> None:
-    """Unlike `torch.utils.swap_tensors`, this does not mind that something still refers to them."""
+    """Like `torch.utils.swap_tensors`, but it allows other references to the two tensors."""
     torch._C._swap_tensor_impl(one, other)
 
 
@@ -202,7 +208,7 @@ def base_of(tensor: Tensor) -> Tensor:
 
 
 def next_node_number() -> int:
-    """Each thread numbers the autograd nodes that it makes."""
+    """The sequence number of the next autograd node that this thread makes."""
     return torch.autograd._get_sequence_nr()
 
 
@@ -288,7 +294,7 @@ def compiled_graph_class() -> type:
 
 @cache
 def show_inside_wrapped_regions(mode_class: type[TorchDispatchMode]) -> None:
-    """With `wrap_inductor_compiled_regions`, a region reaches a mode as one operator. This opens it again."""
+    """Let the mode see inside a region that `wrap_inductor_compiled_regions` shows as one operator."""
     from torch._higher_order_ops.wrap import inductor_compiled_code
 
     @inductor_compiled_code.py_impl(mode_class)
@@ -298,9 +304,11 @@ def show_inside_wrapped_regions(mode_class: type[TorchDispatchMode]) -> None:
 
 
 class CompiledFacts(NamedTuple):
+    """What the runtime needs to know about a region that Inductor compiled."""
+
     is_training_forward: bool
     is_backward: bool
-    written: list[int]  # places among its inputs
+    written: list[int]  # the indices of the inputs that it writes
     has_atomics: bool
     names: dict[str, Any] | None  # the globals of its generated Python, unless that is not what allocates
 
@@ -319,7 +327,7 @@ def compiled_facts(graph: Any) -> CompiledFacts:
 
 
 def _generated_names(function: Any) -> dict[str, Any] | None:
-    """Inductor may have wrapped the generated function in closures."""
+    """The globals of Inductor's generated function, found through any closures that wrap it."""
     if "empty_strided_cpu" in (names := getattr(function, "__globals__", {})):
         return names
     inner = (cell.cell_contents for cell in getattr(function, "__closure__", None) or ())
@@ -332,13 +340,13 @@ def zeros_like_buckets(wrapper: torch.nn.parallel.DistributedDataParallel) -> No
 
 
 def is_fsdp_hook(hook: Any) -> bool:
-    """The one that FSDP puts on a unit's outputs, which gathers weights and ignores the gradient."""
+    """Whether this is FSDP's hook on a unit's outputs, which gathers weights and ignores the gradient."""
     return getattr(hook, "__qualname__", None) == "FSDPState._pre_backward"
 
 
 @contextmanager
 def profiling_only_memory() -> Iterator[None]:
-    """Inside a profile. The public switch prints a warning each time."""
+    """Stop a running profiler from recording operators. The public switch prints a warning each time."""
     torch._C._autograd._enable_record_function(False)
     try:
         yield

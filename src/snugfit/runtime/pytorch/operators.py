@@ -14,11 +14,11 @@ from snugfit.runtime.pytorch.tensors import tensors_in
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-# They return views, though their schemas do not say so.
+# Operators that return views, though their schemas do not say so.
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
-# They may change which bytes a tensor has, or how many.
+# Operators that may change a tensor's storage or its size.
 _RESIZING = {"resize_", "resize_as_", "set_", "_resize_output_"}
-# They update running statistics, though their schemas do not say so.
+# Operators that update running statistics, though their schemas do not say so.
 _UNDECLARED_WRITERS = {
     "batch_norm_gather_stats",
     "batch_norm_gather_stats_with_counts",
@@ -43,9 +43,9 @@ _UNSTABLE_OFF_CPU = {
     "put", "scatter", "scatter_add",
     "scatter_reduce", "sort", "topk",
 }  # fmt: skip
-# Their results are memory that nothing has written yet.
+# Operators that return uninitialized memory.
 _UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
-# They write their first argument without reading it.
+# Operators that write their first argument without reading it.
 _FILLING = {
     "bernoulli_", "cauchy_", "copy_", "exponential_", "fill_", "geometric_", "log_normal_", "normal_",
     "random_", "uniform_", "zero_",
@@ -72,15 +72,17 @@ _INDEXED_WRITES = {"index_put", "_index_put_impl", "_unsafe_index_put", "put"}
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Operator:
+    """What the runtime knows of one operator overload, whatever its arguments. `describe` makes each once."""
+
     func: OpOverload
-    kernel: Callable[..., Any]  # the same, with one Python call fewer
+    kernel: Callable[..., Any]  # calls `func` with one Python frame fewer
     name: str
     family: str  # the name without the underscore of an in-place variant
-    positions: dict[str, int]
-    writes: tuple[str, ...]
+    positions: dict[str, int]  # of the arguments, by name
+    writes: tuple[str, ...]  # the names of the arguments that it writes
     is_view: bool
     is_composite: bool
-    devices_with_kernel: frozenset[str]  # where a composite operator is not one after all
+    devices_with_kernel: frozenset[str]  # where a composite operator has a kernel of its own
     uses_blas: bool
     is_pointwise: bool
     is_sized_by_numbers: bool  # whether the numbers among its arguments can change what it allocates
@@ -130,6 +132,7 @@ class Operator:
         return args, kwargs
 
     def repeats_itself(self, args: Args, kwargs: Kwargs, device: torch.device) -> bool:
+        """Whether running this call again on the same inputs is expected to give the same bits."""
         if self.family in ("copy", "_to_copy") and self.argument("non_blocking", args, kwargs):
             # Between devices, the caller waits before reading or refilling either side, and a replay cannot.
             return all(tensor.device == device for tensor in tensors_in(args))
@@ -138,14 +141,14 @@ class Operator:
         if self.family in _INDEXED_WRITES:
             # Threads race over repeated indices, which a mask cannot have.
             return all(index.dtype is torch.bool for index in tensors_in(args[1]))
-        if (
-            self.is_custom and device.type != "cpu"
-        ):  # a kernel that takes indices probably scatters with atomics
+        if self.is_custom and device.type != "cpu":
+            # A kernel that takes indices probably scatters with atomics.
             return not any(tensor.dtype in (torch.int32, torch.int64) for tensor in tensors_in(args))
         return device.type == "cpu" or self.family not in _UNSTABLE_OFF_CPU
 
 
 def compiled_region(replay: Any) -> Operator:
+    """An operator for a compiled region, which `replay` runs again."""
     pure = describe(torch.ops.aten.mm.default)
     name = "a compiled region"
     return replace(pure, func=replay, kernel=replay, name=name, family=name, positions={}, is_region=True)
@@ -164,7 +167,7 @@ def _describe(func: OpOverload) -> Operator:
     is_aten = namespace == "aten"
     changes_geometry = torch.Tag.inplace_view in func.tags and name not in _RESIZING
     is_composite = internals.is_composite(func)
-    # `reshape` and `to` are declared as views but may copy, which their parts will show.
+    # `reshape` and `to` are declared as views but may copy. They are composite, so their inner calls decide.
     is_view = is_aten and not is_composite and (func.is_view or changes_geometry or name in _UNDECLARED_VIEWS)
     writes = tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
     if namespace == "c10d" and name.endswith("_"):  # a collective fills its first argument, undeclared

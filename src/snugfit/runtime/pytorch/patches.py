@@ -1,4 +1,4 @@
-"""Steps in front of the few PyTorch functions that no mode or hook hears of, only for as long as needed."""
+"""Patches the few PyTorch functions that no mode or hook can observe, only for as long as needed."""
 
 import functools
 import inspect
@@ -10,7 +10,7 @@ from typing import Any
 
 from snugfit.runtime.pytorch import internals
 
-# It is given the function that it stands in for, then the call's arguments.
+# A handler is called with the function that it replaces, and then the call's arguments.
 Handler = Callable[..., Any]
 
 _lock = threading.RLock()
@@ -40,7 +40,7 @@ class _Patch:
 
 
 class _Function:
-    """It equals the original, so that a `__torch_function__` still finds it in its own tables."""
+    """A patched function. It equals the original, so a `__torch_function__` still finds it in its tables."""
 
     def __init__(self, patch: _Patch, original: Callable[..., Any]) -> None:
         self._patch, self._original = patch, original
@@ -61,7 +61,7 @@ class _Function:
 
 
 class _Property:
-    """The class still shows the original, which is what a `__torch_function__` is then given."""
+    """A patched property. Read from the class it gives the original, which `__torch_function__` expects."""
 
     def __init__(self, patch: _Patch, original: Any) -> None:
         self._patch, self._original = patch, original
@@ -79,9 +79,9 @@ class _Property:
 
 @contextmanager
 def patched(owner: Any, name: str, *handlers: Handler) -> Iterator[None]:
-    """Takes one handler for a function, or two for a property. Each hears the calls of every thread.
+    """Route every thread's uses of `owner.name` through handlers: one for a function, two for a property.
 
-    Uses may overlap and end in any order.
+    Patches of one attribute may overlap and end in any order. The last to end restores the original.
     """
     with _lock:
         patch = _patches[owner, name] = _patches.get((owner, name)) or _Patch(owner, name)

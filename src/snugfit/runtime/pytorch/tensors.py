@@ -149,7 +149,7 @@ def is_sparse_table(module: torch.nn.Module) -> TypeGuard[torch.nn.Embedding | t
 
 
 def sparse_weights(model: torch.nn.Module) -> set[Tensor]:
-    """Those that get sparse gradients, which have the size of a batch and not of the weight."""
+    """The weights that get sparse gradients, whose size depends on the batch and not on the weight."""
     return {table.weight for table in filter(is_sparse_table, model.modules())}
 
 

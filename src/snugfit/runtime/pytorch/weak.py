@@ -8,6 +8,8 @@ T = TypeVar("T")
 
 
 class WeakList(Generic[T]):
+    """A list of weak references. Iteration skips dead items, and `append` removes them from time to time."""
+
     __slots__ = ("_compact_at", "_refs")
 
     def __init__(self, items: Iterable[T] = ()) -> None:
@@ -28,4 +30,4 @@ class WeakList(Generic[T]):
 
 
 def nothing() -> None:
-    """Stands in for a weak reference that was never set."""
+    """Acts as a dead weak reference, in a field that has no target."""

@@ -28,8 +28,8 @@ class LiveTensor:
     size: int  # bytes
     shape: tuple[int, ...] | None
     dtype: torch.dtype | None
-    module: str | None  # that was running when it was made, or that owns it
-    line: str | None  # that made it, or for an input, that first read it
+    module: str | None  # the one that was running when the tensor was made, or that owns it
+    line: str | None  # the line that made the tensor, or for an input, the first that read it
     reason: str  # why it was kept
 
     def __str__(self) -> str:
@@ -65,7 +65,7 @@ def largest(entries: Iterable[Entry], count: int) -> tuple[LiveTensor, ...]:
 
 
 def holders(entries: Iterable[Entry]) -> list[Holder]:
-    """Activations, and anything else with a cause of its own, in groups. The largest group comes first."""
+    """Group the activations, and other entries with a reason of their own, by line. Largest group first."""
     groups: dict[tuple[str, str | None], Holder] = {}
     for entry in sorted(entries, key=lambda entry: -entry.size):
         if entry.size and (entry.kind is Kind.ACTIVATIONS or _has_own_reason(entry)):

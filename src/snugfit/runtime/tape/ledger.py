@@ -16,6 +16,12 @@ _MOST_EXPLAINED = 20
 
 
 class Ledger:
+    """Keeps one `Entry` for each live storage that the runtime has seen, and adds up their bytes.
+
+    `total` is the sum of `by_kind`. Entries hold storages weakly, and a freed storage stays in the sums until
+    the next `collect`. A storage on another device counts as zero bytes.
+    """
+
     def __init__(
         self, device: torch.device, on_free: Callable[[Entry], None] | None = None, explains: bool = False
     ) -> None:
@@ -26,7 +32,7 @@ class Ledger:
         self.by_kind = [0] * len(Kind)
         self.total = 0
         self._without_entries = [0] * len(Kind)
-        self.block = 0
+        self.block = 0  # the number of the current block
         self.peak = 0
         self.by_kind_at_peak = list(self.by_kind)
         self.timeline = Timeline(len(Kind))
@@ -34,10 +40,10 @@ class Ledger:
         self.largest_at_peak: tuple[holders.LiveTensor, ...] = ()
         self._on_free = on_free
         self._freed: list[Entry] = []
-        self._note_freed = self._freed.append  # a C method, so no Ctrl-C can be lost in it
+        self._note_freed = self._freed.append  # a C method, so the weak reference's callback loses no Ctrl-C
 
     def begin_block(self) -> None:
-        """Adds everything up afresh: FSDP resizes storages between blocks, and Ctrl-C can cut a sum short."""
+        """Recompute every sum: FSDP resizes storages between blocks, and Ctrl-C can interrupt an update."""
         self.block += 1
         self.timeline = Timeline(len(Kind))
         self.peak = 0
@@ -67,13 +73,13 @@ class Ledger:
         entry.is_parameter = entry.is_shared = entry.has_aliases = False
         entry.value = entry.origin = entry.why_kept = None
         size = entry.size = self.size_of(storage)
-        self.entries[key] = entry  # only once it is whole, since Ctrl-C can come between any two lines
+        self.entries[key] = entry  # last, so that Ctrl-C cannot leave a half-made entry
         self.by_kind[kind] += size
         self.total += size
         return entry
 
     def enter_read(self, tensor: Tensor) -> Entry:
-        """The entry of a dense tensor that is about to be read. One that has none came from outside."""
+        """The entry of a dense tensor that is about to be read. A tensor with no entry yet is an input."""
         storage = tensor.untyped_storage()
         entry = self.entries.get(id(storage))
         if entry is None or entry() is not storage:
@@ -91,6 +97,7 @@ class Ledger:
                     self.enter(storage, kind)
 
     def measure(self, entry: Entry, storage: UntypedStorage) -> None:
+        """Update the entry's size, since its storage may have been resized."""
         size = self.size_of(storage)
         self._add(entry.kind, size - entry.size)
         entry.size = size
@@ -119,7 +126,7 @@ class Ledger:
         self.count((p.grad for p in parameters if p.is_leaf and p.grad is not None), Kind.GRADIENTS)
 
     def add(self, kind: Kind, size: int) -> None:
-        """Count bytes that have no storage to show for them."""
+        """Count bytes that belong to no visible storage, such as cuBLAS's workspace."""
         self._without_entries[kind] += size
         self._add(kind, size)
 
@@ -137,7 +144,7 @@ class Ledger:
                 self._on_free(entry)
 
     def collect(self) -> None:
-        """Take off the books what was freed since the last call."""
+        """Remove the entries of the storages that were freed since the last call."""
         while self._freed:
             self.forget(self._freed.pop())
 

@@ -19,6 +19,8 @@ from snugfit.runtime.tape.witness import Witness
 
 
 class Kind(enum.IntEnum):
+    """What a storage is used for, as a report divides memory."""
+
     WEIGHTS = 0
     GRADIENTS = 1
     OPTIMIZER_STATE = 2
@@ -59,16 +61,23 @@ class Entry(weakref.ref[UntypedStorage]):
     key: int
     size: int  # zero on another device
     kind: Kind
-    block: int  # the block that first saw it
+    block: int  # the number of the block that first saw the storage
     is_parameter: bool
     is_shared: bool  # its bytes were handed to code that may write them unseen
-    has_aliases: bool  # when the block began, more than one tensor was on it
-    origin: Origin | None  # if it is large, or the user asked
+    has_aliases: bool  # of a weight: more than one tensor used the storage when the block began
+    origin: Origin | None  # noted for large storages, and for all with `explain=True`
     why_kept: str | None  # why it cannot be dropped, where that is known
     value: "Value | None"  # what the tape knows of its present contents
 
 
 class Value:
+    """One version of one storage: its contents between two writes.
+
+    `node` is the call that made the value, or None for a leaf, which cannot be replayed. `storage`,
+    `saved_value` and `leaf_pin` are weak references, so a value keeps only its history alive. `storage()` is
+    None once the bytes are freed or overwritten, until a replay restores them.
+    """
+
     __slots__ = (
         "__weakref__",
         "checksum",
@@ -90,15 +99,19 @@ class Value:
         self.storage: Callable[[], UntypedStorage | None] = weakref.ref(storage)
         self.saved_value: Callable[[], SavedValue | None] = nothing
         self.leaf_pin: Callable[[], LeafPin | None] = nothing
-        self.users: WeakList[Node] = WeakList()
-        self.witness = Witness(version)  # of the storage that holds it now
+        self.users: WeakList[Node] = WeakList()  # the nodes that read this value
+        self.witness = Witness(version)  # notices unseen writes to the value's current storage
         self.checksum: Checksum | None = None  # what a replay must give, where that is checked
-        self.error: Callable[[], Exception] | None = None  # for a reader, once it cannot be restored
+        self.error: Callable[[], Exception] | None = None  # makes the error to raise if it is lost
         entry.value = self
 
 
 class SavedValue:
-    """Autograd's need for the latest contents of a storage, shared by the handles that were given for it."""
+    """A storage that autograd saved for backward, and that the pool may drop.
+
+    All handles on the storage share one `SavedValue`, which holds the storage for them. After an in-place
+    write, `value` is the new version, because plain backward would read the new bytes too.
+    """
 
     __slots__ = ("__weakref__", "block", "module", "positions", "storage", "value")
 
@@ -118,21 +131,21 @@ class SavedValue:
 
 
 class LeafPin:
-    """Keeps a leaf alive for the nodes that read it."""
+    """A strong reference to a leaf's storage, shared by the nodes that may be replayed from it."""
 
     __slots__ = ("__weakref__", "discardable", "is_considered", "storage", "value", "verified_in")
 
     def __init__(self, value: Value, storage: UntypedStorage) -> None:
         self.value = value
         self.storage = storage
-        self.verified_in = -1  # the call of backward that last compared its checksum
-        self.is_considered = False
-        self.discardable: Any = None  # a copy of the bytes, which the pool may give up
+        self.verified_in = -1  # the id of the backward that last found the bytes intact
+        self.is_considered = False  # whether the pool has already weighed releasing this leaf
+        self.discardable: Any = None  # a `Discardable` for the leaf's copy, if one was made
         value.leaf_pin = weakref.ref(self)
 
 
 class Operand(NamedTuple):
-    """Stands for a tensor in a node's arguments."""
+    """A dense tensor in a node's arguments, recorded without its memory."""
 
     value: Value
     geometry: Geometry
@@ -142,7 +155,7 @@ class Operand(NamedTuple):
 
 
 class SparseOperand(NamedTuple):
-    """Stands for a sparse tensor in a node's arguments."""
+    """A sparse tensor in a node's arguments, recorded as its indices and values."""
 
     parts: list[Operand]
     layout: torch.layout
@@ -159,21 +172,27 @@ class SparseOperand(NamedTuple):
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Node:
+    """One recorded operator call, with all that is needed to replay it to the same bits.
+
+    A node holds its input values strongly and its results weakly, so it lives as long as a result needs it.
+    """
+
     operator: Operator
     args: Args
     kwargs: Kwargs
     inputs: list[Value]
     overwritten: list[Value]
-    # A value for each returned tensor, then one for each overwritten input.
+    # Weak references to a value for each returned tensor, then to one for each overwritten input.
     results: list[Callable[[], Value | None]]
     leaf_pins: list[LeafPin]
     footprint: Footprint
-    position: int
-    switches: list[Any]
+    position: int  # on the tape
+    switches: list[Any]  # what `internals.KERNEL_SWITCHES` read at the first run
     random_state: torch.Generator | None
     cost_so_far: float = 0.0  # of the tape up to and including this node
 
     def live_results(self) -> Iterator[Value]:
+        """The results that still exist as values, resident or not, and can be replayed from this node."""
         for result in self.results:
             value = result()
             if value is not None and value.node is self:
@@ -181,6 +200,11 @@ class Node:
 
 
 class Handle:
+    """What the pack hook gives autograd in place of a saved tensor.
+
+    It holds either the tensor itself, or a `SavedValue` and the geometry that rebuilds the tensor from it.
+    """
+
     __slots__ = (
         "__weakref__",
         "cost_so_far",
@@ -194,12 +218,13 @@ class Handle:
     )
 
     def __init__(self, tensor: Tensor, position: int, cost_so_far: float) -> None:
-        self.tensor: Tensor | None = tensor  # None once a claim stands in for it
+        self.tensor: Tensor | None = tensor  # None while `saved_value` replaces it
         self.saved_value: SavedValue | None = None
         self.input: Callable[[], Tensor | None] = nothing  # the saved object, if autograd would have kept it
         self.geometry: Geometry | None = None
         self.position = position
         self.cost_so_far = cost_so_far
-        # Hooks switch off autograd's own check for in-place changes, so the handle repeats it.
+        # Saved-tensor hooks switch off autograd's check for in-place changes, so unpacking repeats it.
+        # `watcher` shares the saved tensor's version counter.
         self.watcher = tensor
         self.version = internals.version(tensor)

@@ -1,10 +1,8 @@
 """The record of how each value was made.
 
-A `Value` is one version of one storage. It is *replayable* if it has a `Node`, and a *leaf* otherwise.
-Strong references point only backward (claim -> value -> node -> inputs), so the tape frees itself.
-
-One invariant keeps every replayable value restorable: each input of a node is replayable too, or is a
-leaf that the node holds by an `LeafPin`. Before a leaf's bytes go, `cut_dependants` turns its dependants into leaves.
+A `Value` is one version of one storage. It is *replayable* if it has a `Node`, and a *leaf* otherwise, which
+has nothing to do with autograd's leaves. Strong references point only backward (saved value -> value -> node
+-> inputs), so reference counting frees what backward no longer needs.
 """
 
 import weakref
@@ -21,8 +19,8 @@ from snugfit.runtime.tape.witness import Witness
 _WRITTEN_UNSEEN = "written by a custom kernel or another thread, or shared with NumPy"
 
 
-def _made_from(stack: list[Value]) -> Iterator[Value]:
-    """The results of the nodes that read these values, each once. The caller adds those to go on from."""
+def _results_of_users(stack: list[Value]) -> Iterator[Value]:
+    """Yield the results of the nodes that read the values on `stack`. Push a result to walk on from it."""
     seen: set[Node] = set()
     while stack:
         for node in stack.pop().users:
@@ -32,12 +30,18 @@ def _made_from(stack: list[Value]) -> Iterator[Value]:
 
 
 class Tape:
+    """Links values to the nodes that made and read them, and keeps every replayable value restorable.
+
+    Each input of a node is replayable too, or is a leaf that the node holds by a `LeafPin`. Before a leaf's
+    bytes are lost, `cut_dependants` stops all replays from it. The tape itself holds no node.
+    """
+
     def __init__(self, ledger: Ledger, verifies: bool = False) -> None:
         self.ledger = ledger
         self.length = 0
         self.verifies = verifies  # whether every storage counts as shared, and every replay is checked
-        self.cost = 0.0
-        self.cost_before_block = 0.0
+        self.cost = 0.0  # estimated seconds of all recorded calls
+        self.cost_before_block = 0.0  # `cost` when the current step began
         self.saved_values: WeakList[SavedValue] = WeakList()
         self.weight_pins: WeakList[LeafPin] = WeakList()
         self.other_pins: WeakList[LeafPin] = WeakList()
@@ -61,7 +65,7 @@ class Tape:
         return leaf_pin
 
     def overwrite(self, entry: Entry, storage: UntypedStorage, node: Node | None) -> Value:
-        """Give the storage a new value. Claims follow it, since plain backward would read the new bytes."""
+        """Give the storage a new value. Its `SavedValue` follows: plain backward reads the new bytes."""
         old = entry.value
         new = Value(node, entry, storage)
         if old is not None:
@@ -73,14 +77,17 @@ class Tape:
         return new
 
     def move(self, leaf_pin: LeafPin, copy: UntypedStorage) -> None:
-        """Let a leaf live on in a copy, leaving its storage free to change."""
+        """Move a pinned leaf to a copy of its storage, so that the original is free to change."""
         self.overwrite(self.ledger.enter(leaf_pin.storage, Kind.INPUTS), leaf_pin.storage, None)
         self.ledger.enter(copy, Kind.ACTIVATIONS).value = leaf_pin.value
         leaf_pin.value.witness = Witness()
         leaf_pin.storage, leaf_pin.value.storage = copy, weakref.ref(copy)
 
     def mark_unreplayable(self, value: Value, why_kept: str | None = None) -> None:
-        """Stop believing that a replayable value's storage still holds it."""
+        """Give a replayable value's storage a new leaf value, so that its bytes are never dropped.
+
+        The old value keeps its node, and is replayed if another value needs it.
+        """
         storage = value.storage()
         if storage is not None and value.node is not None:
             entry = self.ledger.enter(storage, Kind.ACTIVATIONS)
@@ -88,7 +95,11 @@ class Tape:
             self.overwrite(entry, storage, None)
 
     def trusted_storage(self, value: Value) -> UntypedStorage | None:
-        """The value's bytes. If a replayable value's have changed unseen, it is distrusted and has none."""
+        """The value's storage, or None if it is absent.
+
+        A replayable value's storage that may have been written unseen is marked unreplayable, and counts as
+        absent. A leaf is not checked here: `OverwriteGuard` does that.
+        """
         storage = value.storage()
         if storage is None or value.node is None:
             return storage
@@ -97,13 +108,13 @@ class Tape:
             self.mark_unreplayable(value, _WRITTEN_UNSEEN)
             return None
         if value.witness.checksum is not None and not internals.tensor_count(storage):
-            value.witness.checksum = None  # nothing is left to write through
+            value.witness.checksum = None  # no tensor is left through which to write
         return storage
 
     def bytes_pinned_by_cut(self, leaf: Value) -> int | None:
-        """Bytes that `cut_dependants` would make undroppable, or None if a dropped claim needs the leaf."""
+        """Bytes that `cut_dependants` would pin, or None if a dropped saved value needs the leaf."""
         pinned, stack = 0, [leaf]
-        for value in _made_from(stack):
+        for value in _results_of_users(stack):
             if self.trusted_storage(value) is not None:
                 pinned += value.size
             elif value.saved_value() is not None:
@@ -115,7 +126,11 @@ class Tape:
     def cut_dependants(
         self, leaf: Value, error: Callable[[], Exception] | None = None, why_kept: str | None = None
     ) -> None:
-        """Replay nothing from this leaf again. Reading a dropped claim that needed it raises `error`."""
+        """Replay nothing from this leaf again.
+
+        The nearest resident values that were computed from it become leaves. The absent values on the way to
+        them are lost, and restoring one raises `error`.
+        """
         stack = [leaf]
         while stack:
             for node in stack.pop().users:
@@ -129,9 +144,9 @@ class Tape:
                 node.leaf_pins.clear()
 
     def keep_visible_dependants(self, leaf: Value) -> None:
-        """Make leaves of what comes from this one and has a tensor on it: anything may read those."""
+        """Make leaves of the leaf's nearest dependants that a tensor uses, since any code may read those."""
         stack = [leaf]
-        for value in _made_from(stack):
+        for value in _results_of_users(stack):
             storage = self.trusted_storage(value)
             if storage is not None and internals.tensor_count(storage):
                 self.make_leaf(value)
@@ -139,7 +154,7 @@ class Tape:
                 stack.append(value)
 
     def make_leaf(self, value: Value) -> None:
-        """Forget how a resident value was made."""
+        """Forget how a resident value was made, and pin it for the nodes that read it."""
         value.node = None
         for user in value.users:
             if any(user.live_results()):

@@ -10,6 +10,8 @@ MOST_SAMPLES = 16_384
 
 
 class Timeline:
+    """Samples of the ledger's bytes by kind, thinned to stay under `MOST_SAMPLES` without losing peaks."""
+
     def __init__(self, kinds: int) -> None:
         self.is_replaying = False
         self._width = 2 + kinds

@@ -6,7 +6,7 @@ A `Witness` notices the others afterwards, from the cheapest evidence that can s
     writer                                      evidence
     an operator on another thread               the tensor's version counter
     anything that fills `torch.empty`           bytes that no operator has written
-    a pointer, NumPy, DLPack, a custom kernel   a checksum, taken when `sharing` hands the bytes out
+    a pointer, NumPy, DLPack, a custom kernel   a checksum, taken when the bytes are handed out
     an alias made before the block              a checksum, taken at the first read
 """
 
@@ -27,7 +27,7 @@ class Witness:
     __slots__ = ("_alias", "_alias_version", "_reader", "_samples", "checksum", "unwritten", "version")
 
     def __init__(self, version: int | None = None) -> None:
-        self.version = version  # the highest that the reader's counter may show; None until it is first read
+        self.version = version  # the highest that the reading tensor's counter may show
         self.unwritten = 0  # bytes that are still as `torch.empty` left them
         self.checksum: Checksum | None = None
         self._samples: Checksum | None = None
@@ -52,7 +52,7 @@ class Witness:
             self._alias, self._alias_version = version_counter_of(tensor), internals.version(tensor)
 
     def stop_following(self) -> None:
-        """Forget the counters, once they count writes to other bytes."""
+        """Stop watching version counters, as is needed when a tensor is given another storage."""
         self._reader, self._alias, self.version = nothing, None, None
 
     def take_checksum(self, storage: UntypedStorage) -> None:
@@ -60,7 +60,7 @@ class Witness:
             self.checksum = checksums.of_all(storage)
 
     def take_samples(self, storage: UntypedStorage) -> None:
-        """A check in constant time, which catches a change to most of the bytes and may miss a small one."""
+        """Checksum a sample of the bytes. That takes constant time, and may miss a small change."""
         if self.checksum is None and self._samples is None:
             self._samples = checksums.of_samples(storage)
 

@@ -51,7 +51,7 @@ class Report:
         """Draw memory through the block by kind, with the limit and the replays. Needs matplotlib."""
         from snugfit.plots import plot_block
 
-        timeline: Timeline | None = getattr(self, "_history", None)
+        timeline: Timeline | None = getattr(self, "_timeline", None)
         if timeline is None:
             raise ValueError("only a report from Budget.report() can be plotted")
         samples = timeline.samples()

@@ -67,7 +67,7 @@ class SavedTensorHooks:
         with internals.no_dispatch_modes():
             self.hand_to_pool(handle, tensor)
             if handle.saved_value is None and grad_fn is not None:
-                handle.tensor = handle.watcher = tensor.detach()
+                handle.tensor = handle.version_counter = tensor.detach()
         if handle.tensor is not tensor and not self._is_output(tensor, grad_fn):
             handle.input = weakref.ref(tensor)
             self._input_handles.append(handle)
@@ -124,14 +124,14 @@ class SavedTensorHooks:
             self._pool.online.note_resident(saved_value)
         saved_value.positions.append(handle.position)
         handle.saved_value, handle.geometry, handle.tensor = saved_value, Geometry.of(tensor), None
-        if not has_own_dispatch(type(handle.watcher)):
-            handle.watcher = version_counter_of(tensor)
+        if not has_own_dispatch(type(handle.version_counter)):
+            handle.version_counter = version_counter_of(tensor)
 
     @internals.hidden_from_compiler
     def unpack(self, handle: Handle) -> Tensor:
         pool = self._pool
         with pool.lock, internals.no_torch_function():
-            if (present := internals.version(handle.watcher)) != handle.version:
+            if (present := internals.version(handle.version_counter)) != handle.version:
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an inplace "
                     f"operation: it is at version {present}; expected version {handle.version} instead. "

@@ -123,7 +123,7 @@ class OnlinePolicy:
             if len(seen) > self._longest_walk:
                 reached = min(node.cost_so_far for node in seen)
                 earlier = bisect_left(self._kept_at, reached)
-                start = self._kept_at[earlier - 1] if earlier else self._tape.cost_before_block
+                start = self._kept_at[earlier - 1] if earlier else self._tape.cost_before_step
                 return cost + max(0.0, reached - start)
             node = stack.pop()
             cost += node.footprint.cost

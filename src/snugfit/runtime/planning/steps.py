@@ -39,7 +39,7 @@ class StepBoundaries(Extension):
     def _begin_step(self) -> None:
         pool = self._pool
         pool.ledger.collect()
-        pool.tape.cost_before_block, self._replayed_before = pool.tape.cost, pool.block.replay_seconds
+        pool.tape.cost_before_step, self._replayed_before = pool.tape.cost, pool.block.replay_seconds
         # A plan is keyed by these two sizes, since nothing else at a step's start changes which plan is best.
         self._planned_policy.begin_step((pool.ledger.by_kind[Kind.GRADIENTS], pool.fixed_bytes))
 

@@ -1,10 +1,13 @@
 """A weak collection that runs no Python when an item dies, since such callbacks swallow Ctrl-C."""
 
+import functools
+import operator
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 T = TypeVar("T")
+_is_alive = functools.partial(operator.is_not, None)
 
 
 class WeakList(Generic[T]):
@@ -23,10 +26,8 @@ class WeakList(Generic[T]):
             self._compact_at = 32 + 2 * len(self._refs)
 
     def __iter__(self) -> Iterator[T]:
-        for ref in self._refs:
-            item = ref()
-            if item is not None:
-                yield item
+        """Unlike a generator, the iterator does not keep the item that it last gave alive."""
+        return cast("Iterator[T]", filter(_is_alive, map(operator.call, self._refs)))
 
 
 def nothing() -> None:

@@ -214,7 +214,7 @@ class Handle:
         "saved_value",
         "tensor",
         "version",
-        "watcher",
+        "version_counter",
     )
 
     def __init__(self, tensor: Tensor, position: int, cost_so_far: float) -> None:
@@ -225,6 +225,6 @@ class Handle:
         self.position = position
         self.cost_so_far = cost_so_far
         # Saved-tensor hooks switch off autograd's check for in-place changes, so unpacking repeats it.
-        # `watcher` shares the saved tensor's version counter.
-        self.watcher = tensor
+        # `version_counter` shares the saved tensor's version counter.
+        self.version_counter = tensor
         self.version = internals.version(tensor)

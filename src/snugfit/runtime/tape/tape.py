@@ -41,7 +41,7 @@ class Tape:
         self.length = 0
         self.verifies = verifies  # whether every storage counts as shared, and every replay is checked
         self.cost = 0.0  # estimated seconds of all recorded calls
-        self.cost_before_block = 0.0  # `cost` when the current step began
+        self.cost_before_step = 0.0  # `cost` when the current step began
         self.saved_values: WeakList[SavedValue] = WeakList()
         self.weight_pins: WeakList[LeafPin] = WeakList()
         self.other_pins: WeakList[LeafPin] = WeakList()

@@ -69,8 +69,8 @@ class LazyMatrix(LazyTensor):
 def note_saved(tensor: Tensor, handle: Handle) -> None:
     """Has the handle of saved logits follow their storage, so that the pool can drop it once evaluated."""
     if isinstance(tensor, LazyMatrix):
-        handle.watcher = tensor.detach()
-        del handle.watcher.expression  # type: ignore[attr-defined]
+        handle.version_counter = tensor.detach()
+        del handle.version_counter.expression  # type: ignore[attr-defined]
         if tensor.expression.rows is None:
             tensor.expression.make_real(handle)
         else:

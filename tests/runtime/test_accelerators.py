@@ -157,11 +157,11 @@ def test_a_step_never_waits_for_the_device(device):
     assert {"aten::item", "aten::equal"}.isdisjoint(event.key for event in profile.key_averages())
 
 
-def test_convolution_trials_are_off_inside_a_block_on_cuda(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    with pytest.warns(UserWarning, match="benchmark is off"), devices.without_convolution_trials(CUDA):
-        assert not torch.backends.cudnn.benchmark
-    assert torch.backends.cudnn.benchmark
+def test_convolution_trials_are_off_inside_a_block_on_cuda():
+    with torch.backends.cudnn.flags(benchmark=True):
+        with pytest.warns(UserWarning, match="benchmark is off"), devices.without_convolution_trials(CUDA):
+            assert not torch.backends.cudnn.benchmark
+        assert torch.backends.cudnn.benchmark
 
 
 def test_a_replay_on_cuda_swaps_the_generators_state_and_never_sets_it(monkeypatch):

@@ -408,3 +408,9 @@ def test_the_switches_that_sizes_depend_on():
     with torch.backends.mkldnn.flags(enabled=False):
         assert internals.read_sizing_switches() != usual
     assert internals.read_sizing_switches() == usual
+
+
+def test_setting_cudnns_benchmark():
+    with torch.backends.cudnn.flags(benchmark=False):
+        internals.set_cudnn_benchmark(True)
+        assert torch.backends.cudnn.benchmark

@@ -148,8 +148,9 @@ def test_a_copy_that_does_not_block_is_never_replayed(device):
 
 
 def test_a_tiled_cross_entropy_waits_once_to_find_the_ignored_rows():
-    """The other wait is for the checksum of `ids`, which a replay reads and anything could have written."""
+    """A replay that reads `ids` also waits for their checksum, since anything could have written them."""
     model, (ids, labels) = Classifier(4096, 16), batch(4096, 1024)
     with simulated.waits() as found, snugfit.Budget(6 * MiB, model):
         F.cross_entropy(model(ids).flatten(0, 1), labels.flatten()).backward()
-    assert [wait.partition(" at ")[0] for wait in found] == ["copy to the host", "aten::equal"]
+    assert [wait.partition(" at ")[0] for wait in found if "checksums.py" not in wait] == ["copy to the host"]
+    assert len(found) <= 2

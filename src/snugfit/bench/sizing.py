@@ -8,7 +8,7 @@ import torch
 from snugfit.bench.catalogue import Job
 from snugfit.bench.methods import SNUGFIT, Method, forward_and_backward
 from snugfit.bench.workloads import build
-from snugfit.diagnostics.estimates import PATIENCE, find_floor, trials_of
+from snugfit.diagnostics.estimates import REPLAY_SHARE, find_floor, trials_of
 from snugfit.diagnostics.trials import UNLIMITED, Trials
 
 
@@ -32,5 +32,5 @@ def floor_of(job: Job) -> int:
 def fits(job: Job, method: Method, limit: int) -> bool:
     with _trials(job, method) as trials:
         if method.name == SNUGFIT:
-            return trials.run(limit, PATIENCE).fits
+            return trials.run(limit, REPLAY_SHARE).fits
         return trials.run(UNLIMITED).peak <= limit

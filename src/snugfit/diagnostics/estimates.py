@@ -18,7 +18,7 @@ _POINTS = 6
 # The floor is found to this share of itself, and raised by as much, as no real step is quite the same.
 _PRECISION = 1 / 200
 # Trials allow this share of the usual replays, so that a real step at the floor is far from giving up.
-PATIENCE = 1 / 8
+REPLAY_SHARE = 1 / 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,7 @@ def estimate_from(trials: Trials) -> Estimate:
     points = {floor: at_floor}
     # The limits are closer together near the floor, where the curve bends.
     spread = (floor + (plain.peak - floor) * point**2 // _POINTS**2 for point in range(1, _POINTS + 1))
-    points |= {limit: trials.run(limit, PATIENCE) for limit in spread if limit > floor}
+    points |= {limit: trials.run(limit, REPLAY_SHARE) for limit in spread if limit > floor}
     curve, least = [], float("inf")
     for limit, trial in sorted(points.items()):
         if trial.fits:
@@ -100,11 +100,11 @@ def find_floor(trials: Trials, plain: Trial, too_low: int = 0) -> tuple[int, Tri
     while enough - too_low > enough * _PRECISION + 1:
         # The floor of a large model is usually just above what cannot be dropped, so look there first.
         limit = too_low + min(reach, (enough - too_low) // 2)
-        trial = trials.run(limit, PATIENCE)
+        trial = trials.run(limit, REPLAY_SHARE)
         too_low, enough = (too_low, limit) if trial.fits else (max(limit, trial.peak - 1), enough)
         reach = max(8 * reach, (enough - too_low) // 16)
     while True:
         enough += int(enough * _PRECISION) + 1024
-        if (trial := trials.run(enough, PATIENCE)).fits:
+        if (trial := trials.run(enough, REPLAY_SHARE)).fits:
             return enough, trial
         enough = max(enough, trial.peak)

@@ -45,6 +45,7 @@ def _zeros(size: int, device: torch.device) -> tuple[int, Any]:
 def fake_storage(size: int, device: torch.device) -> UntypedStorage:
     backed = max(_SMALLEST_BACKING, 1 << size.bit_length()) if device.type == "cpu" else _SMALLEST_BACKING
     with internals.no_dispatch_modes():
+        device = torch.empty(0, device=device).device  # a call may say "cuda", but a storage needs "cuda:0"
         storage = internals.read_only_storage(_zeros(backed, device)[0], device, size)
     storage.__class__ = FakeStorage
     return storage

@@ -87,7 +87,7 @@ class Engine:
         planned_policy = PlannedPolicy(tape, online, trace)
         pool = self.pool = Pool(tape, online, planned_policy, trace, backend)
         overwrites = self._overwrites = OverwriteGuard(pool)
-        kernels = KernelRunner(pool)
+        kernels = self._kernels = KernelRunner(pool)
         replayer = Replayer(pool, overwrites, kernels)
         interceptor = self._interceptor = Interceptor(pool, overwrites, kernels, planned_policy)
         handles = self._handles = SavedTensorHooks(pool, overwrites, replayer, interceptor, planned_policy)
@@ -160,6 +160,7 @@ class Engine:
         self.given.count()
         if pool.ledger.explains:
             origins.note_weights(pool, self.given.named_modules())
+        self._kernels.count_first_blas_workspaces()
         pool.set_margin()
         self.updates.reserve()
         pool.ledger.note_peak()

@@ -60,7 +60,8 @@ class KernelRunner:
         if not self._has_counters:
             pool.make_room(size, operator.name)
             return size
-        self._count_blas_workspace(operator, ())
+        if operator.uses_blas:
+            self._count_blas_workspace(())
         if not footprint.is_in_doubt:
             pool.make_room(size, operator.name)
         elif not pool.try_to_make_room(size):
@@ -70,8 +71,8 @@ class KernelRunner:
 
     def make_room_to_replay(self, node: Node, copied: int, needed_soon: Collection[Value]) -> None:
         """Make room for the node's whole footprint, and for `copied` bytes of copies of its inputs."""
-        if self._has_counters:
-            self._count_blas_workspace(node.operator, needed_soon)
+        if self._has_counters and node.operator.uses_blas:
+            self._count_blas_workspace(needed_soon)
         footprint = node.footprint
         self._pool.make_room(footprint.total + copied, f"replaying {node.operator.name}", needed_soon)
         self._ledger.note_peak(Kind.ACTIVATIONS, footprint.outputs + copied, footprint.workspace)
@@ -93,14 +94,25 @@ class KernelRunner:
                 if not (may_retry and oom.free_for_retry(self._pool, error, footprint.total, needed_soon)):
                     raise
 
-    def _count_blas_workspace(self, operator: Operator, needed_soon: Collection[Value]) -> None:
+    def count_first_blas_workspaces(self) -> None:
+        """Count those of this thread and of autograd's before a first block, so every step starts alike."""
+        if not self._has_counters or self._blas_users:
+            return
+        counted = self._ledger.by_kind[Kind.WORKSPACE]
+        with unobserved(), torch.inference_mode(False), torch.enable_grad():
+            self._count_blas_workspace(())
+            probe = torch.zeros((), device=self._ledger.device, requires_grad=True)
+            result = probe.clone()
+            result.grad_fn.register_prehook(lambda _: self._count_blas_workspace(()))  # type: ignore[union-attr]
+            torch.autograd.grad(result, probe)
+        self._pool.first_blas_bytes = self._ledger.by_kind[Kind.WORKSPACE] - counted
+
+    def _count_blas_workspace(self, needed_soon: Collection[Value]) -> None:
         """cuBLAS takes its workspace for good, at the first product of each thread on each stream.
 
         A tiny product brings that about and shows its size, which is zero if it was there before the block.
         An estimate counts the whole bound, as a new process would need.
         """
-        if not operator.uses_blas:
-            return
         pool, device = self._pool, self._ledger.device
         if (user := (threading.get_ident(), devices.current_stream(device))) in self._blas_users:
             return

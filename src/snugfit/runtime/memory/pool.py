@@ -66,7 +66,10 @@ class Pool:
             cost: WeakList() for cost in DiscardCost
         }
         # Always kept free, since checksums are compared while room is being made.
-        self._checksum_workspace = 0
+        self.checksum_workspace = 0
+        self.first_blas_bytes = (
+            0  # of the workspace that cuBLAS keeps, what was counted before the first block
+        )
 
     @property
     def free_bytes(self) -> int:
@@ -75,7 +78,7 @@ class Pool:
             self.limit
             - self.future_state_bytes
             - self.block.unseen_workspace_bytes
-            - self._checksum_workspace
+            - self.checksum_workspace
             - self.ledger.total
         )
 
@@ -103,7 +106,8 @@ class Pool:
         self.margin = max(self.margin, self.oom_headroom)
 
     def set_margin(self) -> None:
-        self._checksum_workspace = checksums.workspace(self.limit, self.ledger.device)
+        if self.backend.records:  # an estimate of a plain step takes no checksums, and has no real limit
+            self.checksum_workspace = checksums.workspace(self.limit, self.ledger.device)
         self.oom_headroom = int(self.oom_headroom * _HEADROOM_KEPT)
         self.margin = max(self.oom_headroom, int((self.limit - self.ledger.by_kind[Kind.WEIGHTS]) * _MARGIN))
 

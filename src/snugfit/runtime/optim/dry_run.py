@@ -101,7 +101,8 @@ def _copy_on_meta(
     for group in optimizer.param_groups:
         options = _copied_options(group)
         if options.get("foreach", False) is None:
-            options["foreach"] = device.type != "cpu"  # PyTorch's default, which meta tensors would hide
+            # PyTorch's default, which meta tensors would hide. Adafactor uses foreach only if told to.
+            options["foreach"] = device.type != "cpu" and not isinstance(optimizer, torch.optim.Adafactor)
         options.update({name: False for name in ("fused", "capturable") if name in options})
         replica.param_groups.append(
             {**options, "params": [meta_parameters[p] for p in group["params"] if p in meta_parameters]}

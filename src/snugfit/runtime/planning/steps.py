@@ -46,7 +46,8 @@ class StepBoundaries(Extension):
     def _end_step(self) -> None:
         pool = self._pool
         self._planned_policy.end_step(
-            pool.block.replay_seconds - self._replayed_before, pool.limit - pool.margin
+            pool.block.replay_seconds - self._replayed_before,
+            pool.limit - pool.margin - pool.checksum_workspace,
         )
 
     def before_next_forward(self) -> None:

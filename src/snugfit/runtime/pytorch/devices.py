@@ -12,6 +12,7 @@ import psutil
 import torch
 from numpy.typing import NDArray
 
+from snugfit.runtime.pytorch import internals
 from snugfit.sizes import DeviceShare
 
 # What "auto" leaves free for Python, for libraries and for memory that the allocator holds but cannot use.
@@ -41,7 +42,7 @@ def resolve_share(limit: DeviceShare, device: torch.device, held: int) -> int:
 def _accelerator_memory(device: torch.device) -> tuple[int, int]:
     if device.type == "mps":  # `torch.accelerator` cannot report its memory: pytorch/pytorch#167447
         total = torch.mps.recommended_max_memory()
-        return min(total - torch.mps.current_allocated_memory(), _host_memory()[0]), total
+        return max(0, min(total - torch.mps.current_allocated_memory(), _host_memory()[0])), total
     free, total = torch.accelerator.get_memory_info(device)
     cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
     return free + cached, total
@@ -141,11 +142,11 @@ def without_convolution_trials(device: torch.device) -> Iterator[None]:
         "limit. cuDNN chooses each convolution's algorithm by its heuristics.",
         stacklevel=1,
     )
-    torch.backends.cudnn.benchmark = False
+    internals.set_cudnn_benchmark(False)
     try:
         yield
     finally:
-        torch.backends.cudnn.benchmark = True
+        internals.set_cudnn_benchmark(True)
 
 
 def to_device(numbers: NDArray[Any], device: torch.device) -> torch.Tensor:

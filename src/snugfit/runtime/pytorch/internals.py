@@ -72,6 +72,9 @@ address_of: Callable[[UntypedStorage], int] = torch._C.StorageBase.data_ptr  # t
 data_of: Callable[[Tensor], Tensor] = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
 set_data: Callable[[Tensor, Tensor], None] = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 
+# Unlike the public attribute, this works after `torch.backends.disable_global_flags`.
+set_cudnn_benchmark: Callable[[bool], None] = torch._C._set_cudnn_benchmark
+
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 
 _SWITCH_READERS = [read for read, _ in KERNEL_SWITCHES]

@@ -57,7 +57,7 @@ class HeadMode(TorchFunctionMode):
         parameters = {parameter for model in models for parameter in model.parameters()}
         parameters = {parameter for parameter in parameters if not torch.nn.parameter.is_lazy(parameter)}
         self._shape_counts = Counter(tuple(sorted(p.shape)) for p in parameters if p.dim() == 2)
-        self._above_state = self._pool.limit - weights_and_state
+        self._above_state = self._pool.limit - weights_and_state - self._pool.first_blas_bytes
         self._shapes_seen: set[tuple[int, int]] = set()
         self._context.begin_block(self._above_state - gradients)
 

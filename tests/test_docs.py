@@ -4,6 +4,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import fill_tables
 import pytest
 import torch
 import typer
@@ -24,7 +25,9 @@ def blocks(language, page):
     return re.findall(rf"```{language}\n(.*?)```", read(page), re.DOTALL)
 
 
-@pytest.mark.parametrize(("page", "output"), [("library.md", "recompute share"), ("estimate.md", "floor")])
+@pytest.mark.parametrize(
+    ("page", "output"), [("guide/library.md", "recompute share"), ("guide/estimate.md", "floor")]
+)
 def test_the_example_runs(capsys, page, output):
     [example] = blocks("python", page)
     exec(example, {})
@@ -40,34 +43,56 @@ def test_the_readmes_loop_trains(capsys):
     assert "recompute share" in capsys.readouterr().out and not torch.equal(model.lm_head.weight, before)
 
 
-def test_the_readmes_commands_run(cli, tiny_model):
-    """With a model and a race that are small enough for a test."""
+def readmes_commands():
+    [commands] = blocks("sh", "../README.md")
+    return commands.splitlines()
+
+
+def test_the_readmes_main_command_runs(cli, tiny_model):
+    """With a model that is small enough for a test."""
     shutil.copy(DOCS.parent / "LICENSE", ".")
-    text = "".join(blocks("sh", "../README.md")).replace(
-        "distilbert/distilgpt2", shlex.quote(str(tiny_model))
-    )
-    text = text.replace("bench llama", "bench words --seq-len 2 --batch-size 2 --rounds 1 --room 200%")
-    commands = [shlex.split(line) for line in re.findall(r"snugfit (.*)", text)]
-    assert [cli.run(*command).status for command in commands] == [0] * 4
+    main, _ = readmes_commands()
+    program, *arguments = shlex.split(main.replace("distilbert/distilgpt2", shlex.quote(str(tiny_model))))
+    assert program == "snugfit" and cli.run(*arguments).status == 0
+    assert Path("checkpoint/run1/model/config.json").exists()
 
 
 def test_ci_runs_the_readmes_test_command():
-    [command] = re.findall(r"python -m pytest.*", read("../README.md"))
-    assert command in read("../.ci/run").splitlines()
+    _, tests = readmes_commands()
+    assert tests in [line.removeprefix("python -m ") for line in read("../.ci/run").splitlines()]
 
 
 def test_every_link_leads_somewhere():
-    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
-        for name, anchor in re.findall(
-            r'(?:\]\(|src=")([^)"#]*)#?([^)"]*)', page.read_text(encoding="utf-8")
-        ):
+    linked = set()
+    for page in (DOCS.parent / "README.md", *DOCS.rglob("*.md")):
+        for name, anchor in re.findall(r'(?:\]\(|src=")([^)"#]*)#?([^)"]*)', read(page)):
             target = page.parent / name if name else page
             assert target.exists(), (page.name, name)
+            linked.add(target.resolve())
             if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (
-                    page.name
-                )
+                headings = re.findall(r"^#+ (.*)", read(target), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+                assert anchor in anchors, (page.name, name)
+    assert {file.resolve() for file in DOCS.glob("*/*.*")} <= linked
+
+
+def test_every_page_that_the_code_names_exists():
+    folders = (DOCS.parent / name for name in ("src", "tests", "examples", "benchmarks"))
+    code = "".join(read(file) for folder in folders for file in folder.rglob("*.py"))
+    named = set(re.findall(r"docs/([\w/-]+\.md)", code))
+    assert named and [page for page in named if not (DOCS / page).exists()] == []
+
+
+@pytest.mark.parametrize("page", fill_tables.PAGES)
+def test_tables_are_as_their_figures_give_them(page):
+    text = read(DOCS.parent / page)
+    assert fill_tables.MARKED.search(text)
+    assert fill_tables.filled(page) == text, "run python benchmarks/fill_tables.py"
+
+
+def test_the_sample_rule_is_the_real_one():
+    [rule] = blocks("python", "internals/workspace-rules.md")
+    assert rule in read("../src/snugfit/runtime/sizing/cpu/losses.py")
 
 
 @pytest.mark.parametrize(
@@ -80,7 +105,8 @@ def test_every_link_leads_somewhere():
     ],
 )
 def test_every_flag_is_documented(command):
-    manual = (read(f"{command.split()[0]}.md") + read("runs.md") + read("pairs.md")).replace("_", "-")
+    [page] = DOCS.rglob(f"{command.split()[0]}.md")
+    manual = (read(page) + read("recipes/runs.md") + read("recipes/pairs.md")).replace("_", "-")
     group = typer.main.get_command(app)
     parameters = functools.reduce(lambda group, name: group.commands[name], command.split(), group).params
     flags = {flag for parameter in parameters for flag in parameter.opts if flag.startswith("--")}

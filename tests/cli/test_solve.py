@@ -8,7 +8,7 @@ import pytest
 
 from tests.planner.files import GRAPH, follow
 
-MANUAL = Path(__file__).parents[2] / "docs" / "solve.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "recipes" / "solve.md"
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Reads twremat's graph files, which docs/formats.md describes."""
+"""Reads twremat's graph files, which docs/recipes/formats.md describes."""
 
 import enum
 from dataclasses import dataclass

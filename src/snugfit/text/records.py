@@ -1,4 +1,4 @@
-"""TFRecord files of `tf.Example` messages that hold `inputs` and `targets` (docs/formats.md)."""
+"""TFRecord files of `tf.Example` messages that hold `inputs` and `targets` (docs/recipes/formats.md)."""
 
 import struct
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Tensor2Tensor's subword vocabularies, which can spell any text (docs/formats.md)."""
+"""Tensor2Tensor's subword vocabularies, which can spell any text (docs/recipes/formats.md)."""
 
 import re
 import sys

@@ -1,4 +1,4 @@
-"""The checkpoint file: weights, optimizer state and progress in one safetensors file (docs/formats.md)."""
+"""Weights, optimizer state and progress in one safetensors file (docs/recipes/formats.md)."""
 
 import json
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Checksums of stored weights, in which nothing else would show damage (docs/formats.md)."""
+"""Checksums of stored weights, in which nothing else would show damage (docs/recipes/formats.md)."""
 
 import hashlib
 import re

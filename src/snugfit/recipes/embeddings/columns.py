@@ -1,4 +1,4 @@
-"""Decides which columns of an evaluation file hold the words and the score (docs/embeddings.md)."""
+"""Decides which columns of an evaluation file hold the words and the score (docs/recipes/embeddings.md)."""
 
 import re
 from collections.abc import Sequence

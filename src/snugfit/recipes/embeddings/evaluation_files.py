@@ -1,4 +1,4 @@
-"""Reads a file of similarities or of analogies (docs/embeddings.md)."""
+"""Reads a file of similarities or of analogies (docs/recipes/embeddings.md)."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Reads and writes word2vec's and GloVe's files, and finds the vectors of a run (docs/formats.md)."""
+"""Reads and writes word2vec's and GloVe's files, and finds the vectors of a run (docs/recipes/formats.md)."""
 
 import re
 from array import array

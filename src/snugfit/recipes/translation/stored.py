@@ -1,4 +1,4 @@
-"""Finds a trained model in a run, a model folder or a checkpoint (docs/formats.md)."""
+"""Finds a trained model in a run, a model folder or a checkpoint (docs/recipes/formats.md)."""
 
 import json
 from collections.abc import Iterator, Mapping

@@ -1,0 +1,145 @@
+"""Writes the figures in `benchmarks/figures/` into the README and the pages of `docs/benchmarks/`.
+
+    python benchmarks/fill_tables.py
+
+Each table replaces the text between `<!-- figures: NAME -->` and `<!-- end -->`. The rows of `race` are
+those that `snugfit bench --json` prints.
+"""
+
+import json
+import re
+from operator import itemgetter
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = {  # each with its file of figures
+    "README.md": "performance.json",
+    "docs/benchmarks/performance.md": "performance.json",
+    "docs/benchmarks/planning.md": "planning.json",
+    "docs/benchmarks/results.md": "results.json",
+}
+MARKED = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+BY_HAND = ("checkpoint", "chunked", "checkpoint+chunked", "gradcache")
+HEADLINE = {
+    "llama": "12-layer Llama, 2,048 tokens",
+    "gpt2": "GPT-2, 1,024 tokens",
+    "words": "LSTM word model, 8,000 tokens",
+    "resnet": "ResNet-50, 16 images",
+    "densenet264": "DenseNet-264, 8 images",
+}
+# The tables that show every row of their list: each column's heading, and the format of its cells.
+COLUMNS = {
+    "plans": {
+        "Workload": "{workload}",
+        "Limit, MiB": "{limit_mib:,}",
+        "Peak by plan": "{peak_mib:,}",
+        "Online, ms": "{online_ms:,}",
+        "By plan": "{planned_ms:,}",
+    },
+    "bookkeeping": {
+        "Block": "{block}",
+        "24 layers": "{microseconds_at_24_layers}",
+        "240 layers": "{microseconds_at_240_layers}",
+    },
+    "estimates": {
+        "Workload": "{workload}",
+        "Plain peak, MiB": "{plain_mib:,}",
+        "Measured": "{measured_plain_mib:,}",
+        "Floor": "{floor_mib:,}",
+        "Measured under it": "{measured_floor_mib:,}",
+        "Seconds": "{seconds}",
+    },
+    "graphs": {
+        "Graph": "{graph}",
+        "Nodes": "{nodes:,}",
+        **{f"{share}%": f"{{extra_at_{share}:.2f}} ({{published_at_{share}}})" for share in (90, 80, 70)},
+        "Slowest, seconds": "{seconds}",
+    },
+    "problems": {"Problem": "{problem}", "Result": "{result}"},
+    "translation": {
+        "Model": "{model}",
+        "Data": "{data}",
+        "Score": "{score}",
+        "Minutes": "{minutes}",
+        "Cores": "{cores}",
+    },
+    "embedding_costs": {"Measure": "{measure}", "No budget": "{plain}", "`--budget 1GiB`": "{budget}"},
+    "embedding_scores": {
+        "Test": "{test}",
+        "Covered": "{covered}",
+        "snugfit": "{snugfit}",
+        "Skip-gram": "{skip_gram}",
+    },
+}
+
+
+def table(header, rows):
+    head, *body = (f"| {' | '.join(cells)} |" for cells in (header, *rows))
+    return "\n".join([head, "|---" * len(header) + "|", *body])
+
+
+def mib(size):
+    return f"{size / 2**20:,.0f}"
+
+
+def leanest(rows, *methods):
+    return min((row for row in rows if row["method"] in methods), key=itemgetter("peak_bytes"), default=None)
+
+
+def snugfit_row(rows):
+    """snugfit in the room of the leanest method by hand, or at its lowest limit if it did not meet that."""
+    room = leanest(rows, *BY_HAND)["peak_bytes"]
+    ours = sorted((row for row in rows if row["method"] == "snugfit"), key=itemgetter("limit_bytes"))
+    return next((row for row in reversed(ours) if row["limit_bytes"] <= room), ours[0])
+
+
+def by_workload(figures):
+    workloads = {}
+    for row in figures["race"]:
+        workloads.setdefault(row["workload"], []).append(row)
+    return workloads
+
+
+def race(figures):
+    lines = []
+    for name, rows in by_workload(figures).items():
+        plain = leanest(rows, "plain")
+        title = f"**{name}**: {mib(plain['peak_bytes'])}, {plain['seconds']:.1f} s"
+        for row in filter(None, (leanest(rows, *BY_HAND), leanest(rows, "compile"), snugfit_row(rows))):
+            time = "{:.2f} ({:.2f}-{:.2f})".format(row["ratio"], *row["ratio_range"])
+            lines.append([title, row["method"], mib(row["peak_bytes"]), mib(row["process_peak_bytes"]), time])
+            title = ""
+    return table(["Workload: plain peak, time", "Method", "Peak", "Process", "Time against plain"], lines)
+
+
+def headline(figures):
+    lines = []
+    for name, title in HEADLINE.items():
+        rows = by_workload(figures)[name]
+        raced = leanest(rows, "checkpoint"), snugfit_row(rows)
+        cells = [f"{mib(row['peak_bytes'])} MiB, {row['ratio']:.2f}\N{MULTIPLICATION SIGN}" for row in raced]
+        lines.append([title, f"{mib(leanest(rows, 'plain')['peak_bytes'])} MiB", *cells])
+    return table(["Workload", "Plain PyTorch", "Per-block checkpointing", "snugfit"], lines)
+
+
+def machine(figures):
+    return "Measured on {processor}, with PyTorch {torch}, as of commit {commit}.".format(**figures)
+
+
+def section(name, figures):
+    if name not in COLUMNS:
+        return {"machine": machine, "race": race, "headline": headline}[name](figures)
+    rows = ({key: "" if value is None else value for key, value in row.items()} for row in figures[name])
+    return table(COLUMNS[name], ([cell.format(**row) for cell in COLUMNS[name].values()] for row in rows))
+
+
+def filled(page):
+    """The page's text, with each marked section as its figures give it."""
+    figures = json.loads((ROOT / "benchmarks/figures" / PAGES[page]).read_text(encoding="utf-8"))
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return MARKED.sub(lambda found: f"{found[1]}\n{section(found[2], figures)}\n\n{found[3]}", text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        (ROOT / page).write_text(filled(page), encoding="utf-8")

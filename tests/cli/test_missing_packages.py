@@ -14,8 +14,9 @@ _WITHOUT_PACKAGES = """
 import importlib, sys
 absent = "accelerate google google_crc32c matplotlib peft rouge_score sacrebleu tensorboard"
 sys.modules.update(dict.fromkeys(absent.split()))
-for recipe in "bench.command seq2seq.decode transformer.decode embeddings.stored".split():
-    importlib.import_module(f"snugfit.recipes.{recipe}")
+names = "bench.command recipes.seq2seq.decode recipes.transformer.decode recipes.embeddings.stored"
+for name in names.split():
+    importlib.import_module(f"snugfit.{name}")
 from snugfit.cli import main
 main()
 """

@@ -54,7 +54,7 @@ def test_a_refusal_reads_and_pickles_as_it_was_made_and_is_no_shortage():
     copy = pickle.loads(pickle.dumps(error))
     assert str(copy) == str(error) == "The limit cannot be met."
     assert (copy.needed, copy.args, copy.__notes__) == (5, error.args, ["a note"])
-    assert not oom.relieve(mock.Mock(spec=["in_block"], in_block=True), error, 1)
+    assert not oom.free_for_retry(mock.Mock(spec=["block"], block=mock.Mock(is_open=True)), error, 1)
 
 
 def test_accelerate_finds_a_batch_for_a_bare_budget():

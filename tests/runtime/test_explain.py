@@ -13,7 +13,7 @@ class Gated(nn.Module):
         self.wide, self.narrow = nn.Linear(64, 256), nn.Linear(256, 8)
 
     def forward(self, x):
-        hidden = self.wide(x).sin()
+        hidden = self.wide(x).sin().cos()
         with torch.no_grad():
             gate = torch.rand(len(x), 512)
         return self.narrow(hidden * gate[:, :256])

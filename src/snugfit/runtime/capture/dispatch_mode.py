@@ -27,6 +27,8 @@ from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.tape.records import Kind, Node
 
 _INPUTS, _GRADIENTS, _ACTIVATIONS = Kind.INPUTS, Kind.GRADIENTS, Kind.ACTIVATIONS  # quicker to look up
+# Other sparse kernels may look at `requires_grad`, which a replay's arguments do not have.
+_SPARSE_PRODUCTS = {"_sparse_addmm", "addmm", "bmm", "mm", "mv"}
 _FSDP_GATHER = "fsdp::split_with_sizes_copy"
 _ON_OTHER_STREAM = "made or read on another stream than the block's"
 
@@ -225,9 +227,7 @@ class Interceptor(DispatchMode):
         """Count a call's inputs. Gives them, in dense parts if need be, and `Recorder.sources` or None."""
         if not footprint.is_dense:
             # An accelerator's sparse kernels add with atomics, so a replay could round differently.
-            records &= footprint.device.type == "cpu" and not (
-                operator.changes_arguments or operator.is_custom
-            )
+            records &= footprint.device.type == "cpu" and operator.name in _SPARSE_PRODUCTS
             if not records or (parts := dense_parts(inputs)) is None:
                 self._ledger.enter_all(inputs, _INPUTS)
                 return inputs, None

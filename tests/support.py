@@ -2,10 +2,13 @@
 
 import contextlib
 import copy
+import sys
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 import snugfit
 from snugfit.diagnostics.allocator import allocator_peak
@@ -14,6 +17,17 @@ from snugfit.runtime.rowwise.loss.detect import HeadMode
 from tests.simulated_device import device as simulated
 
 MiB = 2**20
+# What a block patches. The list is not taken from the runtime, whose own record of its patches may be wrong.
+PATCHED_NAMES = {
+    torch: "to_dlpack",
+    torch.utils.dlpack: "to_dlpack",
+    torch.Tensor: "data data_ptr const_data_ptr numpy __dlpack__ apply_ map_ map2_",
+    torch.UntypedStorage: "data_ptr resize_",
+    torch.autograd.function.BackwardCFunction: "__init__",
+    torch.autograd.profiler.record_function: "__exit__",
+    torch.amp.GradScaler: "scale",
+    torch.nn.utils.clip_grad: "_clip_grads_with_norm_",
+}
 
 
 def measured_peak(work):
@@ -48,11 +62,55 @@ def random_state():
     return (torch if device.type == "cpu" else torch.get_device_module(device)).get_rng_state()
 
 
+def patched_attributes():
+    """None stands for an attribute that is inherited."""
+    return {
+        (owner, name): vars(owner).get(name)
+        for owner, names in PATCHED_NAMES.items()
+        for name in names.split()
+    }
+
+
+def attributes_left_patched():
+    changed = [key for key, value in patched_attributes().items() if value is not ORIGINAL_ATTRIBUTES[key]]
+    # Custom Functions and Inductor's class may not have existed when the originals were noted.
+    owners = [torch.autograd.Function]
+    for owner in owners:
+        owners += owner.__subclasses__()
+    if inductor := sys.modules.get("torch._inductor.output_code"):
+        owners.append(inductor.CompiledFxGraph)
+    return changed + [
+        (owner, name)
+        for owner in (*owners, *PATCHED_NAMES)
+        for name, value in vars(owner).items()
+        if type(value).__module__ == patches.__name__
+    ]
+
+
+def is_heap_marked_for_huge_pages():
+    """Whether Linux says so of the start of malloc's heap. Further up, NumPy marks its own large arrays."""
+    areas = Path("/proc/self/smaps")
+    if not areas.exists():
+        return False
+    with areas.open("rb") as lines:
+        next((line for line in lines if line.endswith(b"[heap]\n")), None)
+        return b"hg" in next((line.split() for line in lines if line.startswith(b"VmFlags:")), ())
+
+
+ORIGINAL_ATTRIBUTES = patched_attributes()
+WAS_HEAP_MARKED = is_heap_marked_for_huge_pages()
+
+
 def assert_nothing_installed():
+    """Fails if a block has left a mode, a global hook, a patch or its mark on the heap."""
     assert torch._C._len_torch_dispatch_stack() == 0
     assert not any(isinstance(mode, HeadMode) for mode in torch.overrides._get_current_function_mode_stack())
     assert internals.top_pack_hook() is None
+    assert not _global_optimizer_pre_hooks, "a global optimizer pre-hook is left"
+    assert not _global_optimizer_post_hooks, "a global optimizer post-hook is left"
     assert not patches._patches
+    assert not (left := attributes_left_patched()), f"still patched: {left}"
+    assert is_heap_marked_for_huge_pages() == WAS_HEAP_MARKED, "the heap is still marked for huge pages"
 
 
 def storage_bytes(tensors):

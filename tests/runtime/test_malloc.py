@@ -1,7 +1,14 @@
+"""What a block does to the C library's heap: in real processes, and when it does so in a made-up one."""
+
 import ctypes
+import mmap
+import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,10 +18,20 @@ import torch
 import snugfit
 from snugfit.runtime.memory import malloc
 from snugfit.runtime.tape.ledger import Ledger
+from tests.support import MiB, assert_nothing_installed, is_heap_marked_for_huge_pages
 
-pytestmark = pytest.mark.skipif(malloc.glibc() is None, reason="other allocators are left alone")
+# The system decides what is skipped. If the module did, a fault in it could skip its own tests.
+SETTINGS = re.compile(r"LD_PRELOAD|GLIBC_TUNABLES|SNUGFIT_MALLOC|MALLOC_\w+_")
+pytestmark = pytest.mark.skipif(
+    platform.libc_ver()[0] != "glibc" or any(map(SETTINGS.fullmatch, os.environ)),
+    reason="another malloc, or one that may be tuned, is left alone",
+)
+HUGE_PAGE_MODES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+needs_marked_heap = pytest.mark.skipif(
+    not HUGE_PAGE_MODES.exists() or "[madvise]" not in HUGE_PAGE_MODES.read_text(),
+    reason="the heap is marked only where huge pages are given on request",
+)
 
-MiB = 2**20
 PROGRAM = """
 import psutil, torch, snugfit
 from torch import nn
@@ -39,7 +56,7 @@ for rows in (50_000, 60_000, 40_000):
 print(process_peak() - before)
 """
 LATER_TENSORS = """
-import pathlib, resource, torch, snugfit
+import ctypes, pathlib, resource, torch, snugfit
 
 def is_on_heap(tensor):
     areas = [line for line in pathlib.Path("/proc/self/maps").read_text().splitlines() if "[heap]" in line]
@@ -53,7 +70,7 @@ def is_heap_marked():
 with snugfit.Budget("1G", torch.nn.Identity()):
     print(is_on_heap(torch.ones(2**25)), is_heap_marked())
 print(is_on_heap(torch.empty(2**27)), is_heap_marked())
-snugfit.runtime.heap.glibc().malloc_trim(0)  # so that no free top of the heap hides a fixed threshold
+ctypes.CDLL(None).malloc_trim(0)  # so that no free top of the heap hides a fixed threshold
 before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 for _ in range(50):
     torch.ones(2**22)
@@ -67,12 +84,21 @@ def test_the_process_grows_by_little_more_than_the_limit():
     assert tended <= 1.15 * 200 * MiB < left_alone
 
 
-@pytest.mark.skipif(malloc._huge_page_mode() != "madvise", reason="only then is the heap marked")
+@needs_marked_heap
 def test_large_tensors_are_on_huge_pages_in_a_block_and_malloc_is_as_ever_after_it():
     ended = subprocess.run([sys.executable, "-c", LATER_TENSORS], capture_output=True, check=True, text=True)
     inside, after, faults = ended.stdout.splitlines()
     assert (inside, after) == ("True True", "False False")
     assert int(faults) < 15 * 16 * MiB // 4096  # each of the 50 would fault, were it mapped afresh
+
+
+@needs_marked_heap
+def test_the_heap_is_unmarked_after_a_block_that_raises():
+    with pytest.raises(KeyError), snugfit.Budget("1G", torch.nn.Identity()):
+        torch.empty(64 * MiB, dtype=torch.uint8)
+        assert is_heap_marked_for_huge_pages()
+        raise KeyError
+    assert_nothing_installed()
 
 
 @pytest.fixture
@@ -84,7 +110,7 @@ def process(monkeypatch):
     process.heap = malloc.MallocTrimmer(process.library, Ledger(torch.device("cpu")), 100 * MiB)
     process.library.sbrk.return_value = process.heap._start + 64 * MiB
     process.library.malloc.return_value = process.heap._start
-    process.advice = lambda: [call.args[2] for call in process.library.madvise.call_args_list]
+    process.advice = lambda: [call.args[1:] for call in process.library.madvise.call_args_list]
     return process
 
 
@@ -97,8 +123,27 @@ def test_malloc_is_left_alone_while_the_process_is_within_the_limit_and_tensors_
 
 def test_a_large_tensor_goes_on_huge_pages_with_no_trim(process):
     process.heap.expect(64 * MiB)
-    assert process.advice() == [malloc._MADV_HUGEPAGE]
+    assert process.advice() == [(64 * MiB, mmap.MADV_HUGEPAGE)]
+    process.heap.end_block()
+    assert process.advice()[1:] == [(64 * MiB, mmap.MADV_NOHUGEPAGE)]
     assert process.library.malloc_trim.call_count == 0
+
+
+def test_a_block_frees_all_that_it_allocated_to_grow_the_heap(process):
+    library, held = process.library, set()
+
+    def allocate(size):
+        """A large block is mapped below the heap, and a smaller one extends the heap."""
+        address = 4096 if size > 32 * MiB else library.sbrk.return_value
+        library.sbrk.return_value += 0 if size > 32 * MiB else size
+        held.add(address)
+        return address
+
+    library.malloc.side_effect, library.free.side_effect = allocate, held.discard
+    process.heap.expect(64 * MiB)
+    assert len(held) == 1  # the top of the heap, which would otherwise shrink at once
+    process.heap.end_block()
+    assert held == set()
 
 
 def test_a_distant_limit_does_not_let_freed_memory_pile_up(process):

@@ -1,9 +1,13 @@
-"""Random programs under random limits either equal plain PyTorch within the limit, or are refused."""
+"""Random programs, under limits that make them drop tensors, equal plain PyTorch within the limit.
+
+`SNUGFIT_TEST_PROGRAMS` sets how many are run.
+"""
 
 import math
 import os
 import random
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
@@ -11,6 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import snugfit
+from snugfit.runtime.planning.follower import Follower
 from snugfit.runtime.planning.lowering import GraphLowering
 from tests.runtime import writers
 from tests.support import assert_identical, gradient_bytes, in_bf16, train, weight_bytes
@@ -19,6 +24,7 @@ pytestmark = pytest.mark.usefixtures("device")
 
 ROWS, WIDTH = 192, 48
 SEEDS = range(int(os.environ.get("SNUGFIT_TEST_PROGRAMS", "33")))
+ATTEMPTS = 8  # programs for one seed, since some have nothing to drop or to plan
 
 
 class Parts(nn.Module):
@@ -88,7 +94,7 @@ def in_half_precision(model, rng, a, b):
         return rng.choice(model.linears)(a).float()
 
 
-OPERATIONS = [
+REPEATING_OPERATIONS = [
     *[lambda model, rng, a, b: rng.choice(model.linears)(a)] * 3,
     lambda model, rng, a, b: model.norm(a),
     lambda model, rng, a, b: F.layer_norm(a, (WIDTH,)),
@@ -108,8 +114,6 @@ OPERATIONS = [
     lambda model, rng, a, b: a * torch.randn_like(a),
     lambda model, rng, a, b: a[torch.randperm(ROWS)],
     lambda model, rng, a, b: a.sort(1).values + b.gather(1, a.argsort(1)),
-    lambda model, rng, a, b: a + b[a[:, 0] > 0].sum(0) / ROWS,
-    lambda model, rng, a, b: a.sin() if b.sum() > 0 else b.cos(),
     write_part,
     write_behind_autograds_back,
     update_buffer,
@@ -119,68 +123,122 @@ OPERATIONS = [
     without_gradient,
     in_half_precision,
 ]
+# The data decide the shapes or the calls of the last two, so no plan serves a step that has one.
+OPERATIONS = [
+    *REPEATING_OPERATIONS,
+    lambda model, rng, a, b: a + b[a[:, 0] > 0].sum(0) / ROWS,
+    lambda model, rng, a, b: a.sin() if b.sum() > 0 else b.cos(),
+]
 
 
-def random_step(seed):
+def run_program(model, rng, operations):
+    live = [model.linears[0](torch.randn(ROWS, WIDTH))]
+    for operation in operations:
+        live.append(operation(model, rng, live[-1], rng.choice(live)))
+        if len(live) > 3:
+            del live[rng.randrange(3)]
+    loss = sum(tensor.sin().mean() for tensor in live)
+    del live
+    if rng.random() < 0.2:
+        loss.backward(retain_graph=True)
+    loss.backward()
+    return loss
+
+
+def changing_steps(seed):
+    """Makes a step whose control flow may change from one call to the next."""
+
     def step(model):
-        rng = random.Random(seed + int(torch.randint(2, ())))  # control flow changes between steps
-        live = [model.linears[0](torch.randn(ROWS, WIDTH))]
-        for _ in range(rng.randrange(30, 70)):
-            live.append(rng.choice(OPERATIONS)(model, rng, live[-1], rng.choice(live)))
-            if len(live) > 3:
-                del live[rng.randrange(3)]
-        loss = sum(tensor.sin().mean() for tensor in live)
-        del live
-        if rng.random() < 0.2:
-            loss.backward(retain_graph=True)
-        loss.backward()
-        return loss
+        rng = random.Random(seed + int(torch.randint(2, ())))
+        return run_program(model, rng, rng.choices(OPERATIONS, k=rng.randrange(30, 70)))
+
+    return step
+
+
+def repeating_steps(seed):
+    """Makes a step that is planned after three calls. The fourth follows the plan; the fifth leaves it."""
+    calls = count(1)
+
+    def step(model):
+        rng, detour = random.Random(seed), random.Random(seed + 1)
+        operations = rng.choices(REPEATING_OPERATIONS, k=rng.randrange(30, 70))
+        if next(calls) == 5:
+            operations[detour.randrange(10, len(operations)) :] = detour.choices(OPERATIONS, k=10)
+        return run_program(model, rng, operations)
 
     return step
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_program(seed):
-    check_program(seed, steps=2)
+    check_until(lambda ours: ours.dropped > 0, "dropped a tensor", seed, changing_steps, steps=2)
 
 
 @pytest.mark.parametrize("seed", SEEDS[::3])
-def test_random_program_by_plan(seed, instant_plans):
-    check_program(seed, steps=8)
+def test_random_program_by_plan(seed, instant_plans, monkeypatch):
+    check_by_plan(seed, monkeypatch, lambda actions: None)
 
 
 @pytest.mark.parametrize("seed", SEEDS[1::3])
 def test_random_program_by_a_senseless_plan(seed, instant_plans, monkeypatch):
-    rng, make_schedule = random.Random(seed), GraphLowering.schedule
+    rng = random.Random(seed)
 
-    def senseless(translation, schedule):
-        schedule = make_schedule(translation, schedule)
-        actions = [action for clock in schedule.actions.values() for action in clock]
-        for clock, own in schedule.actions.items():
-            due = [
-                action
-                for action in actions
-                if all(place.node < clock for place in (*action.keep, *action.release))
-            ]
+    def scramble(by_trace_index):
+        actions = [action for own in by_trace_index.values() for action in own]
+        for index, own in by_trace_index.items():
+            due = [each for each in actions if all(ref.node < index for ref in (*each.keep, *each.release))]
             own[:] = rng.sample(due, min(len(due), rng.randrange(3)))
-        return replace(schedule, online_seconds=math.inf)
 
-    monkeypatch.setattr(GraphLowering, "schedule", senseless)
-    check_program(seed, steps=8)
+    check_by_plan(seed, monkeypatch, scramble)
 
 
-def check_program(seed, steps):
+def check_by_plan(seed, monkeypatch, change_actions):
+    """Every schedule that is found is used, even one that is no faster than the online policy."""
+    make_schedule, choose, chosen = GraphLowering.schedule, Follower.choose, []
+
+    def schedule(lowering, order):
+        made = make_schedule(lowering, order)
+        change_actions(made.actions)
+        chosen.clear()
+        return replace(made, online_seconds=math.inf)
+
+    def noting_choice(follower, needed_soon):
+        victim = choose(follower, needed_soon)
+        chosen.append(victim is not None)
+        return victim
+
+    def has_followed_a_plan(ours):
+        return (
+            ours.dropped > 0 and any(plan.served for plan in ours.budget._engine.plans.known) and any(chosen)
+        )
+
+    monkeypatch.setattr(GraphLowering, "schedule", schedule)
+    monkeypatch.setattr(Follower, "choose", noting_choice)
+    check_until(has_followed_a_plan, "dropped by a plan and kept to its end", seed, repeating_steps, steps=5)
+
+
+def check_until(is_enough, what, seed, make_step, steps):
+    """Checks the seed's program, and others in its place until one has done what the test is about."""
+    for attempt in range(ATTEMPTS):
+        ours = check_program(seed + attempt * 10**6, make_step, steps)
+        if is_enough(ours):
+            return
+    pytest.fail(f"none of {ATTEMPTS} programs {what}")
+
+
+def check_program(seed, make_step, steps):
     torch.manual_seed(seed)
-    model, step = Parts(), random_step(seed)
-    plain = train(model, step, steps=steps)
+    model = Parts()
+    plain = train(model, make_step(seed), steps=steps)
     fixed = weight_bytes(model) + 3 * gradient_bytes(model)
     limit = fixed + int(random.Random(seed).uniform(0.2, 0.9) * (plain.peak - fixed))
     while True:
         try:
-            ours = train(model, step, limit, steps=steps)
+            ours = train(model, make_step(seed), limit, steps=steps)
             break
         except snugfit.BudgetError as error:
             assert limit < error.needed <= 1.2 * plain.peak
             limit = int(1.1 * error.needed)
     assert_identical(ours, plain)
     assert ours.peak <= limit
+    return ours

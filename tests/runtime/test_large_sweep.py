@@ -3,14 +3,15 @@
 Each call is tried at a few shapes, types and layouts. `SNUGFIT_FULL_SWEEP=1` tries them all, in some minutes.
 """
 
-import contextlib
 import itertools
 import os
 import random
 
 import pytest
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
+from snugfit.runtime.pytorch.internals import profiling_only_memory
 from tests.runtime.audit import audit, underestimates
 from tests.runtime.large_calls import CASES, DTYPES, LAYOUTS, SIZES, SPARSE_CASES, run
 
@@ -31,24 +32,43 @@ def variants(name, count):
         yield size, dtype, layout, rng.choice([layout, rng.choice([*LAYOUTS])])
 
 
+def run_if_supported(case, variant):
+    """Whether the case ran. It may fail only with the error that plain PyTorch gives for that variant."""
+    random_state = torch.get_rng_state()
+    try:
+        run(case, *variant)
+    except RuntimeError as error:
+        torch.set_rng_state(random_state)
+        try:
+            with _disable_current_modes(), profiling_only_memory():
+                run(case, *variant)
+        except RuntimeError as plain_error:
+            if str(plain_error) == str(error):
+                return False
+        raise
+    return True
+
+
 def test_dense_operators():
+    ran = []
     with audit() as calls:
         for name, case in CASES.items():
             ordinary, *others = variants(name, 3)
             run(case, *ordinary)
-            for variant in others:
-                with contextlib.suppress(RuntimeError):  # not every kernel takes every type and layout
-                    run(case, *variant)
+            ran += [run_if_supported(case, variant) for variant in others]
+    assert sum(ran) >= max(250, len(ran) / 2)
     assert len({call[0] for call in calls}) > 300
     assert underestimates(calls) == []
 
 
 def test_sparse_operators():
     with audit() as calls:
-        for name, case in SPARSE_CASES.items():
-            for variant in variants(name, 1):
-                with contextlib.suppress(RuntimeError):  # not every operator takes every sparse layout
-                    run(case, *variant)
+        ran = [
+            run_if_supported(case, variant)
+            for name, case in SPARSE_CASES.items()
+            for variant in variants(name, 1)
+        ]
+    assert sum(ran) >= 38
     names = {call[0] for call in calls}
     assert {"mm", "_sparse_addmm", "_sparse_sparse_matmul", "_sparse_mm_reduce_impl_backward"} <= names
     assert underestimates(calls) == []

@@ -1,22 +1,39 @@
 """PyTorch's own operator samples, run against the assumptions that the runtime makes about operators."""
 
+import functools
+import gc
 import itertools
 
 import pytest
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import snugfit
 from snugfit.runtime.pytorch.operators import describe
-from snugfit.runtime.pytorch.tensors import is_dense, tensors_in
 from tests.runtime.audit import audit, underestimates
 from tests.support import drop_everything
+
+pytest.importorskip("expecttest", reason="PyTorch's operator samples import it")
+
+from torch.testing._internal.common_methods_invocations import op_db
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 # These return uninitialised memory, race with themselves, or need a GPU.
 LEFT_OUT = ("empty", "new_empty", "resize_", "nn.functional.max_unpool", "jiterator")
+# The fewest operators, samples, and samples with a replay. Each is about 95% of what PyTorch 2.13 gives.
+LEAST = {torch.float32: (620, 1750, 1300), torch.complex64: (360, 1000, 750)}
+
+
+def dense_tensors_in(item):
+    return [tensor for tensor in tensors_in(item) if tensor.layout is torch.strided and not tensor.is_nested]
+
+
+def tensors_in(item):
+    if isinstance(item, torch.Tensor):
+        return [item]
+    parts = item.values() if isinstance(item, dict) else item if isinstance(item, tuple | list) else ()
+    return [tensor for part in parts for tensor in tensors_in(part)]
 
 
 def samples(dtype, count=3):
@@ -31,13 +48,16 @@ def samples(dtype, count=3):
 
 
 def run(op, sample, between=lambda: None):
-    """Outputs and gradients, with the inputs made by an operator so that they can be replayed."""
+    """Outputs and gradients, with the inputs made by an operator so that they can be replayed.
+
+    It calls none of snugfit, so an error outside a block is plain PyTorch's.
+    """
     leaves = [t for t in tensors_in((sample.input, sample.args, sample.kwargs)) if t.requires_grad]
     source = sample.input
-    if isinstance(source, torch.Tensor) and is_dense(source) and source.requires_grad:
+    if isinstance(source, torch.Tensor) and dense_tensors_in(source) and source.requires_grad:
         source = source.clone() if source.is_contiguous() and not source.storage_offset() else source
     torch.default_generator.manual_seed(0)
-    outputs = [t for t in tensors_in(op(source, *sample.args, **sample.kwargs)) if is_dense(t)]
+    outputs = dense_tensors_in(op(source, *sample.args, **sample.kwargs))
     # Squaring makes autograd save each output.
     losses = [(t * t).sum().real for t in outputs if t.requires_grad]
     copies = [t.detach().clone() for t in outputs]
@@ -47,12 +67,33 @@ def run(op, sample, between=lambda: None):
     return copies, list(gradients), torch.get_rng_state()
 
 
-def runnable(dtype):
-    for op, sample in samples(dtype):
-        try:
-            yield op, sample, run(op, sample)
-        except (RuntimeError, NotImplementedError):
-            continue  # plain PyTorch cannot differentiate it either
+@pytest.fixture(autouse=True)
+def without_garbage_collection():
+    """The samples are tiny, and each collection would walk through thousands of them."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture(scope="module")
+def runnable():
+    """Gives the samples of a type that plain PyTorch can run and differentiate, each with its results."""
+
+    @functools.cache
+    def of_type(dtype):
+        cases, refused = [], []
+        for op, sample in samples(dtype):
+            try:
+                cases.append((op, sample, run(op, sample)))
+            except RuntimeError as error:
+                refused.append(f"{op.full_name}: {error}")
+        least_operators, least_samples, _ = LEAST[dtype]
+        assert len(refused) < len(cases) / 50, refused
+        assert len({op.full_name for op, _, _ in cases}) >= least_operators
+        assert len(cases) >= least_samples
+        return cases
+
+    return of_type
 
 
 def is_identical(ours, plain):
@@ -64,17 +105,21 @@ def is_identical(ours, plain):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
-def test_replayed_operators_give_the_same_bits(dtype):
+def test_replayed_operators_give_the_same_bits(dtype, runnable):
     budget = snugfit.Budget("1GiB", torch.nn.Identity(), exact=True)
     different, replayed = set(), 0
     for op, sample, plain in runnable(dtype):
-        with budget:
-            ours = run(op, sample, lambda: drop_everything(budget))
+        try:
+            with budget:
+                ours = run(op, sample, lambda: drop_everything(budget))
+        except Exception as error:
+            error.add_note(f"in {op.full_name} of {sample.summary()}")
+            raise
         replayed += budget.report().recompute_share > 0
         if not is_identical(ours, plain) and all(is_identical(run(op, sample), plain) for _ in range(20)):
             different.add(op.full_name)
     assert different == set()
-    assert replayed > 500
+    assert replayed >= LEAST[dtype][2]
 
 
 class WriteFinder(TorchDispatchMode):
@@ -84,8 +129,8 @@ class WriteFinder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        declared = {t.untyped_storage() for t in describe(func).written(args, kwargs) if is_dense(t)}
-        storages = {t.untyped_storage() for t in tensors_in((args, kwargs)) if is_dense(t)} - declared
+        declared = {t.untyped_storage() for t in dense_tensors_in(describe(func).written(args, kwargs))}
+        storages = {t.untyped_storage() for t in dense_tensors_in((args, kwargs))} - declared
         before = {storage: self.bytes_of(storage).clone() for storage in storages if storage.data_ptr()}
         result = func(*args, **kwargs)
         if not all(torch.equal(self.bytes_of(storage), old) for storage, old in before.items()):
@@ -97,7 +142,7 @@ class WriteFinder(TorchDispatchMode):
         return torch.empty(0, dtype=torch.uint8).set_(storage)
 
 
-def test_no_operator_writes_unannounced_or_outgrows_its_bound():
+def test_no_operator_writes_unannounced_or_outgrows_its_bound(runnable):
     cases = [(op, sample) for op, sample, _ in runnable(torch.float32)]
     with WriteFinder() as finder:
         for case in cases:
@@ -106,4 +151,5 @@ def test_no_operator_writes_unannounced_or_outgrows_its_bound():
     with audit() as calls:
         for case in cases:
             run(*case)
+    assert len({call[0] for call in calls}) >= 450
     assert underestimates(calls) == []

@@ -207,7 +207,7 @@ def test_a_plan_is_priced_by_the_clock(monkeypatch):
         graphs.append(graph)
         return mock.Mock(is_done=False)
 
-    monkeypatch.setattr("snugfit.runtime.interceptor.perf_counter", lambda: next(ticks))
+    monkeypatch.setattr("snugfit.runtime.capture.dispatch_mode.perf_counter", lambda: next(ticks))
     monkeypatch.setattr(cache, "SEARCH_SECONDS", 0)
     monkeypatch.setattr(cache, "BackgroundSearch", search)
     run_lengths([0] * 3)

@@ -13,7 +13,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 import pytest
 import torch
 
-from tests import accelerator
+from tests import accelerator, tiers
 from tests.simulated_device import device as simulated
 from tests.simulated_device import selection
 
@@ -22,6 +22,7 @@ torch.set_num_threads(2)
 
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run the most telling tests, in about a minute")
     parser.addoption(
         "--simulated-device",
         choices=["quick", "all"],
@@ -40,6 +41,8 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     if config.getoption("simulated_device") == "quick" and collection_path.match("test_*.py"):
         return selection.has_no_quick_tests(collection_path) or None  # None leaves it to other rules
+    if config.getoption("quick") and collection_path.match("test_*.py"):
+        return not tiers.QUICK.has_file(collection_path) or None
 
 
 def pytest_generate_tests(metafunc):
@@ -52,8 +55,13 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     extent = config.getoption("simulated_device")
     chosen = selection.chosen(items, extent)
-    if extent and config.args_source is pytest.Config.ArgsSource.TESTPATHS:
-        selection.refuse_stale_patterns(chosen)
+    if config.getoption("quick"):
+        chosen = list(filter(tiers.QUICK.takes, chosen))
+    is_whole_suite = config.args_source is pytest.Config.ArgsSource.TESTPATHS and not config.getoption(
+        "keyword"
+    )
+    if is_whole_suite and (extent or config.getoption("quick")):
+        (selection.QUICK if extent else tiers.QUICK).refuse_stale_patterns(chosen)
     config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
     items[:] = chosen
 

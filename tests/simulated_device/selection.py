@@ -1,31 +1,30 @@
 """Which tests a run takes, by the value of `--simulated-device`."""
 
-import re
-
-import pytest
-
 from tests.simulated_device.device import NAME
+from tests.tiers import Tier
 
-# What `quick` takes beside the tests that run on no other device: by file, patterns found in a test's name.
-QUICK = {
-    "test_accelerators.py": [""],
-    "test_architectures.py": [r"three_steps.*-(gpt2|llama|resnet)\]", "autocast.*gpt2"],
-    "test_limit.py": ["update", "clipping", "sparse", "backward_takes", "refusal", "counts"],
-    "test_plans.py": ["planned_steps.*llama", "online_policy_idle"],
-    "test_random_programs.py": [r"program\[.*-[0-2]\]"],
-    "test_replay.py": [""],
-    "test_update_in_backward.py": ["it_fits.*AdamW", "loss_scaling", "would_differ"],
-    "test_changed_factors.py": ["weights_swapped", "higher_order", "bias_changed"],
-    "test_logits.py": ["other_uses", "names", "evaluation"],
-    "test_pending.py": ["any_read.*update", "accuracy", "backward"],
-    "test_row_wise.py": ["without_gradients.*topk", "with_gradients.*rows by a mask"],
-    "test_spellings.py": [r"spelling.*-(flattened|per-token|weighted and smoothed)\]"],
-}
+# What `quick` takes beside the tests that run on no other device.
+QUICK = Tier(
+    {
+        "test_accelerators.py": [""],
+        "test_architectures.py": [r"three_steps.*-(gpt2|llama|resnet)\]", "autocast.*gpt2"],
+        "test_limit.py": ["update", "clipping", "sparse", "backward_takes", "refusal", "counts"],
+        "test_plans.py": ["planned_steps.*llama", "online_policy_idle"],
+        "test_random_programs.py": [r"program\[.*-[0-2]\]"],
+        "test_replay.py": [""],
+        "test_update_in_backward.py": ["it_fits.*AdamW", "loss_scaling", "would_differ"],
+        "test_changed_factors.py": ["weights_swapped", "higher_order", "bias_changed"],
+        "test_logits.py": ["other_uses", "names", "evaluation"],
+        "test_pending.py": ["any_read.*update", "accuracy", "backward"],
+        "test_row_wise.py": ["without_gradients.*topk", "with_gradients.*rows by a mask"],
+        "test_spellings.py": [r"spelling.*-(flattened|per-token|weighted and smoothed)\]"],
+    }
+)
 
 
 def has_no_quick_tests(file):
     """Such a file is not even imported, which saves seconds."""
-    return file.name not in QUICK and "simulated_only" not in file.read_text(encoding="utf-8")
+    return not QUICK.has_file(file) and "simulated_only" not in file.read_text(encoding="utf-8")
 
 
 def chosen(items, extent):
@@ -42,14 +41,4 @@ def _device_of(item):
 
 
 def _is_quick(item):
-    patterns = QUICK.get(item.path.name, [])
-    return item.get_closest_marker("simulated_only") or any(re.search(each, item.name) for each in patterns)
-
-
-def refuse_stale_patterns(items):
-    """Given the whole suite, fails if a test that `quick` took has been renamed or removed."""
-    for file, patterns in QUICK.items():
-        names = [item.name for item in items if item.path.name == file]
-        for pattern in patterns:
-            if not any(re.search(pattern, name) for name in names):
-                raise pytest.UsageError(f"{__file__} lists {pattern!r}, which matches no test in {file}")
+    return item.get_closest_marker("simulated_only") or QUICK.takes(item)

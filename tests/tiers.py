@@ -1,0 +1,44 @@
+"""Short runs that take the most telling tests. Each lists files, and patterns found in a test's name."""
+
+import re
+
+import pytest
+
+
+class Tier:
+    def __init__(self, patterns_by_file):
+        self._patterns = patterns_by_file
+
+    def has_file(self, file):
+        return file.name in self._patterns
+
+    def takes(self, item):
+        return any(re.search(pattern, item.name) for pattern in self._patterns.get(item.path.name, []))
+
+    def refuse_stale_patterns(self, items):
+        """Given the whole suite, fails if a test that the tier took has been renamed or removed."""
+        for file, patterns in self._patterns.items():
+            names = [item.name for item in items if item.path.name == file]
+            for pattern in patterns:
+                if not any(re.search(pattern, name) for name in names):
+                    raise pytest.UsageError(f"a tier lists {pattern!r}, which matches no test in {file}")
+
+
+QUICK = Tier(
+    {
+        "test_layout.py": ["one_way", "circle"],
+        "test_internals.py": [""],
+        "test_replay.py": [""],
+        "test_limit.py": ["refusal", "counts", "clipping"],
+        "test_architectures.py": [r"three_steps.*-(gpt2|resnet)\]"],
+        "test_floors.py": ["quantized", "subclass", "names_the_line"],
+        "test_unseen_writes.py": [r"each_writer.*\[(pointer|function)\]", "input_into", "empty_tensor"],
+        "test_random_programs.py": [r"program\[.*-[0-2]\]"],
+        "test_cuda_sizing.py": [""],
+        "test_explain.py": [""],
+        "test_update_in_backward.py": ["it_fits.*AdamW"],
+        "test_spellings.py": [r"spelling.*-(flattened|per-token)\]"],
+        "test_changed_factors.py": ["bias_changed"],
+        "test_check.py": ["sparse"],
+    }
+)

@@ -30,6 +30,8 @@ def meta_result(call: Call) -> Any:
     if call.operator.name == "_grouped_mm":  # its meta kernel takes only the type that GPUs do
         product = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs)
         return product.to(call["out_dtype"] or args[0].dtype)
+    if call.operator.name == "_transformer_encoder_layer_fwd":  # PyTorch 2.11 has no meta kernel for it
+        return torch.empty_like(args[0])
     if (shapes := SHAPES.get(call.operator.name)) is not None:
         return shapes(call)
     result = func(*args, **kwargs)

@@ -1,5 +1,7 @@
+import functools
 import gc
 import os
+from unittest import mock
 
 # oneDNN picks kernels, each with its own workspace, by instruction set. One set makes the measured peaks the
 # same on every x86 machine; ONEDNN_MAX_CPU_ISA=ALL checks the bounds on the kernels of the machine at hand.
@@ -114,6 +116,15 @@ def pairs(cli):
 
     write_corpus()
     return cli
+
+
+@pytest.fixture(scope="module")
+def sizes_worked_out_once():
+    """A module's budgets share their predictions, which take most of the time of a short-lived one."""
+    from snugfit.runtime import engine
+
+    with mock.patch.object(engine, "Footprints", functools.cache(engine.Footprints)):
+        yield
 
 
 @pytest.fixture

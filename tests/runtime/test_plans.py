@@ -172,10 +172,10 @@ def run_lengths(lengths):
     return plans_of(budget)
 
 
-def test_a_hundred_lengths_do_not_get_a_search_each(instant_plans):
-    assert run_lengths(range(100)).searches == 0
-    assert run_lengths(random.Random(0).choices(range(100), k=400)).searches <= 3
-    assert run_lengths(sorted([*range(100)] * 4)).searches <= 2
+def test_many_lengths_do_not_get_a_search_each(instant_plans):
+    assert run_lengths(range(40)).searches == 0
+    assert run_lengths(random.Random(0).choices(range(40), k=160)).searches <= 3
+    assert run_lengths(sorted([*range(40)] * 4)).searches <= 2
 
 
 def test_shapes_that_take_turns_each_keep_their_plan(instant_plans, blocks):

@@ -20,7 +20,7 @@ from snugfit.runtime.planning.lowering import GraphLowering
 from tests.runtime import writers
 from tests.support import assert_identical, gradient_bytes, in_bf16, train, weight_bytes
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = pytest.mark.usefixtures("device", "sizes_worked_out_once")
 
 ROWS, WIDTH = 192, 48
 SEEDS = range(int(os.environ.get("SNUGFIT_TEST_PROGRAMS", "33")))

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 import snugfit
 from tests.support import MiB, drop_everything, in_bf16, random_state
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = pytest.mark.usefixtures("device", "sizes_worked_out_once")
 
 PROGRAMS = []
 

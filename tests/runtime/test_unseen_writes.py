@@ -17,6 +17,8 @@ from tests.runtime import writers
 from tests.runtime.writers import halve, through_extension, through_pointer
 from tests.support import MiB, assert_identical, backward_of, drop_everything, train
 
+pytestmark = pytest.mark.usefixtures("sizes_worked_out_once")
+
 TARGETS = ["input", "weight", "bias", "buffer", "saved", "unsaved", "constant", "no_grad"]
 OF_THE_HEAD = ["hidden", "head_weight", "head_bias"]
 TIMES = ["in the block", "between blocks", "after the block"]

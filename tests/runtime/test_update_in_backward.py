@@ -22,7 +22,7 @@ from tests.support import (
     weight_bytes,
 )
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = pytest.mark.usefixtures("device", "sizes_worked_out_once")
 
 
 def sgd(model):

@@ -59,7 +59,7 @@ import datetime, time, torch
 from snugfit.training.ranks import joined
 torch.distributed.distributed_c10d.default_pg_timeout = datetime.timedelta(seconds=1)
 with joined("cpu") as team:
-    print(team.from_first(lambda: time.sleep(2) or "sampled"))
+    print(team.on_rank_zero(lambda: time.sleep(2) or "sampled"))
 """
 
 

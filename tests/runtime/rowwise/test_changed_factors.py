@@ -12,7 +12,7 @@ import snugfit
 from snugfit.runtime.rowwise.loss.lazy_matrix import LazyMatrix
 from tests.support import MiB
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = pytest.mark.usefixtures("device", "sizes_worked_out_once")
 
 PRODUCTS = {
     "linear": lambda head, h: head(h),

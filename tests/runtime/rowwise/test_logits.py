@@ -14,7 +14,7 @@ import snugfit
 from tests.runtime.rowwise.classifier import Classifier, assert_close_to_plain, batch
 from tests.support import MiB, adamw, assert_identical, backward_of, measured_peak, train, weight_bytes
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = pytest.mark.usefixtures("device", "sizes_worked_out_once")
 
 CLASSES = 4096
 IDS, LABELS = batch(CLASSES, 256)  # 4 MiB of logits

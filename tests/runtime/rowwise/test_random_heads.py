@@ -12,7 +12,7 @@ from snugfit.runtime.rowwise.context import TileContext
 from tests.runtime import writers
 from tests.runtime.rowwise.classifier import Pair
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = pytest.mark.usefixtures("device", "sizes_worked_out_once")
 
 CLASSES = 512
 

@@ -11,7 +11,7 @@ import snugfit
 from tests.runtime.rowwise.classifier import Pair, assert_close_to_plain, batch
 from tests.support import MiB, in_bf16, train
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = pytest.mark.usefixtures("device", "sizes_worked_out_once")
 
 CLASSES, LIMIT = 4096, 12 * MiB  # the logits take 16
 IDS, LABELS = batch(CLASSES, 1024)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from tests.runtime.rowwise.classifier import Classifier, assert_close_to_plain, batch
 from tests.support import MiB, backward_of, in_bf16, train
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = pytest.mark.usefixtures("device", "sizes_worked_out_once")
 
 CLASSES, LIMIT = 7_500, 20 * MiB
 IDS, LABELS = batch(CLASSES, 1024)

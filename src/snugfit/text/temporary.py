@@ -4,6 +4,7 @@ import tempfile
 import weakref
 from contextlib import AbstractContextManager, suppress
 from io import BufferedRandom
+from typing import cast
 
 from snugfit.errors import writing
 
@@ -11,7 +12,8 @@ from snugfit.errors import writing
 def temporary_file(owner: object) -> BufferedRandom:
     """It is closed when its owner is freed."""
     with writing_temporary_file():
-        file = tempfile.TemporaryFile()  # noqa: SIM115
+        # Windows wraps the same file in an object that passes every call on.
+        file = cast("BufferedRandom", cast("object", tempfile.TemporaryFile()))  # noqa: SIM115
     weakref.finalize(owner, _discard, file)
     return file
 

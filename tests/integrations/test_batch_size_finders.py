@@ -1,6 +1,5 @@
 """Searches for a batch size take a refusal for a lack of memory, and go on with a smaller batch."""
 
-import os
 import pickle
 from unittest import mock
 
@@ -20,18 +19,10 @@ from snugfit.integrations import transformers as for_transformers
 from snugfit.runtime.memory import oom
 from tests.support import MiB, assert_nothing_installed, measured_peak
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("fresh_accelerate")]
 
 LIMIT = 4 * MiB
 ROWS = torch.randn(64, 64, 8, generator=torch.Generator().manual_seed(0))  # each makes 256 KiB in a layer
-
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with mock.patch.dict(os.environ):  # TrainingArguments writes its settings there
-        yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 class Net(nn.Module):

@@ -1,8 +1,6 @@
 """Hugging Face's Trainer, Accelerate and a model's own features, against the same run with no budget."""
 
 import contextlib
-import os
-from unittest import mock
 
 import pytest
 import torch
@@ -26,12 +24,7 @@ from tests.support import assert_nothing_installed
 DATA = [{"input_ids": ids, "labels": ids} for ids in EXAMPLES]
 
 
-@pytest.fixture(autouse=True)
-def fresh_accelerate(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with mock.patch.dict(os.environ):  # TrainingArguments writes its settings there
-        yield
-    AcceleratorState._reset_state(reset_partial_state=True)
+pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
 
 def use_fp16(accelerator):

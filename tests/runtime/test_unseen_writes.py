@@ -12,7 +12,6 @@ from torch.nn import functional as F
 import snugfit
 from snugfit.runtime.capture import sharing
 from snugfit.runtime.pytorch import checksums
-from snugfit.runtime.rowwise.loss.detect import HeadMode
 from tests.runtime import writers
 from tests.runtime.writers import halve, through_extension, through_pointer
 from tests.support import MiB, assert_identical, backward_of, drop_everything, train
@@ -100,13 +99,8 @@ def is_equal_or_refused(target, time, prepare, **options):
     return True
 
 
-@pytest.fixture
-def always_tiled(monkeypatch):
-    monkeypatch.setattr(HeadMode, "_is_too_large", lambda *_: True)
-
-
 @pytest.mark.parametrize("writer", writers.ALL, ids=lambda writer: writer.__name__)
-def test_each_writer_target_and_time(writer, always_tiled):
+def test_each_writer_target_and_time(writer, always_deferred):
     cells = [*itertools.product(TARGETS + OF_THE_HEAD, TIMES, [False])]
     cells += itertools.product(OF_THE_HEAD, TIMES, [True])
     refused = {
@@ -121,7 +115,7 @@ def test_each_writer_target_and_time(writer, always_tiled):
 
 
 @pytest.mark.parametrize("alias", writers.EARLY_ALIASES)
-def test_an_alias_that_was_taken_earlier(alias, always_tiled):
+def test_an_alias_that_was_taken_earlier(alias, always_deferred):
     def prepare(tensor):
         fill = writers.EARLY_ALIASES[alias](tensor)
         return lambda: fill(0.25)

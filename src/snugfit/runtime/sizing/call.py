@@ -55,6 +55,10 @@ def by_family(table: dict[_Function, str]) -> dict[str, _Function]:
     return {family: function for function, families in table.items() for family in families.split()}
 
 
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
 def wide(tensor: Tensor) -> int:
     """The tensor's bytes in at least single precision, which kernels compute in."""
     return tensor.numel() * max(4, tensor.element_size())

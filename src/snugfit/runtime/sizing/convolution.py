@@ -13,7 +13,7 @@ from torch import Tensor
 
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.tensors import size_in_bytes
-from snugfit.runtime.sizing.call import Call, compact_copies, wide
+from snugfit.runtime.sizing.call import Call, compact_copies, round_up, wide
 from snugfit.runtime.sizing.cpu import onednn
 
 _BLOCK = 16  # oneDNN pads channels to a multiple of at most this
@@ -69,7 +69,7 @@ def _onednn_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor, unf
 
     def padding(channels: int) -> float:
         channels //= 1 if is_depthwise else groups
-        return -(-channels // _BLOCK) * _BLOCK / channels
+        return round_up(channels, _BLOCK) / channels
 
     x, y, w = map(size_in_bytes, (source, result, weight))
     x_padding, y_padding = padding(source.shape[1]), padding(result.shape[1])
@@ -104,7 +104,7 @@ def _onednn_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor, unf
 
 def _summed_rows(call: Call, images: Tensor) -> int:
     """With AVX-512, a thread that spreads a gradient over images sums a row for each step of the stride."""
-    row = 4 * -(-images.shape[1] // _BLOCK) * _BLOCK * images.shape[-1]
+    row = 4 * round_up(images.shape[1], _BLOCK) * images.shape[-1]
     return int(call["stride"][-1] * row)
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from snugfit.runtime.sizing.call import Call, compact_copies, wide
+from snugfit.runtime.sizing.call import Call, compact_copies, round_up, wide
 
 _PAGE = 4096
 
@@ -28,12 +28,12 @@ def saved_for_backward(call: Call) -> int:
         *[state_rows * widest] * 3,
         *[state_rows * hidden] * 2,
     )
-    return sum(-(-4 * count // _PAGE) * _PAGE for count in counts)
+    return sum(round_up(4 * count, _PAGE) for count in counts)
 
 
 def _padded(width: int) -> int:
     """A row's width in floats: whole cache lines, and never a multiple of 256, which shares cache sets."""
-    width = -(-width // 16) * 16
+    width = round_up(width, 16)
     return width + 16 * (width % 256 == 0)
 
 

@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from snugfit.runtime.sizing.call import Call, copies_into, memory_format_of
+from snugfit.runtime.sizing.call import Call, copies_into, memory_format_of, round_up
 from snugfit.runtime.sizing.cpu.onednn_kernels import Shape, vector_length
 
 _FLOAT = 4  # bytes
@@ -38,16 +38,12 @@ def _memory_format(call: Call) -> torch.memory_format:
     return orders.pop() if orders else torch.contiguous_format
 
 
-def _round_up(count: int, block: int) -> int:
-    return -(-count // block) * block
-
-
 class _Images:
     """The bytes of a convolution's input or output: plain (`size`), in blocks, and of one pixel (`place`)."""
 
     def __init__(self, shape: torch.Size, is_padded: bool) -> None:
         self.size = _FLOAT * math.prod(shape)
-        self.place = _FLOAT * (_round_up(shape[1], vector_length()) if is_padded else shape[1])
+        self.place = _FLOAT * (round_up(shape[1], vector_length()) if is_padded else shape[1])
         self.blocked = self.place * shape[0] * math.prod(shape[2:])
 
 
@@ -125,7 +121,7 @@ class Stages:
             # Each thread pads an image of `y`.
             places = math.prod(side + reach + 1 for side, reach in zip(shape.y[2:], shape.reach, strict=True))
             groups = 1 if shape.is_depthwise else shape.groups
-            padded = _FLOAT * places * groups * _round_up(shape.y[1] // groups, 16)
+            padded = _FLOAT * places * groups * round_up(shape.y[1] // groups, 16)
             # Where the stride does not divide a row of `x`, it may also stage a row for each step. Whether it
             # takes whole rows or short pieces depends on a model of the processor's caches.
             width, step = shape.x[-1], shape.stride[-1]
@@ -179,14 +175,12 @@ class Stages:
         made = widened // shape.groups
         if made <= block:
             return self._padded_groups()
-        return (
-            self._padded_groups() // _round_up(made, block) * max(_round_up(made, n * block) for n in (3, 4))
-        )
+        return self._padded_groups() // round_up(made, block) * max(round_up(made, n * block) for n in (3, 4))
 
     def _padded_groups(self) -> int:
         """The weight, with the channels of each group padded to whole blocks on both sides."""
         shape = self._shape
-        sides = (_round_up(images[1] // shape.groups, vector_length()) for images in (shape.x, shape.y))
+        sides = (round_up(images[1] // shape.groups, vector_length()) for images in (shape.x, shape.y))
         return _FLOAT * shape.taps * shape.groups * math.prod(sides)
 
     def _gathered(self) -> int:

@@ -9,19 +9,15 @@ import math
 import torch
 
 from snugfit.runtime.pytorch import devices
-from snugfit.runtime.sizing.call import Call
+from snugfit.runtime.sizing.call import Call, round_up
 
 _FLOAT = 4  # bytes
 _WIDEST_IN_REGISTERS = 128  # the efficient kernels add up a wider head in a buffer
 _MOST_KEY_SPLITS, _MOST_WAVES = 128, 6  # flash attention stops splitting once 85% of its last wave is busy
 
 
-def _rounded(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
-
-
 def _flash_width(width: int) -> int:
-    return _rounded(width, 32 if width <= 128 else 64)
+    return round_up(width, 32 if width <= 128 else 64)
 
 
 def flash_forward(call: Call) -> int:
@@ -40,7 +36,7 @@ def flash_backward(call: Call) -> int:
     batch, heads, length, width = call["query"].shape
     is_split = torch.are_deterministic_algorithms_enabled() and "flash" in call.operator.name
     splits = math.ceil(devices.multiprocessors(call.device).number / max(1, batch * heads)) if is_split else 1
-    sums = batch * heads * _rounded(length, 128) * (splits * _flash_width(width) + 1) * _FLOAT
+    sums = batch * heads * round_up(length, 128) * (splits * _flash_width(width) + 1) * _FLOAT
     return int(sums + _relaid(call, "grad_out", "out") + _gradients_of_shared_heads(call))
 
 
@@ -53,10 +49,10 @@ def efficient_forward(call: Call) -> int:
 def efficient_backward(call: Call) -> int:
     query, value = call["query"], call["value"]
     batch, heads, length, width = query.shape
-    of_queries = _rounded(length, 128) * (_rounded(width, 64) + 2)
+    of_queries = round_up(length, 128) * (round_up(width, 64) + 2)
     # Where keys' and values' gradients need buffers, each split has its own, up to 200 in all.
     splits = min(math.ceil(value.shape[2] / 64), max(1, 200 // max(1, batch * heads)))
-    of_keys = splits * 64 * (_rounded(width, 64) + _rounded(value.shape[-1], 64)) if width > 64 else 0
+    of_keys = splits * 64 * (round_up(width, 64) + round_up(value.shape[-1], 64)) if width > 64 else 0
     # In single precision, the row sums of gradient times output are computed outside the kernel.
     product = call["out"].nbytes if query.element_size() >= _FLOAT else 0
     sums = max(product, batch * heads * (of_queries + of_keys) * _FLOAT)

@@ -92,5 +92,5 @@ def test_each_comparison_can_fail(tmp_path):
     faulty = replace(ours, results=one_bit_off, peak=3 * plain.peak, limit=2 * plain.peak)
     faulty.random_states = [ours.random_states[0].flip(0)]
     gradients.compare(case, faulty, [plain, plain])
-    findings = [json.loads(line) for line in case.findings.read_text().splitlines()]
+    *findings, _lane = [json.loads(line) for line in case.findings.read_text().splitlines()]
     assert [finding["passed"] for finding in findings] == [False] * 5 and findings[-1]["wrong"] == [name]

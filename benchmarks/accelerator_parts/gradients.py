@@ -19,7 +19,7 @@ from accelerator_parts.scenarios import AFTER_PLAIN_STEPS, FIRST_IN_PROCESS, Sce
 from snugfit import Budget, Report
 from snugfit.diagnostics.allocator import allocator_peak
 
-_STEPS = 3
+_STEPS = 5  # the third is the first that can take the fast lane
 _PLAIN_RUNS = 3
 # The relative error allowed in any one tensor where the loss is tiled, or where plain PyTorch does not repeat
 # itself. In bf16, the layers below a tiled loss add their own rounding to the 1e-2 that it may have.
@@ -36,7 +36,8 @@ class Outcome:
     random_states: list[Tensor]
     peak: int
     limit: int  # the budget's; or for a plain run, one that puts the step under pressure
-    report: Report | None
+    report: Report | None  # of the step with the highest peak
+    why_no_fast_lane: str | None  # in the last step
     rounding_error: float
     is_exact: bool
 
@@ -90,6 +91,7 @@ def train(scenario: Scenario, case: Case, limit: int | None = None) -> Outcome:
         peak=peak,
         limit=limit or fixed + int(step.share * (peak - fixed)),
         report=budget and budget.report(worst=True),
+        why_no_fast_lane=budget and budget.report().why_no_fast_lane,
         rounding_error=_ROUNDING_ERROR[step.precision],
         is_exact=step.options.get("exact", False),
     )
@@ -146,6 +148,7 @@ def compare(case: Case, ours: Outcome, plains: list[Outcome]) -> None:
     is_same_state = all(map(torch.equal, ours.random_states, plain.random_states))
     case.check("the random state is plain PyTorch's", is_same_state)
     _compare_results(case, ours, plains)
+    case.note(why_no_fast_lane=ours.why_no_fast_lane)
 
 
 def _compare_results(case: Case, ours: Outcome, plains: list[Outcome]) -> None:

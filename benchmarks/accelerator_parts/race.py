@@ -97,11 +97,14 @@ class Race:
             with budget or contextlib.nullcontext():
                 run()
 
+        host_times = []  # until the last kernel is queued
+
         def seconds() -> float:
             workload.model.zero_grad()
             torch.get_device_module(device).synchronize()
             started = time.perf_counter()
             step()
+            host_times.append(time.perf_counter() - started)
             torch.get_device_module(device).synchronize()
             return time.perf_counter() - started
 
@@ -119,7 +122,11 @@ class Race:
         row["gradient_error"] = self._error([weight.grad for weight in workload.model.parameters()])
         times = [seconds() for _ in range(self._case.size(_ROUNDS, 1))]
         row |= {"seconds": statistics.median(times), "seconds_range": [min(times), max(times)]}
-        return row if budget is None else row | {"recompute_share": budget.report().recompute_share}
+        row["host_seconds"] = statistics.median(host_times[-len(times) :])
+        if budget is None:
+            return row
+        report = budget.report()
+        return row | {"recompute_share": report.recompute_share, "why_no_fast_lane": report.why_no_fast_lane}
 
     def _error(self, gradients: list[torch.Tensor]) -> float:
         """The norm of the difference over the norm of the reference."""

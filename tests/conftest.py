@@ -92,6 +92,13 @@ def device(request, monkeypatch):
         yield device
 
 
+@pytest.fixture(name="accelerator")
+def only_an_accelerator(device):
+    if device.type == "cpu":
+        pytest.skip("it needs an accelerator")
+    return device
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     from tests.commands import save_tiny_model

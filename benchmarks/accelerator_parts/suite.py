@@ -1,5 +1,6 @@
 """The part that runs the tests that use the device, with a case for each file."""
 
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 from accelerator_parts.case import Case, Part
 from accelerator_parts.supervisor import CHECKOUT
 
-_FOLDERS = ("tests/runtime", "tests/diagnostics")
+_FOLDERS = ("tests/runtime", "tests/diagnostics", "tests/recipes", "tests/training")
+# A test asks for the device by one of these two fixtures, as an argument or in `usefixtures`.
+_USES_DEVICE = re.compile(r"""[ ("](device|accelerator)[,)"]""")
 _KEPT_ERROR = 1500  # characters, from the end
 
 
@@ -51,7 +54,12 @@ def run_file(path: Path, case: Case) -> None:
         case.check("pytest runs to the end", False, exit_status=int(status))
 
 
-_FILES = [path for folder in _FOLDERS for path in sorted((CHECKOUT / folder).rglob("test_*.py"))]
+_FILES = [
+    path
+    for folder in _FOLDERS
+    for path in sorted((CHECKOUT / folder).rglob("test_*.py"))
+    if _USES_DEVICE.search(path.read_text(encoding="utf-8"))
+]
 PART = Part(
     {path.relative_to(CHECKOUT).as_posix(): partial(run_file, path) for path in _FILES},
     case_seconds=300,

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from snugfit.runtime.offload.store import Store
 from snugfit.runtime.pytorch import devices
 from snugfit.runtime.pytorch.operators import describe
 from snugfit.runtime.pytorch.tensors import tensors_in
@@ -230,3 +231,19 @@ def test_calls_that_would_not_repeat_their_bits_are_not_replayed():
     assert not repeats(aten.nll_loss2d_forward.default, IMAGES)
     assert repeats(aten._to_copy.default, torch.ones(1), device=CUDA)
     assert not repeats(aten._to_copy.default, torch.ones(1), device=CUDA, non_blocking=True)
+
+
+@pytest.mark.parametrize("name", ["mm", "addmm", "bmm", "baddbmm"])
+def test_a_product_with_another_type_for_its_result(name):
+    batch = (3,) if name.endswith("bmm") else ()
+    result = single(*batch, 64, 32)
+    args = (*[result][: "add" in name], meta(*batch, 64, 16), meta(*batch, 16, 32), torch.float32)
+    made = footprint_of(getattr(aten, name).dtype, *args)
+    filled, _ = Footprints(CUDA).of(describe(getattr(aten, name).dtype_out), args, {"out": result})
+    assert (made.outputs, made.workspace, filled.total) == (result.nbytes, 0, 0)
+
+
+def test_a_product_in_half_precision_costs_less_than_moving_its_result_to_the_host_and_back():
+    footprint = footprint_of(aten.mm.default, X, meta(4096, 4096))
+    assert footprint.cost < 2 * X.nbytes * Store(CUDA).seconds_per_byte_read / 4
+    assert footprint_of(aten.mm.default, X.float(), single(4096, 4096)).cost > 10 * footprint.cost

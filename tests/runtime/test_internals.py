@@ -591,3 +591,10 @@ def test_an_uncompiled_function_runs_outside_dynamo():
     is_traced = internals.uncompiled(lambda: torch.compiler.is_dynamo_compiling())
     assert torch.compile(lambda x: x + is_traced(), backend="eager")(torch.zeros(())) == 0
     assert internals.compiled_graph_class().__module__ == internals.COMPILED_GRAPH_MODULE
+
+
+def test_the_allocators_bytes_are_the_public_ones(accelerator):
+    held = torch.ones(1024)
+    found, public = internals.allocated_bytes(held.device), torch.accelerator.memory_stats()
+    assert found == {name: public[f"allocated_bytes.all.{name}"] for name in found}
+    assert min(found["allocated"], found["peak"]) >= found["current"] >= held.nbytes

@@ -145,12 +145,10 @@ def test_the_other_recipes_export_the_same_model_as_without_offload(pairs, comma
         torch.testing.assert_close(weights(), weights("plain/model"), rtol=0, atol=1e-5)
 
 
-def test_on_an_accelerator_a_run_resumes_and_its_model_is_never_moved_whole(cli, device, monkeypatch):
-    if device.type == "cpu":
-        pytest.skip("the other tests cover the CPU")
+def test_on_an_accelerator_a_run_resumes_and_its_model_is_never_moved_whole(cli, accelerator, monkeypatch):
     monkeypatch.delattr(loop, "_move_whole")
     # The limit must hold BLAS's workspace too. Weights, gradients and state come to 100 MiB.
-    flags = f"{SHORT} --model wide --budget 84MiB --offload --device {device.type}"
+    flags = f"{SHORT} --model wide --budget 84MiB --offload --device {accelerator.type}"
     flags += " --sample_every 2 --sample_length 2"
     with torch.device("cpu"):
         save_tiny_model("wide", tiny_gpt2(n_embd=512))

@@ -14,6 +14,7 @@ def tensors(monkeypatch):
     monkeypatch.setattr(pieces, "PIECE", 24)
     values = torch.randn(5, 7) * 9
     dtypes = [torch.bool, torch.uint8, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.float64]
+    dtypes += [torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2]
     shapes = {"é scalar": values[0, 0], "empty": values[:0], "columns": values.T, "last rows": values[2:]}
     return shapes | {str(dtype): values.to(dtype) for dtype in dtypes}
 

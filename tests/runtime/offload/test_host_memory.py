@@ -1,6 +1,7 @@
 """An accelerator's offload: `device=`, and copies that take as long as the streams' order allows."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,13 +21,6 @@ from tests.runtime.offload.training import (
 )
 from tests.runtime.test_architectures import build
 from tests.support import adamw, never_waiting, weight_bytes
-
-
-@pytest.fixture
-def accelerator(device):
-    if device.type == "cpu":
-        pytest.skip("the CPU has no host to offload to")
-    return device
 
 
 @pytest.fixture
@@ -119,3 +113,50 @@ def test_what_cannot_work_on_an_accelerator_is_refused_at_once(accelerator, tmp_
     monkeypatch.setattr(host_store.devices, "free_and_total", lambda _: (1000, 2000))
     with pytest.raises(OSError, match="the host has 1000 B"), snugfit.Budget(99_000, stack(), offload=True):
         pass
+
+
+def test_evaluation_between_steps_unpins_nothing(accelerator, monkeypatch):
+    model, pinned, pin = stack(), [], host_store._pinned_bytes
+    monkeypatch.setattr(host_store, "_pinned_bytes", lambda *args: (pinned.append(args), pin(*args))[1])
+    optimizer = adamw(model)
+    budget = snugfit.Budget(weight_bytes(model) // 2, model, optimizer, offload=True)
+    for _ in range(3):
+        with budget:
+            stack_step(model)
+            optimizer.step()
+            optimizer.zero_grad()
+    for _ in range(3):
+        with budget, torch.no_grad():
+            model(torch.ones(1, model[0].in_features))
+    assert pinned
+    pinned.clear()
+    with budget:
+        stack_step(model)
+        optimizer.step()
+    assert sum(size for size, _ in pinned) < weight_bytes(model) / 100
+
+
+def test_pinned_buffers_of_sizes_that_do_not_come_again_are_given_back(accelerator):
+    store = HostStore(torch.empty(0).device)
+    for size in (int(4096 * 1.3**power) for power in range(20)):
+        store.new(size, is_reserved=False)
+        store.end_block()
+    assert size <= sum(each.bytes.nbytes for own in store._buffers.values() for each in own) <= 1.25 * size
+
+
+@pytest.mark.parametrize(
+    ("system", "release", "hip", "registers"),
+    [
+        ("linux", "6.8.0-45-generic", None, True),
+        ("linux", "6.8.0-45-generic", "7.2", False),
+        ("linux", "6.6.87.2-microsoft-standard-WSL2", None, False),
+        ("win32", "11", None, False),
+    ],
+)
+def test_memory_is_registered_only_where_kernels_can_use_its_address(
+    monkeypatch, system, release, hip, registers
+):
+    monkeypatch.setattr(host_store, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(host_store.platform, "release", lambda: release)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    assert host_store._can_register(torch.device("cuda")) is registers

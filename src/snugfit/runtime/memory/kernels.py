@@ -139,9 +139,14 @@ class KernelRunner:
             footprint.is_measured = True
             return
         before = start.counters
-        # Two bounds on the call's peak: all that it allocated, and the device's peak over the start. The
-        # second is exact if this call set the peak.
-        taken = min(after.ever - before.ever, after.peak - before.now)
+        # The call's peak has two bounds: the device's peak over the start, which is exact if this call set
+        # that peak, and all that the call allocated.
+        taken = after.peak - before.now
+        if after.ever:
+            taken = min(taken, after.ever - before.ever)
+        elif after.peak == before.peak and taken > footprint.total:
+            footprint.is_measured = True  # an earlier peak hides this call's, so the prediction stands
+            return
         # Memory that outlives the call is no workspace: it is results, or a library's or another thread's.
         workspace = max(0, taken - max(0, after.now - before.now))
         self._footprints.correct(footprint, made, workspace)

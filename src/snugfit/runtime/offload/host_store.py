@@ -5,10 +5,14 @@ events, so the host never does, and a device buffer is freed only once that wait
 """
 
 import mmap
+import platform
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -25,14 +29,30 @@ _HOST = torch.device("cpu")
 # PyTorch rounds a pinned allocation up to a power of two, so from this size on CUDA is given exact memory.
 _SMALLEST_REGISTERED = 2**20
 _PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
-_MOST_WASTE = 1.25  # of a buffer that is used again for a smaller storage
+_MOST_WASTE = 1.25  # pinned bytes over used ones, in one buffer and in all of them together
+
+
+def _can_register(device: torch.device) -> bool:
+    """Under ROCm, WSL and Windows, kernels see registered memory at another address than the host's."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and sys.platform == "linux" and "microsoft" not in platform.release().lower()
+
+
+def _anonymous_memory(size: int) -> mmap.mmap:
+    """Pinning touches every page, which is many times quicker with huge pages. Shared memory gets none."""
+    assert sys.platform == "linux"
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_DONTFORK)  # a fork, as of a data loader, would copy every pinned page
+    with suppress(OSError):  # the kernel may have no huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def _pinned_bytes(size: int, device: torch.device) -> Tensor:
     try:
-        if device.type != "cuda" or size < _SMALLEST_REGISTERED:
+        if size < _SMALLEST_REGISTERED or not _can_register(device):
             return torch.empty(size, dtype=torch.uint8, device=_HOST, pin_memory=True)
-        memory = mmap.mmap(-1, size)
+        memory = _anonymous_memory(size)
         tensor = torch.frombuffer(memory, dtype=torch.uint8)
         address = internals.address_of(tensor.untyped_storage())
         runtime = torch.cuda.cudart()
@@ -57,7 +77,7 @@ class _Buffer:
     def __init__(self, size: int, device: torch.device) -> None:
         self.bytes = _pinned_bytes(size, device)
         self.home: Callable[[], Home | None] = nothing
-        self.is_used = True  # in this block
+        self.used_in = 0  # the number of the latest block in which it was a home
 
 
 @dataclass(eq=False)
@@ -97,17 +117,27 @@ class HostStore(Store):
         self._compute = torch.accelerator.current_stream(device)
         self._inward, self._outward = torch.Stream(device), torch.Stream(device)
         self._buffers: defaultdict[int, list[_Buffer]] = defaultdict(list)  # by the bit length of their size
+        self._block = self._most_used_bytes = 0
 
     def begin_block(self, storages: Iterable[UntypedStorage]) -> None:
         self._compute = torch.accelerator.current_stream(self.device)
 
     def end_block(self) -> None:
-        """Unpin the buffers that this block had no use for."""
+        """Keep as many bytes pinned as the greediest block has used, so that evaluation unpins nothing."""
         self._compute.wait_stream(self._outward)
-        for buffers in self._buffers.values():
-            buffers[:] = [buffer for buffer in buffers if buffer.is_used or buffer.home()]
-            for buffer in buffers:
-                buffer.is_used = buffer.home() is not None
+        buffers = [buffer for own in self._buffers.values() for buffer in own]
+        for buffer in buffers:
+            if buffer.home():
+                buffer.used_in = self._block
+        used = sum(buffer.bytes.nbytes for buffer in buffers if buffer.used_in == self._block)
+        self._most_used_bytes = max(self._most_used_bytes, used)
+        excess = sum(buffer.bytes.nbytes for buffer in buffers) - self._most_used_bytes * _MOST_WASTE
+        for buffer in sorted(buffers, key=attrgetter("used_in")):
+            if excess <= 0:
+                break
+            self._buffers[buffer.bytes.nbytes.bit_length()].remove(buffer)
+            excess -= buffer.bytes.nbytes
+        self._block += 1
 
     def reserve(self, size: int) -> None:
         spare = sum(each.bytes.nbytes for own in self._buffers.values() for each in own if not each.home())
@@ -126,7 +156,7 @@ class HostStore(Store):
             if (buffer := next(spare, None)) is None:
                 buffers.append(buffer := _Buffer(size, self.device))
             home = Home(buffer, buffer.bytes[:size])
-        buffer.home, buffer.is_used = weakref.ref(home), True
+        buffer.home, buffer.used_in = weakref.ref(home), self._block
         if storage is not None:
             vars(storage)[_ATTRIBUTE] = home
         return home

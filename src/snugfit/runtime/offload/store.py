@@ -24,8 +24,8 @@ class Store:
         # The CPU maps a home's pages to read it, so they take memory, and need no second copy. An accelerator
         # reads a home over its bus, and takes a copy only to be faster.
         self.maps_homes = device.type == "cpu"
-        # Rough rates, like those of `devices.rough_seconds`: of a fast disk, or of PCIe 4.
-        self.seconds_per_byte_read = self.seconds_per_byte_written = 1 / 2e9 if self.maps_homes else 1 / 25e9
+        # Rough rates, like those of `devices.rough_seconds`: of a fast disk, or of PCIe 5.
+        self.seconds_per_byte_read = self.seconds_per_byte_written = 1 / 2e9 if self.maps_homes else 1 / 50e9
 
     def begin_block(self, storages: Iterable[UntypedStorage]) -> None:
         """Look for homes that these storages came with."""

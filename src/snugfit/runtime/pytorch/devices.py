@@ -89,7 +89,7 @@ class Counters(NamedTuple):
     """An allocator's bytes, for the whole device."""
 
     now: int
-    ever: int  # all that was ever allocated, whether freed or not
+    ever: int  # all that was ever allocated, whether freed or not. `cudaMallocAsync` leaves it at zero.
     peak: int
 
 
@@ -97,10 +97,8 @@ def allocator_counters(device: torch.device) -> Counters | None:
     """The allocator's counters, or None where it has none."""
     if device.type in ("cpu", "meta", "mps"):
         return None
-    stats = torch.accelerator.memory_stats(device)
-    return Counters(
-        *(stats.get(f"allocated_bytes.all.{name}", 0) for name in ("current", "allocated", "peak"))
-    )
+    stats = internals.allocated_bytes(device)
+    return Counters(stats.get("current", 0), stats.get("allocated", 0), stats.get("peak", 0))
 
 
 def current_stream(device: torch.device) -> torch.Stream | None:
@@ -154,9 +152,14 @@ def to_device(numbers: NDArray[Any], device: torch.device) -> torch.Tensor:
     return torch.tensor(numbers, device="cpu").to(device, non_blocking=True)
 
 
-def rough_seconds(flops: int, traffic: int, device: torch.device) -> float:
-    """A cost for ranking replays. It is a formula, so that what is dropped never depends on timings."""
-    flop_rate, byte_rate = (1e11, 8e9) if device.type == "cpu" else (5e13, 1e12)
+def rough_seconds(flops: int, traffic: int, device: torch.device, is_half_precision: bool = False) -> float:
+    """A cost for ranking replays. It is a formula, so that what is dropped never depends on timings.
+
+    An accelerator's rates are an H100's. What is chosen depends on their ratios, which other cards share
+    more nearly than the rates themselves.
+    """
+    accelerator_rates = (7e14 if is_half_precision else 5e13), 2.5e12
+    flop_rate, byte_rate = (1e11, 8e9) if device.type == "cpu" else accelerator_rates
     return 2e-5 + flops / flop_rate + traffic / byte_rate
 
 

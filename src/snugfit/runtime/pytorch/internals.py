@@ -516,6 +516,15 @@ def profiling_only_memory() -> Iterator[None]:
         torch._C._autograd._enable_record_function(True)
 
 
+def allocated_bytes(device: torch.device) -> dict[str, int]:
+    """The `allocated_bytes.all` group of `torch.accelerator.memory_stats`, in an eighth of its time."""
+    if not torch._C._accelerator_isAllocatorInitialized():
+        return {}
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    stats: dict[str, int] = torch._C._accelerator_getDeviceStats(index)["allocated_bytes"]["all"]
+    return stats
+
+
 def convolution_backend(*args: Any) -> str:
     """The name of the kernel that `aten.convolution(*args)` would choose."""
     return str(torch._C._select_conv_backend(*args).name)

@@ -11,6 +11,8 @@ from snugfit.runtime.sizing.call import Call
 from snugfit.runtime.sizing.cuda.shapes import SHAPES
 from snugfit.runtime.sizing.lstm import saved_for_backward
 
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
+
 
 def meta_call(operator: Operator, args: Args, kwargs: Kwargs) -> Call:
     """The same call with meta tensors, and with no generator or pinned memory."""
@@ -30,6 +32,10 @@ def meta_result(call: Call) -> Any:
     if call.operator.name == "_grouped_mm":  # its meta kernel takes only the type that GPUs do
         product = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs)
         return product.to(call["out_dtype"] or args[0].dtype)
+    if call.operator.name in _PRODUCTS and "out_dtype" in call.operator.positions:
+        # Some of these overloads fail on the meta device, so the plain one runs on converted factors.
+        factors = [each.to(call["out_dtype"]) for each in args if isinstance(each, Tensor)]
+        return func.overloadpacket(*factors, **kwargs)
     if call.operator.name == "_transformer_encoder_layer_fwd":  # PyTorch 2.11 has no meta kernel for it
         return torch.empty_like(args[0])
     if (shapes := SHAPES.get(call.operator.name)) is not None:

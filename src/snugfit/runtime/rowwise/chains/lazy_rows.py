@@ -17,6 +17,9 @@ from snugfit.runtime.rowwise.chains.terms import Slot, Term
 from snugfit.runtime.rowwise.lazy_tensor import LazyTensor
 from snugfit.runtime.tape.records import Handle
 
+_WHOLE_MASK_SHARE = 1 / 2  # of the room, which leaves the other half to the rest of a layer
+_MASK_ALIGNMENT = 16  # a fused kernel copies a mask whose rows are not a multiple of this
+
 
 class Owner(Protocol):
     """What builds and evaluates one budget's lazy tensors."""
@@ -92,6 +95,8 @@ class LazyRows(LazyTensor):
 
 
 def around_attention(
+    room: int,
+    /,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -100,6 +105,13 @@ def around_attention(
     *_: Any,
     **__: Any,
 ) -> AbstractContextManager[Any]:
-    """With a lazy mask, has an accelerator use plain products: only the CPU's fused kernel has a rule."""
-    is_mask_lazy = isinstance(attn_mask, LazyRows) and attn_mask.lazy_storage.is_lazy
-    return sdpa_kernel(SDPBackend.MATH) if is_mask_lazy and not (dropout_p or query.is_cpu) else nullcontext()
+    """Has an accelerator use plain products for a lazy mask that is too large to evaluate.
+
+    Its fused kernels have no rule, so they need the mask whole, in the queries' type.
+    """
+    if query.is_cpu or dropout_p or not (isinstance(attn_mask, LazyRows) and attn_mask.lazy_storage.is_lazy):
+        return nullcontext()
+    is_padded = attn_mask.shape[-1] % _MASK_ALIGNMENT != 0
+    whole = attn_mask.numel() * query.itemsize * (2 if is_padded else 1)
+    fits = whole <= room * _WHOLE_MASK_SHARE and not attn_mask.requires_grad
+    return nullcontext() if fits else sdpa_kernel(SDPBackend.MATH)

@@ -96,7 +96,7 @@ class HeadMode(internals.FunctionMode):
                     if self._is_head([hidden, weight, bias], class_dim):
                         return self._defer(hidden, weight, bias, is_transposed=bool(class_dim))
         if func is scaled_dot_product_attention:
-            with around_attention(*args, **kwargs):
+            with around_attention(self._context.room, *args, **kwargs):
                 return func(*args, **kwargs)
         if len(args) == 2 and type(args[1]) in _LAZY_TYPES and getattr(func, "__name__", "") == "__set__":
             args = args[0], with_memory(args[1])  # as in `kept.data = logits`, which no operator carries out

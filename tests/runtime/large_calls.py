@@ -15,9 +15,18 @@ LAYOUTS = {
     "contiguous": lambda x: x,
     "channels last": lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1) if x.dim() > 1 else x,
     "reversed": lambda x: x.permute(order := [*range(x.dim())][::-1]).contiguous().permute(order),
+    "transposed": lambda x: x.mT.contiguous().mT if x.dim() > 1 else x,
+    "odd single sides": lambda x: _with_odd_single_sides(LAYOUTS["channels last"](x)),
     "with gaps": lambda x: torch.stack([x, x], -1)[..., 0],
     "broadcast": lambda x: x[:1].expand_as(x) if x.dim() else x,
 }
+
+
+def _with_odd_single_sides(x):
+    """A side of 1 may have any stride, and `reshape` often leaves it a small one."""
+    return x.as_strided(
+        x.shape, [1 if side == 1 else step for side, step in zip(x.shape, x.stride(), strict=True)]
+    )
 
 
 def run(case, sizes, dtype, layout, gradient_layout):
@@ -87,7 +96,7 @@ def bag(mode, **options):
 
 
 def picture(function):
-    return lambda t, a, b, c: (function(t(2, a, b, c)), function(t(a, 1, b, c)))
+    return lambda t, a, b, c: (function(t(2, a, b, c)), function(t(a, 1, b, c)), function(t(1, a, b, c)))
 
 
 def volume(function):

@@ -1,6 +1,7 @@
 """What the runtime relies on from each private PyTorch name."""
 
 import ast
+import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -598,3 +599,43 @@ def test_the_allocators_bytes_are_the_public_ones(accelerator):
     found, public = internals.allocated_bytes(held.device), torch.accelerator.memory_stats()
     assert found == {name: public[f"allocated_bytes.all.{name}"] for name in found}
     assert min(found["allocated"], found["peak"]) >= found["current"] >= held.nbytes
+
+
+def test_a_long_graph_whose_nodes_python_has_seen_is_freed_on_a_small_stack():
+    def work():
+        x = torch.ones(1, requires_grad=True)
+        for _ in range(20_000):
+            x = x + 1
+            node = internals.grad_fn_of(x)
+        assert internals.edges_of(node) == node.next_functions
+        return True
+
+    usual = threading.stack_size(2**20)
+    try:
+        with ThreadPoolExecutor(1) as executor:
+            assert executor.submit(work).result()
+    finally:
+        threading.stack_size(usual)
+
+
+def test_a_calls_allocations_are_listed_in_order_and_no_profiler_is_left():
+    x = torch.ones(1000)
+    result, changes = internals.with_cpu_allocations(lambda: x.repeat(2).sin())
+    assert changes == [8000, 8000, -8000] and len(result) == 2000
+    with pytest.raises(ZeroDivisionError):
+        internals.with_cpu_allocations(lambda: 1 / 0)
+    assert not internals.is_profiling() and gc.isenabled()
+    with torch.profiler.profile():
+        assert internals.is_profiling()
+
+
+def test_own_modes_and_hooks_are_removed_from_under_the_users_and_put_back():
+    class Own(internals.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    with saved_tensors_hooks(id, id), Own() as own, Spy() as spy:
+        put_back = internals.remove_from_thread(id, id)
+        assert internals.dispatch_modes() == [spy] and internals.top_pack_hook() is None
+        put_back()
+        assert set(internals.dispatch_modes()) == {own, spy} and internals.top_pack_hook() is id

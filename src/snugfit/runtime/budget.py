@@ -1,9 +1,10 @@
 """`Budget`, the runtime's public class, and helpers for the packages that build on it."""
 
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -19,6 +20,7 @@ from snugfit.runtime.offload.stores import offload_place
 from snugfit.runtime.optim.guard import innermost
 from snugfit.runtime.optim.in_backward import require_suitable
 from snugfit.runtime.planning.cache import PlanCache
+from snugfit.runtime.pytorch import patches
 from snugfit.runtime.pytorch.modules import Members, members_of
 from snugfit.runtime.report import Report, Reports
 from snugfit.runtime.sizing.footprint import Footprints
@@ -26,7 +28,8 @@ from snugfit.sizes import parse_limit
 
 T = TypeVar("T")
 
-_open_block = threading.local()
+_open_block = threading.local()  # its `budget` is the one whose block is open on the thread
+_left_at_fork: "dict[Budget, Callable[[], None]]" = {}
 
 
 class Budget:
@@ -91,14 +94,16 @@ class Budget:
             self._engine = Engine(self._limit, device, self._models, self._optimizers, self._options)
         block = self._engine.block(members)
         block.__enter__()
-        self._block, _open_block.is_open = block, True
+        self._block, _open_block.budget = block, self
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        block, self._block, _open_block.is_open = self._block, None, False
+        block, self._block, _open_block.budget = self._block, None, None
         assert block is not None and self._engine is not None
+        if (return_to_thread := _left_at_fork.pop(self, None)) is not None:
+            return_to_thread()
         try:
             block.__exit__(kind, error, traceback)
         finally:
@@ -133,7 +138,19 @@ def _given_device(given: torch.device | str | int, models: list[Module], offload
 
 
 def is_in_block() -> bool:
-    return getattr(_open_block, "is_open", False)
+    return getattr(_open_block, "budget", None) is not None
+
+
+def _leave_block_in_child() -> None:
+    """A forked process, such as a data loader's worker, has memory of its own that no limit covers."""
+    patches.undo_all()
+    if is_in_block():
+        budget, _open_block.budget = _open_block.budget, None
+        _left_at_fork[budget] = budget._engine.leave_thread()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_leave_block_in_child)
 
 
 def plans_of(budget: Budget) -> PlanCache:

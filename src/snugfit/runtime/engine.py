@@ -40,7 +40,7 @@ from snugfit.runtime.optim.unseen_update import UnseenUpdates
 from snugfit.runtime.planning.planned_policy import PlannedPolicy
 from snugfit.runtime.planning.steps import StepBoundaries
 from snugfit.runtime.planning.trace import StepTrace
-from snugfit.runtime.pytorch import devices
+from snugfit.runtime.pytorch import devices, internals
 from snugfit.runtime.pytorch.modules import Members
 from snugfit.runtime.report import Report
 from snugfit.runtime.rowwise.chains.extension import TiledChains
@@ -223,6 +223,11 @@ class Engine:
             self.updates.end_block()
             if pool.backend.is_real:
                 self._close(state, started)
+
+    def leave_thread(self) -> Callable[[], None]:
+        """Stop seeing this thread, without any of the work that ends a block. The result undoes that."""
+        self.fast_lane.resume_collector()
+        return internals.remove_from_thread(self._handles.pack, self._handles.unpack)
 
     def _offloading(self) -> AbstractContextManager[None]:
         if self.offload is None:

@@ -85,7 +85,7 @@ def test_each_step_has_its_own_numbers_and_layers():
             model.layers[3], model.layers[9] = model.layers[9], model.layers[3]
             return STEP(
                 lambda: model(
-                    visit=lambda _, stream: stream + (stream * 0 * scale).exp().copysign(scale) * scale
+                    visit=lambda _, stream: stream + (stream * 0 * scale).exp().copysign(0 * scale) * scale
                 )
             )
 

@@ -280,14 +280,14 @@ class Interceptor(DispatchMode):
         if is_first_custom_call:
             run = functools.partial(self._run_with_mode_inside, operator, args, kwargs, footprint.device)
             result = custom_operators.measure(operator, run, footprint, ledger)
-            node, start, size = node if footprint.repeats_itself else None, None, footprint.outputs
+            node, measurement, size = node if footprint.repeats_itself else None, None, footprint.outputs
             for tally in self.phase.tallies:  # they have added up its inner operators already
                 tally.note_repeats(operator, footprint)
             pool.make_room(size, operator.name)  # a step's profile takes this as the call's event
         else:
             ledger.note_peak(kind, min(size, footprint.outputs), max(0, size - footprint.outputs))
             call = _first_run(operator, args, kwargs, footprint, node)
-            result, start = kernels.run_kernel(call, footprint, operator.may_be_retried)
+            result, measurement = kernels.run_first(call, operator, footprint, size)
         seconds, counted = perf_counter() - started, ledger.total
 
         outputs = [result] if type(result) is Tensor else tensors_in(result)
@@ -304,8 +304,8 @@ class Interceptor(DispatchMode):
             why_kept = None if node is not None else self._why_kept(operator, kind, records, is_off_stream)
             if why_kept is not None or kind is _ACTIVATIONS or ledger.explains:
                 origins.note_results(pool, outputs, why_kept)
-        if start is not None or not footprint.is_measured:
-            kernels.learn(operator, footprint, ledger.total - counted, start)
+        if measurement is not None or not footprint.is_measured:
+            kernels.learn(operator, footprint, ledger.total - counted, size, measurement)
         if ledger.total - counted > size:
             ledger.note_peak()
             pool.make_room(0, f"{operator.name}, whose size could not be foreseen,")

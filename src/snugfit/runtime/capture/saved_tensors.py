@@ -81,7 +81,8 @@ class SavedTensorHooks:
     def _handle_for(self, tensor: Tensor) -> Handle:
         place = self._tape.length, self._tape.cost
         self._pool.online.move_to(*place)
-        grad_fn = tensor.grad_fn  # a tensor that has one is kept detached, or an output would form a cycle
+        # A tensor that has a `grad_fn` is kept detached, or an output would form a cycle.
+        grad_fn = internals.grad_fn_of(tensor)
         if has_own_dispatch(type(tensor)) or not is_dense(tensor):
             self._note_why_kept(tensor)
             return Handle(tensor if grad_fn is None else tensor.detach(), *place)

@@ -1,6 +1,7 @@
 """Writes down what an ordinary backward reads, replays and allocates once it reaches the script's nodes."""
 
 import threading
+import weakref
 
 import torch
 from torch import Tensor
@@ -53,6 +54,7 @@ class BackwardRecording:
         self.first_stretch = self._stretch = Stretch(pool.ledger.total, self.peak)
         self._reads_in_stretch = 0
         self.reads: list[Read] = []
+        self._recent_reads: list[tuple[Read, weakref.ref[Handle]]] = []  # of handles that may be alive
         self._replays: list[Replay] = []
         self._thread = threading.get_ident()
         self.operators: dict[Footprint, Operator] = {}  # of backward's calls
@@ -102,6 +104,10 @@ class BackwardRecording:
     def on_free(self, entry: Entry) -> None:
         if self._others.pop(id(entry), None) is not None:
             self._freed_bytes += entry.size
+        # The pool may drop a value that the running node has read, long before autograd lets go of it.
+        for read, handle in self._recent_reads:
+            slot = read.save.slot
+            read.frees |= handle() is not None and slot is not None and self._forward.entries[slot] is entry
 
     def on_replay(self, node: Node) -> None:
         if (call := self._calls.get(node.position - self._forward.start)) is None:
@@ -137,3 +143,5 @@ class BackwardRecording:
         value = None if save.slot is None else forward.current[save.slot]
         self.reads.append(Read(save, value, self._replays, stretch))
         self._replays = []
+        self._recent_reads = [each for each in self._recent_reads if each[1]() is not None]
+        self._recent_reads.append((self.reads[-1], forward.handles[place]))

@@ -15,15 +15,15 @@ from torch import Tensor, UntypedStorage
 from snugfit.runtime.capture.dispatch_mode import UNCHECKED, Interceptor
 from snugfit.runtime.capture.recorder import Recorder
 from snugfit.runtime.fast_lane.checked_saves import CheckedSaves
-from snugfit.runtime.fast_lane.script import Arguments, Call, Input, Outside, Script, View
-from snugfit.runtime.fast_lane.smaller import needs_no_more
+from snugfit.runtime.fast_lane.script import Arguments, Call, Input, Outside, Script, View, Viewed
+from snugfit.runtime.fast_lane.smaller import has_same_formula, needs_no_more, takes_view_of
 from snugfit.runtime.memory import rng
 from snugfit.runtime.memory.overwrites import OverwriteGuard
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.pytorch import devices, internals
 from snugfit.runtime.pytorch.internals import OpOverload, counter_of, next_node_number
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
-from snugfit.runtime.pytorch.tensors import Geometry, is_dense, tensors_in, unobserved
+from snugfit.runtime.pytorch.tensors import PLAIN_TYPES, Geometry, is_dense, tensors_in, unobserved
 from snugfit.runtime.pytorch.weak import nothing
 from snugfit.runtime.tape.records import Entry, Kind
 from snugfit.runtime.tape.witness import Witness
@@ -34,6 +34,7 @@ _UNCHECKED_SHARE, _MOST_UNCHECKED = 1 / 64, 2**20
 _ACTIVATIONS, _NO_KWARGS = Kind.ACTIVATIONS, dict[str, Any]()
 _OTHER_CALLS = "forward's calls differ from the recorded step's"
 _OTHER_TENSORS = "a call reads other tensors than in the recorded step"
+_LARGER = "a tensor is larger or laid out otherwise, or a number chooses another formula than when recorded"
 _step_numbers = itertools.count(1)
 
 
@@ -45,7 +46,9 @@ def is_first_call_of(script: Script, func: OpOverload, args: Args, kwargs: Kwarg
     footprint, _ = pool.backend.footprints.of(call.operator, args, kwargs)
     items = list(args) if call.nesting is None else call.nesting.flatten(args, kwargs)
     rest = [None if isinstance(item, Tensor) else item for item in items]
-    if footprint is not call.footprint and not needs_no_more(call, rest, footprint):
+    if footprint is not call.footprint and not (
+        script.takes_smaller and needs_no_more(call, rest, footprint)
+    ):
         return 0
     return max(1, footprint.outputs) / max(1, call.footprint.outputs)
 
@@ -110,6 +113,11 @@ class CheckedForward:
         if type(line) is View:
             if type(args[0]) is not line.first_type:
                 return self._differs(_OTHER_TENSORS)
+            viewed: Any = args[0]
+            if line.first_type in PLAIN_TYPES and viewed.requires_grad:
+                fields = viewed.shape, viewed.stride(), viewed.is_leaf
+                if fields not in line.accepted and not self._accepts(line, Viewed(*fields)):
+                    return self._differs(_LARGER)
             if line.noticed_by is not None:
                 self._notice_view(line.noticed_by, *args)
             return line.kernel(*args, **kwargs) if kwargs else line.kernel(*args)
@@ -123,6 +131,12 @@ class CheckedForward:
                 if isinstance(error, RuntimeError) and line.operator.may_be_retried:  # type: ignore[union-attr]
                     return UNCHECKED  # the general path can answer a lack of memory, or raises again
                 raise
+
+    @staticmethod
+    def _accepts(line: View, viewed: Viewed) -> bool:
+        if is_accepted := takes_view_of(line, viewed):
+            line.accepted.add(viewed)
+        return is_accepted
 
     def _notice_view(self, operator: Operator, tensor: Tensor) -> None:
         with self._pool.lock, internals.no_torch_function():
@@ -147,7 +161,7 @@ class CheckedForward:
         rest, is_same = list(items), call.footprint.is_cached
         for given in call.inputs:
             tensor, rest[given.place] = items[given.place], None
-            if tensor.requires_grad is not given.requires_grad:
+            if tensor.requires_grad is not given.requires_grad or tensor.is_leaf is not given.is_leaf:
                 return self._differs("another set of tensors requires gradients")
             if given.outside is not None:
                 if not self._takes_outside(given, given.outside, tensor, call):
@@ -174,7 +188,7 @@ class CheckedForward:
             own = own._replace(items=rest) if call.has_zero else own
         else:
             if (sized := self._sized(call, args, kwargs, rest)) is None:
-                return self._differs("a tensor is larger, or laid out otherwise, than in the recorded step")
+                return self._differs(_LARGER)
             own, is_same = sized, sized.footprint is call.footprint
             if not is_same and own.footprint.outputs > self._interceptor.postpones_above:
                 lazy = self._interceptor.offer(call.operator, args, kwargs, own.footprint)
@@ -229,11 +243,13 @@ class CheckedForward:
 
     def _sized(self, call: Call, args: Args, kwargs: Kwargs, rest: list[Any]) -> Arguments | None:
         """The arguments of a call that is not quite the script's, or None if it may need more memory."""
+        if rest != call.arguments.items and not has_same_formula(call, rest):
+            return None
         footprint, tensors = self._pool.backend.footprints.of(call.operator, args, kwargs)
         if footprint is not call.footprint:
             verdicts, key = self.script.verdicts, (call.footprint, footprint)
             if (fits := verdicts.get(key)) is None:
-                fits = needs_no_more(call, rest, footprint)
+                fits = self.script.takes_smaller and needs_no_more(call, rest, footprint)
                 if footprint.is_cached and len(verdicts) < _MOST_VERDICTS:
                     verdicts[key] = fits
             if not fits:

@@ -18,6 +18,15 @@ with torch.inference_mode(False):
     _NO_COUNTER = torch.empty(0, device="cpu")
 
 
+def let_go(handle: Handle) -> Tensor:
+    """Take a handle's tensor from it, and leave it like the handle of a dropped save."""
+    tensor = handle.tensor
+    assert tensor is not None
+    handle.tensor, handle.version_counter, handle.geometry = None, _NO_COUNTER, Geometry.of(tensor)
+    handle.version = internals.counter_of(_NO_COUNTER)
+    return tensor
+
+
 class CheckedSaves:
     """One step's handles. `entries` are its slots, as the checked forward fills them."""
 

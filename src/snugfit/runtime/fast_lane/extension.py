@@ -1,5 +1,6 @@
 """Decides for each step whether to follow a script, to record one, or neither."""
 
+import gc
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -25,6 +26,7 @@ _SMALLEST_SHARE = 1 / 2
 # After this many recordings that have served no step, the steps between recordings double each time.
 _FREE_RECORDINGS, _LONGEST_WAIT = 4, 256
 _SECONDS_SAVED_PER_LINE = 1e-4  # in forward and backward together
+_LONGEST_PAUSE = 1.0  # estimated seconds of a forward during which Python's collector is off
 _NO_BACKWARD = "the block has no backward"
 _FIRST_STEP = "no step like it has been recorded yet"
 
@@ -47,6 +49,7 @@ class FastLane(Extension):
         self._reason: str | None = None  # why the running step is on the general path, once it has begun
         self._last_failure = _FIRST_STEP
         self._hook_count = self._plan_count = 0
+        self._has_paused_collector = False
         self._wasted_recordings, self._steps_to_wait = 0, 1  # a first step is often the only one
         parts.overwrites.readers.append(self)
 
@@ -60,9 +63,17 @@ class FastLane(Extension):
         with ExitStack() as stack:
             stack.enter_context(patched(*internals.BACKWARD_ENTRY, self._backward))
             stack.enter_context(patched(Tensor, "retain_grad", self._retain_grad))
+            # Ctrl-C may cut a step's own setup or cleanup short. Each of these runs even if another fails.
+            stack.callback(self.resume_collector)
+            stack.callback(self._parts.disconnect_lane)
             stack.callback(self._end_block)
             self._await_step()
             yield
+
+    def resume_collector(self) -> None:
+        if self._has_paused_collector:
+            gc.enable()
+            self._has_paused_collector = False
 
     def _await_step(self) -> None:
         self._step = self._reason = None
@@ -88,7 +99,11 @@ class FastLane(Extension):
             return UNCHECKED
         self._reason = self._last_failure
         if (script := self._script_for(state, operator, args, kwargs)) is not None:
-            self._step = Following(self._parts, script)
+            self._step = Following(self._parts, script, self.resume_collector)
+            # The collector would go through the step's records many times, and they all die with backward.
+            if gc.isenabled() and script.cost < _LONGEST_PAUSE:
+                self._has_paused_collector = True
+                gc.disable()
             return self._step.forward.dispatch(operator.func, (), args, kwargs)
         if not self._steps_to_wait:
             self._step = Recording(self._parts, state, on_false_start=self._await_step)

@@ -1,6 +1,5 @@
 """One step that follows a script: its checked forward, its backward, and leaving at any point before that."""
 
-import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +20,6 @@ from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.tensors import unobserved
 from snugfit.runtime.tape.records import Handle, Kind
 
-_LONGEST_PAUSE = 1.0  # estimated seconds of forward
 _OUT_OF_MEMORY_NOTE = (
     "This was in a backward that repeated an earlier one with no dispatch mode, so snugfit could not drop "
     "more and try again. The next step can. A lower limit leaves the device more to spare."
@@ -35,8 +33,8 @@ class Following:
     Until backward reaches the script's own nodes, the step can still be handed over.
     """
 
-    def __init__(self, parts: Parts, script: Script) -> None:
-        self._parts, self._pool = parts, parts.pool
+    def __init__(self, parts: Parts, script: Script, on_close: Callable[[], None]) -> None:
+        self._parts, self._pool, self._on_close = parts, parts.pool, on_close
         self.forward = CheckedForward(
             script, parts.pool, parts.overwrites, parts.interceptor, self.abandon, self._end_forward
         )
@@ -44,10 +42,6 @@ class Following:
         self.has_failed = False
         self._has_ended_forward = False
         self._backward: ScriptedBackward | None = None
-        # Python's collector would go through the step's records many times, and they all die with backward.
-        self._pauses_collector = gc.isenabled() and script.cost < _LONGEST_PAUSE
-        if self._pauses_collector:
-            gc.disable()
         parts.planned_policy.end_step(None, 0)  # the script replaces any plan
         parts.interceptor.checked = self.forward.dispatch
         parts.saved_tensors.checked_pack = self.forward.saves.pack
@@ -83,8 +77,7 @@ class Following:
                         self._parts.saved_tensors.note_input(handle)
         finally:
             forward.clear()
-            if self._pauses_collector:
-                gc.enable()
+            self._on_close()
 
     def abandon(self, reason: str) -> bool:
         """Leave the script. False if the step has left already, or is past the point where it can."""

@@ -16,6 +16,7 @@ from snugfit.runtime.fast_lane.script import (
     Result,
     Save,
     View,
+    Viewed,
     Write,
 )
 from snugfit.runtime.memory.pool import Pool
@@ -85,7 +86,11 @@ class ForwardRecording:
             self.stop("a tensor is sparse, nested or of a subclass")
             return
         noticed_by = operator if operator.name in _NOTICED_VIEWS else None
-        self.lines.append(View(operator.func, operator.kernel, type(args[0]), noticed_by))
+        line, tensor = View(operator.func, operator.kernel, type(args[0]), noticed_by), args[0]
+        if isinstance(tensor, Tensor) and tensor.requires_grad:
+            line.viewed = Viewed(tensor.shape, tensor.stride(), tensor.is_leaf)
+            line.accepted = self._equal.setdefault(line.viewed, {line.viewed})
+        self.lines.append(line)
 
     def note_save(self, tensor: Tensor, handle: Handle) -> None:
         nodes = internals.next_node_number() - self.first_node
@@ -235,7 +240,9 @@ class ForwardRecording:
             trained_numel = base.numel() * tensor.requires_grad
             outside = self._shared(Outside(is_first_read, tensor.device, is_shareable, trained_numel, copied))
         version, geometry = internals.version(tensor), self._shared(Geometry.of(tensor))
-        given = Input(place, slot, value, geometry, tensor.requires_grad, version, outside, is_replayed)
+        given = Input(
+            place, slot, value, geometry, tensor.requires_grad, tensor.is_leaf, version, outside, is_replayed
+        )
         if is_replayed:
             self.first_reads.setdefault(value, given)
         return given

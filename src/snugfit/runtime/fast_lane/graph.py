@@ -23,7 +23,7 @@ def nodes_from(starts: Iterable[Any], is_wanted: Callable[[Any], bool] = lambda 
     found = list(dict.fromkeys(filter(is_wanted, starts)))
     seen = set(found)
     for node in found:
-        for successor, _ in node.next_functions:
+        for successor, _ in internals.edges_of(node):
             if successor is not None and successor not in seen and is_wanted(successor):
                 seen.add(successor)
                 found.append(successor)

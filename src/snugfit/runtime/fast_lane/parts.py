@@ -24,6 +24,12 @@ class Parts(NamedTuple):
     saved_tensors: SavedTensorHooks
     planned_policy: PlannedPolicy
 
+    def disconnect_lane(self) -> None:
+        """Give every call, save and read to the general path."""
+        interceptor, saved_tensors = self.interceptor, self.saved_tensors
+        interceptor.checked = interceptor.watcher = self.planned_policy.trace.listener = None
+        saved_tensors.checked_pack = saved_tensors.scripted_unpack = saved_tensors.read_watcher = None
+
 
 class BackwardCall(NamedTuple):
     """A call of backward that could run by a script, with all that decides what it allocates."""

@@ -32,15 +32,10 @@ class Recording:
         self.failure: str | None = None
         parts.interceptor.watcher, parts.pool.highest_request = self, 0
 
-    def _detach(self) -> None:
-        parts = self._parts
-        parts.interceptor.watcher = parts.saved_tensors.read_watcher = None
-        parts.planned_policy.trace.listener = None
-
     def abandon(self, reason: str) -> None:
         self.failure = self.failure or reason
         self.forward.stop(reason)
-        self._detach()
+        self._parts.disconnect_lane()
 
     def interrupt(self, reason: str) -> None:
         self.forward.stop(reason)
@@ -73,7 +68,7 @@ class Recording:
         if not was_running or (reason := self.forward.stopped_by) is None:
             return
         if not self.forward.calls:
-            self._detach()
+            self._parts.disconnect_lane()
             self._on_false_start()
         elif any(
             self.uses(tensor.untyped_storage())
@@ -103,7 +98,7 @@ class Recording:
         except BaseException:
             self.abandon("backward raised an error")
             raise
-        self._detach()
+        self._parts.disconnect_lane()
         if self.failure is None and self._backward is not None:
             beginning = call.settings, call.has_gradient, graph.flows
             had_plan = self._parts.planned_policy.plan is not None

@@ -64,6 +64,7 @@ class Input:
     value: int
     geometry: Geometry
     requires_grad: bool
+    is_leaf: bool
     version: int
     outside: Outside | None
     is_replayed: bool  # False for running statistics, which a replay leaves out
@@ -88,14 +89,25 @@ class Write(NamedTuple):
     is_replayed: bool
 
 
+class Viewed(NamedTuple):
+    """A tensor that requires a gradient, and of which a view is taken."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    is_leaf: bool
+
+
 @dataclass(slots=True, eq=False)
 class View:
-    """A call that allocates nothing. Its effect is checked in the geometry of what later calls read."""
+    """A call that allocates nothing in forward. Its result is checked by the lines that read it."""
 
     func: OpOverload | None
     kernel: Callable[..., Any]
-    first_type: type
+    first_type: Any
     noticed_by: Operator | None  # set if the dispatch mode has to hear of it
+    viewed: Viewed | None = None
+    # The fields of each `Viewed` that is known to need no more. Lines with equal `viewed` share the set.
+    accepted: set[tuple[Any, ...]] = field(default_factory=set)
 
 
 @dataclass(slots=True, eq=False)
@@ -175,7 +187,7 @@ class Read:
     value: int | None
     replays: list[Replay]
     stretch: Stretch | None  # that begins here
-    frees: bool = False  # the value is not read again
+    frees: bool = False  # nothing holds the value after this read
 
 
 class Memory(NamedTuple):
@@ -218,6 +230,7 @@ class Script:
     backward: Backward
     most_bytes: int  # that a step may reach: the recorded one's peak, or the limit less a margin
     had_plan: bool
+    takes_smaller: bool  # whether its peak also bounds that of a step with smaller tensors
     misses: int = 0  # steps in a row that left it
     replay_seconds: float = 0.0  # of all the steps that it has served
     has_asked_for_plan: bool = False

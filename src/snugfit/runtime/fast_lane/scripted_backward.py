@@ -10,6 +10,7 @@ from snugfit.runtime.capture.saved_tensors import modified_in_place
 from snugfit.runtime.errors import RecomputeError
 from snugfit.runtime.fast_lane.backward_recording import memory_beside
 from snugfit.runtime.fast_lane.checked_forward import CheckedForward
+from snugfit.runtime.fast_lane.checked_saves import let_go
 from snugfit.runtime.fast_lane.script import Replay, Stretch
 from snugfit.runtime.memory import rng
 from snugfit.runtime.memory.pool import Pool
@@ -75,7 +76,7 @@ class ScriptedBackward:
         if read.stretch is not None:
             self._begin(read.stretch, bool(read.replays))
         if not save.is_dropped:
-            return handle.tensor
+            return let_go(handle) if read.frees else handle.tensor
         assert read.value is not None and handle.geometry is not None
         tensor = self._viewed(read.value, handle.geometry)
         if read.frees:

@@ -98,9 +98,8 @@ def make_script(
     """`live_slots` had storages when backward was called, and `beginning` starts the fields of `Backward`."""
     if backward.obstacle is not None:
         raise NoScript(backward.obstacle)
-    for footprint, operator in (
-        backward.operators | {c.footprint: c.operator for c in forward.calls}
-    ).items():
+    operators = backward.operators | {call.footprint: call.operator for call in forward.calls}
+    for footprint, operator in operators.items():
         if footprint.device.type != "cpu" and footprint.is_in_doubt:
             raise NoScript(f"the workspace of {operator.name} is not certain")
     recorded = [call for call in forward.calls if call.node_switches is not None]
@@ -137,4 +136,5 @@ def make_script(
         ),
         most_bytes=most_bytes,
         had_plan=had_plan,
+        takes_smaller=all(own.is_unsteady or not each.is_below_rule for each, own in operators.items()),
     )

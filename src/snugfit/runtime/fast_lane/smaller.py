@@ -5,12 +5,9 @@ from typing import Any
 
 from torch import Generator
 
-from snugfit.runtime.fast_lane.script import Call
+from snugfit.runtime.fast_lane.script import Call, View, Viewed
 from snugfit.runtime.pytorch.tensors import Geometry
 from snugfit.runtime.sizing.footprint import Footprint
-
-# These libraries choose a kernel by shape, so a smaller call's backward may take more workspace.
-_UNSTEADY = ("conv", "rnn", "linalg", "fft")
 
 
 def layout_pattern(size: Sequence[int], stride: Sequence[int]) -> Hashable:
@@ -26,12 +23,16 @@ def layout_pattern(size: Sequence[int], stride: Sequence[int]) -> Hashable:
     return len(size), 0 in size, *pattern
 
 
-def _is_within(ours: Geometry, scripted: Geometry) -> bool:
-    return (
-        ours.dtype is scripted.dtype
-        and layout_pattern(ours.size, ours.stride) == layout_pattern(scripted.size, scripted.stride)
-        and all(mine <= theirs for mine, theirs in zip(ours.size, scripted.size, strict=True))
+def _is_within(ours: Geometry | Viewed, scripted: Geometry | Viewed) -> bool:
+    return layout_pattern(ours.size, ours.stride) == layout_pattern(scripted.size, scripted.stride) and all(
+        mine <= theirs for mine, theirs in zip(ours.size, scripted.size, strict=True)
     )
+
+
+def takes_view_of(line: View, viewed: Viewed) -> bool:
+    """Whether a view's backward needs no more than the script's. It makes a gradient like what was viewed."""
+    scripted = line.viewed
+    return scripted is not None and viewed.is_leaf == scripted.is_leaf and _is_within(viewed, scripted)
 
 
 def _are_alike(ours: Any, scripted: Any, may_be_sizes: bool) -> bool:
@@ -51,13 +52,28 @@ def _are_alike(ours: Any, scripted: Any, may_be_sizes: bool) -> bool:
     return isinstance(ours, Generator) or bool(ours == scripted)
 
 
+def has_same_formula(call: Call, items: list[Any]) -> bool:
+    """For a call with other numbers than the script's: whether autograd differentiates it in the same way.
+
+    Its formulas have shortcuts for a `Scalar` of 0 or 1, and a norm has several formulas for its orders.
+    """
+    operator, scripted = call.operator, call.arguments.items
+    if not operator.is_random and ("ord" in operator.positions or "p" in operator.positions):
+        return False
+    return not operator.takes_scalars or _shortcuts(items) == _shortcuts(scripted)
+
+
+def _shortcuts(items: list[Any]) -> list[Any]:
+    return [item if type(item) in (int, float) and item in (0, 1) else None for item in items]
+
+
 def needs_no_more(call: Call, items: list[Any], footprint: Footprint) -> bool:
     """For a call of the same operator. The answer depends only on the two footprints' signatures."""
     scripted, operator = call.footprint, call.operator
     if not (footprint.is_dense and len(footprint.geometries) == len(scripted.geometries)):
         return False
     pairs = list(zip(footprint.geometries, scripted.geometries, strict=True))
-    if any(word in operator.name for word in _UNSTEADY) and any(a[:3] != b[:3] for a, b in pairs):
+    if operator.is_unsteady and any(a[:3] != b[:3] for a, b in pairs):
         return False
     # An accelerator's guess for a smaller call may be above what was measured for the script's.
     is_unmeasured = footprint.device.type != "cpu" and footprint.is_in_doubt
@@ -67,6 +83,6 @@ def needs_no_more(call: Call, items: list[Any], footprint: Footprint) -> bool:
         and footprint.device == scripted.device
         and footprint.repeats_itself == scripted.repeats_itself
         and not footprint.has_lazy_signs
-        and all(_is_within(*pair) for pair in pairs)
+        and all(ours.dtype is theirs.dtype and _is_within(ours, theirs) for ours, theirs in pairs)
         and _are_alike(items, call.arguments.items, operator.is_sized_by_numbers)
     )

@@ -1,44 +1,38 @@
 """Runs every kernel, first runs and replays alike: makes room, calls, retries, and measures where it can.
 
-On a device whose allocator has counters, a prediction is never a reason to refuse. If a predicted workspace
-does not fit, all that can be dropped is dropped and the call runs. The counters then correct the prediction,
-and if they show that the limit was passed, that is a `BudgetError`. Reading them waits for no kernel and
-resets nothing of the user's.
+A prediction that may be too high is no reason to refuse a call. If it does not fit, all that can be dropped
+is dropped and the call runs under a `Meter`. The measurement corrects the prediction, and if it shows that
+the limit was passed, that is a `BudgetError`.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import torch
 
 from snugfit.runtime.memory import oom
+from snugfit.runtime.memory.meters import Measurement, meter_for
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.pytorch import devices
-from snugfit.runtime.pytorch.devices import Counters
 from snugfit.runtime.pytorch.operators import Operator
 from snugfit.runtime.pytorch.tensors import unobserved
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.tape.records import Kind, Node, Value
 from snugfit.sizes import format_size
 
-
-class Start(NamedTuple):
-    """The state just before a call that is to be measured."""
-
-    counters: Counters
-    held: int  # by the ledger
+T = TypeVar("T")
 
 
 def _kept_by_a_product(device: torch.device) -> int:
     """The bytes that stay allocated after a tiny matrix product, which are cuBLAS's workspace."""
-    before = devices.allocator_counters(device)
+    before = devices.allocator_counters(device).now
     with unobserved():
         matrix = torch.zeros(8, 8, device=device)
         torch.addmm(matrix[0], torch.mm(matrix, matrix), matrix)  # a bias takes it through cuBLASLt
         del matrix
-    after = devices.allocator_counters(device)
-    return max(0, after.now - before.now) if before and after else 0
+    return max(0, devices.allocator_counters(device).now - before)
 
 
 class KernelRunner:
@@ -48,7 +42,8 @@ class KernelRunner:
         self._pool = pool
         self._ledger = pool.ledger
         self._footprints = pool.backend.footprints
-        self._has_counters = devices.allocator_counters(pool.ledger.device) is not None
+        self._has_counters = devices.has_counters(pool.ledger.device)
+        self._meter = meter_for(pool.ledger.device)
         self._blas_users: set[tuple[int, object]] = set()  # threads, each with a stream
 
     def make_room(self, operator: Operator, footprint: Footprint) -> int:
@@ -57,12 +52,9 @@ class KernelRunner:
         That may be less than the footprint, if the footprint is in doubt and the device can measure the call.
         """
         pool, size = self._pool, footprint.outputs + footprint.workspace
-        if not self._has_counters:
-            pool.make_room(size, operator.name)
-            return size
-        if operator.uses_blas:
+        if self._has_counters and operator.uses_blas:
             self._count_blas_workspace(())
-        if not footprint.is_in_doubt:
+        if not (footprint.is_in_doubt and self._meter.can_settle(operator, footprint)):
             pool.make_room(size, operator.name)
         elif not pool.try_to_make_room(size):
             pool.make_room(footprint.sure_outputs, operator.name)
@@ -77,19 +69,27 @@ class KernelRunner:
         self._pool.make_room(footprint.total + copied, f"replaying {node.operator.name}", needed_soon)
         self._ledger.note_peak(Kind.ACTIVATIONS, footprint.outputs + copied, footprint.workspace)
 
+    def run_first(
+        self, call: Callable[[], Any], operator: Operator, footprint: Footprint, room: int
+    ) -> tuple[Any, Measurement | None]:
+        """Run a call for which `make_room` gave `room`, and measure it if it is in doubt."""
+        if not (footprint.is_in_doubt and self._footprints.are_of_real_calls):
+            return self.run_kernel(call, footprint, operator.may_be_retried), None
+        measured = functools.partial(self._meter.run, call, operator, footprint, room >= footprint.total)
+        return self.run_kernel(measured, footprint, operator.may_be_retried)
+
     def run_kernel(
         self,
-        call: Callable[[], Any],
+        call: Callable[[], T],
         footprint: Footprint,
         may_retry: bool,
         needed_soon: Collection[Value] = (),
-    ) -> tuple[Any, Start | None]:
-        """Make the call, and again with more dropped if the device runs out. The `Start` is for `learn`."""
+    ) -> T:
+        """Make the call, and again with more dropped if the device runs out."""
         self._pool.work += footprint.cost
         while True:
-            start = self._start(footprint) if self._has_counters else None
             try:
-                return call(), start
+                return call()
             except RuntimeError as error:
                 if not (may_retry and oom.free_for_retry(self._pool, error, footprint.total, needed_soon)):
                     raise
@@ -126,35 +126,24 @@ class KernelRunner:
         self._ledger.note_peak()
         pool.make_room(0, "the workspace of cuBLAS", needed_soon)
 
-    def _start(self, footprint: Footprint) -> Start | None:
-        if not (footprint.is_in_doubt and self._footprints.are_of_real_calls):
-            return None
-        counters = devices.allocator_counters(self._ledger.device)
-        return None if counters is None else Start(counters, self._ledger.total)
-
-    def learn(self, operator: Operator, footprint: Footprint, made: int, start: Start | None) -> None:
-        """Correct a prediction from a real run, whose results came to `made` bytes."""
-        footprint.outputs = max(footprint.outputs, made)
-        if start is None or (after := devices.allocator_counters(self._ledger.device)) is None:
-            footprint.is_measured = True
+    def learn(
+        self, operator: Operator, footprint: Footprint, made: int, room: int, measurement: Measurement | None
+    ) -> None:
+        """Correct a prediction from a real run. Its results came to `made` bytes, and have been counted."""
+        had_room = room >= footprint.total
+        footprint.outputs, footprint.is_measured = max(footprint.outputs, made), True
+        if measurement is None:
             return
-        before = start.counters
-        # The call's peak has two bounds: the device's peak over the start, which is exact if this call set
-        # that peak, and all that the call allocated.
-        taken = after.peak - before.now
-        if after.ever:
-            taken = min(taken, after.ever - before.ever)
-        elif after.peak == before.peak and taken > footprint.total:
-            footprint.is_measured = True  # an earlier peak hides this call's, so the prediction stands
-            return
-        # Memory that outlives the call is no workspace: it is results, or a library's or another thread's.
-        workspace = max(0, taken - max(0, after.now - before.now))
-        self._footprints.correct(footprint, made, workspace)
+        workspace = measurement.workspace
+        # A rule grows with the sizes, which lets the fast lane serve smaller batches. So one that fits stays.
+        self._footprints.correct(footprint, made, workspace, may_lower=operator.is_unsteady or not had_room)
+        if not had_room:
+            self._pool.observer.on_request(workspace)
         self._ledger.note_peak(workspace=workspace)
         # Take the lower of two overestimates: the ledger rounds each tensor up, and the counters include
         # tensors that the limit does not cover.
-        reached = min(start.held + made, after.now) + workspace
-        if reached > self._pool.limit:
+        reached = int(min(self._ledger.total, measurement.in_use)) + workspace
+        if workspace and reached > self._pool.limit:
             problem = (
                 f"The limit of {format_size(self._pool.limit)} was passed: {operator.name} took "
                 f"{format_size(workspace)} of workspace, which could not be foreseen, and memory reached "

@@ -143,7 +143,7 @@ class Replayer:
         if to_copy:
             args, kwargs = self._arguments(node, storages)
         call = functools.partial(_as_recorded, node, args, kwargs)
-        results = tensors_in(self._kernels.run_kernel(call, node.footprint, not node.overwritten, uses)[0])
+        results = tensors_in(self._kernels.run_kernel(call, node.footprint, not node.overwritten, uses))
         made = [tensor.untyped_storage() for tensor in results]
         made += [storages[value] for value in node.overwritten]
         for index, (result, storage) in enumerate(zip(node.results, made, strict=True)):

@@ -93,10 +93,11 @@ class Counters(NamedTuple):
     peak: int
 
 
-def allocator_counters(device: torch.device) -> Counters | None:
-    """The allocator's counters, or None where it has none."""
-    if device.type in ("cpu", "meta", "mps"):
-        return None
+def has_counters(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta", "mps")
+
+
+def allocator_counters(device: torch.device) -> Counters:
     stats = internals.allocated_bytes(device)
     return Counters(stats.get("current", 0), stats.get("allocated", 0), stats.get("peak", 0))
 

@@ -2,6 +2,7 @@
 
 import ast
 import ctypes
+import gc
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -112,6 +113,7 @@ _SIZING_READERS: tuple[Callable[[], Any], ...] = (
 )
 _GRADIENT_HOOKS = attrgetter("_backward_hooks")
 _ACCUMULATION_HOOKS = attrgetter("_post_accumulate_grad_hooks")
+_EDGES = "snugfit_edges"  # a key of a node's metadata
 _Key = torch._C.DispatchKey
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _LAZY_SIGN_KEYS = torch._C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative)
@@ -145,6 +147,28 @@ def without_own_modes() -> Iterator[None]:
         torch.overrides._pop_mode_temporarily() if is_own else nullcontext(),
     ):
         yield
+
+
+def remove_from_thread(pack_hook: Any, unpack_hook: Any) -> Callable[[], None]:
+    """Remove snugfit's modes and these saved-tensor hooks, and give a function that puts them back."""
+    functions = torch.overrides
+    dispatch = [pop_dispatch_mode() for _ in dispatch_modes()][::-1]
+    function = [functions._pop_mode() for _ in functions._get_current_function_mode_stack()][::-1]
+    if has_hooks := top_pack_hook() == pack_hook:
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+
+    def push(are_own: bool) -> None:
+        for mode in dispatch:
+            if isinstance(mode, DispatchMode) is are_own:
+                push_dispatch_mode(mode)
+        for mode in function:
+            if isinstance(mode, FunctionMode) is are_own:
+                functions._push_mode(mode)
+        if are_own and has_hooks:
+            torch._C._autograd._push_saved_tensors_default_hooks(pack_hook, unpack_hook)
+
+    push(are_own=False)
+    return partial(push, are_own=True)
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer, own: int, own_global: int) -> bool:
@@ -365,13 +389,33 @@ def wrapped_tensors(tensor: Tensor) -> list[Tensor]:
     return [part for part in parts if isinstance(part, Tensor)]
 
 
-def running_node_name() -> str:
-    node = torch._C._current_autograd_node()
-    return "" if node is None else str(node.name())
+def edges_of(node: Any) -> tuple[tuple[Any, int], ...]:
+    """The node's `next_functions`. Call this for each node that Python is given, or a long graph may crash.
+
+    From PyTorch 2.13 on, a node that has had a Python object frees its successors recursively, which
+    overflows the stack. So the node keeps them in a tuple as well, and Python frees nested tuples in a loop.
+    """
+    edges: tuple[tuple[Any, int], ...] = node.next_functions
+    node.metadata[_EDGES] = edges
+    return edges
+
+
+def _safe_to_free(node: Any) -> Any:
+    if node is not None and _EDGES not in node.metadata:
+        edges_of(node)
+    return node
+
+
+def grad_fn_of(tensor: Tensor) -> Any:
+    return _safe_to_free(tensor.grad_fn)
 
 
 def running_node() -> Any:
-    return torch._C._current_autograd_node()
+    return _safe_to_free(torch._C._current_autograd_node())
+
+
+def running_node_name() -> str:
+    return "" if (node := running_node()) is None else str(node.name())
 
 
 def function_of(node: Any) -> type | None:
@@ -381,7 +425,7 @@ def function_of(node: Any) -> type | None:
 
 def function_in_backward() -> type | None:
     """The custom `autograd.Function` whose backward is running."""
-    return function_of(torch._C._current_autograd_node())
+    return function_of(running_node())
 
 
 def top_pack_hook() -> Any:
@@ -514,6 +558,38 @@ def profiling_only_memory() -> Iterator[None]:
         yield
     finally:
         torch._C._autograd._enable_record_function(True)
+
+
+def is_profiling() -> bool:
+    """Whether a profiler is running on this thread, or on all of them."""
+    return torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled
+
+
+@cache
+def _memory_only() -> Any:
+    options = False, True, False, False, False  # of shapes, memory, stacks, arithmetic and modules
+    experiments = torch._C._profiler._ExperimentalConfig()
+    return torch.autograd.ProfilerConfig(torch.autograd.ProfilerState.CPU, *options, experiments)
+
+
+def with_cpu_allocations(work: Callable[[], Any]) -> tuple[Any, list[int]]:
+    """The result, and the size of each block that this thread allocated for it, or negated, freed.
+
+    This starts PyTorch's legacy profiler, which takes microseconds. No other may be running on the thread.
+    """
+    collects = gc.isenabled()
+    torch.autograd._enable_profiler_legacy(_memory_only())
+    try:
+        gc.disable()  # the profiler prints a warning when older memory is freed
+        with profiling_only_memory():
+            result = work()
+    finally:
+        try:
+            threads = torch.autograd._disable_profiler_legacy()
+        finally:
+            if collects:
+                gc.enable()
+    return result, [size for events in threads for event in events if (size := event.cpu_memory_usage())]
 
 
 def allocated_bytes(device: torch.device) -> dict[str, int]:

@@ -86,6 +86,8 @@ class Operator:
     uses_blas: bool
     is_pointwise: bool
     is_sized_by_numbers: bool  # whether the numbers among its arguments can change what it allocates
+    takes_scalars: bool  # its schema has a `Scalar`, which is not a number given in place of a tensor
+    is_unsteady: bool  # a library chooses its kernel by shape, so a smaller call may take more workspace
     is_random: bool
     is_replayable: bool
     updates_statistics: bool
@@ -196,6 +198,8 @@ def _describe(func: OpOverload) -> Operator:
         is_pointwise=torch.Tag.pointwise in func.tags,
         is_sized_by_numbers=torch.Tag.pointwise not in func.tags
         and not name.startswith(("_foreach_", "_fused_")),
+        takes_scalars=any("number" in str(argument.type) for argument in schema.arguments),
+        is_unsteady=any(word in name for word in ("conv", "rnn", "linalg", "fft")),
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
         is_replayable=(is_aten or (is_custom and is_functional))
         and name not in _NEVER_REPLAYED

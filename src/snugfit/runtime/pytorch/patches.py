@@ -95,5 +95,13 @@ def patched(owner: Any, name: str, *handlers: Handler) -> Iterator[None]:
     finally:
         with _lock:
             patch.uses = [other for other in patch.uses if other is not handlers]
-            if not patch.uses:
+            if not patch.uses and _patches.get((owner, name)) is patch:
                 _patches.pop((owner, name)).undo()
+
+
+def undo_all() -> None:
+    """For a forked process, in which no block is open. Another thread may have held the lock at the fork."""
+    global _lock
+    _lock = threading.RLock()
+    while _patches:
+        _patches.popitem()[1].undo()

@@ -21,6 +21,20 @@ _OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "gr
 _ONEDNN = ("Mkldnn", "???")  # oneDNN's transposed backend has no name in Python
 
 
+def _backend(call: Call) -> str:
+    source, weight = call["input"], call["weight"]
+    options = {name: call[name] for name in _OPTIONS}
+    if weight.dim() == 3:  # PyTorch would copy a sequence in order to make an image of it, so we give it one
+        source, weight = source.unsqueeze(2), weight.unsqueeze(2)
+        for name, neutral in (("stride", 1), ("padding", 0), ("dilation", 1), ("output_padding", 0)):
+            options[name] = [neutral, *options[name]]
+    return internals.convolution_backend(source, weight, None, *options.values())
+
+
+def runs_on_onednn(call: Call) -> bool:
+    return bool(call["input"].numel()) and _backend(call) in _ONEDNN
+
+
 def convolution(call: Call) -> int:
     source, weight = call["input"], call["weight"]
     result = call["grad_output"] if call.is_backward else call.outputs[0]
@@ -32,7 +46,7 @@ def convolution(call: Call) -> int:
     unfolded = places * math.prod(weight.shape[1:]) * source.element_size()
     # A gradient is copied into the layout of a source whose channels come last.
     relaid_gradient = wide(result) if call.is_backward and source.stride(1) == 1 < result.stride(1) else 0
-    backend = internals.convolution_backend(source, weight, None, *(call[name] for name in _OPTIONS))
+    backend = _backend(call)
     if backend in _ONEDNN and onednn.is_modelled(call):
         return max(0, onednn.Stages(call).peak() - call.output_bytes)
     if backend in _ONEDNN:

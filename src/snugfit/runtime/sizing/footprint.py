@@ -1,7 +1,7 @@
 """What a call will allocate and roughly cost, known before it runs.
 
 Results are sized by a run on the meta device, or by a bound where that cannot size them. Workspace comes from
-a rule for the operator. On an accelerator, the allocator's counters then correct both.
+a rule for the operator. A measurement of the first call then corrects it.
 """
 
 import math
@@ -61,14 +61,14 @@ class Footprint:
     places: list[int] | None  # of the inputs among the arguments, unless some are in lists or named
     signature: int = 0  # as a hash
     is_cached: bool = False  # its sizes follow from the signature, and not from the inputs' values
-    # These three matter only on an accelerator.
     is_guess: bool = False  # neither a kernel's source nor a measurement has confirmed the workspace
-    knows_outputs: bool = True  # False if `outputs` is only a bound or an estimate
+    is_below_rule: bool = False  # on the CPU, a measurement has lowered the workspace
+    knows_outputs: bool = True  # False on an accelerator if `outputs` is only a bound or an estimate
     likeness: Likeness | None = None  # None if sizes depend on values: the footprint is then not cached
 
     @property
     def is_in_doubt(self) -> bool:
-        """Whether the next call should be measured, where the allocator has counters."""
+        """Whether the next call should be measured."""
         return self.is_guess or not (self.is_measured and self.knows_outputs)
 
     @property
@@ -153,15 +153,19 @@ class Footprints:
                 self._known[key] = footprint
         return footprint, inputs
 
-    def correct(self, footprint: Footprint, outputs: int, workspace: int) -> None:
-        """Replace a prediction with what the allocator's counters measured for a call."""
-        # More than was expected may be another thread's doing, so the next call is measured too.
-        footprint.is_guess = workspace > footprint.workspace
-        footprint.workspace, footprint.is_measured = workspace, True
-        if footprint.likeness is None:
-            footprint.outputs, footprint.knows_outputs = outputs, True
-        else:
+    def correct(self, footprint: Footprint, outputs: int, workspace: int, may_lower: bool = True) -> None:
+        """Replace a prediction with what was measured for a call. The CPU lowers only a guess, if allowed."""
+        footprint.is_measured = True
+        if footprint.likeness is not None:
             self._measurements.add(footprint.likeness, workspace)
+        elif not footprint.knows_outputs:
+            footprint.outputs, footprint.knows_outputs = outputs, True
+        if self.device.type != "cpu":
+            # More than was expected may be another thread's doing, so the next call is measured too.
+            footprint.is_guess, footprint.workspace = workspace > footprint.workspace, workspace
+        elif workspace > footprint.workspace or (footprint.is_guess and may_lower):
+            footprint.is_below_rule = workspace < footprint.workspace
+            footprint.is_guess, footprint.workspace = False, workspace + _SCALARS
 
     def _predict(
         self, operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
@@ -173,16 +177,17 @@ class Footprints:
             sizes = rule(call)
         depends_on_values = sizes is not None
         outputs, workspace, knows_outputs, is_guess = _Sizes(*sizes) if sizes else self._from_meta_run(call)
-        likeness = None
-        if self.device.type == "cpu":
+        likeness, is_cpu = None, self.device.type == "cpu"
+        if is_cpu:
             workspace += _SCALARS + (_RANDOM_STATES if operator.is_random else 0)
-            knows_outputs, is_guess = True, False  # nothing measures them, so bounds are taken as they are
-        else:
-            workspace = devices.allocated_size(workspace, self.device)
-            if not depends_on_values:
-                family = operator, *((tensor.dtype, tensor.dim()) for tensor in inputs)
-                likeness = Likeness(family, call.input_bytes + outputs, workspace)
-                workspace = self._measurements.workspace(likeness, is_guess)
+            knows_outputs = True  # a bound is taken as it is
+            is_guess = self.are_of_real_calls and not depends_on_values and cpu_rules.is_guess(call)
+        workspace = devices.allocated_size(workspace, self.device)
+        if not depends_on_values:
+            family = operator, *((tensor.dtype, tensor.dim()) for tensor in inputs)
+            likeness = Likeness(family, call.input_bytes + outputs, workspace)
+            # oneDNN's workspace jumps with the shape, so a measurement on the CPU lowers no other call's.
+            workspace = self._measurements.workspace(likeness, is_guess and not is_cpu)
         traffic = call.input_bytes + max(outputs, call.output_bytes)
         is_half_precision = any(tensor.dtype in _HALF_PRECISION for tensor in inputs)
         cost = devices.rough_seconds(_flops(call), traffic, self.device, is_half_precision)
@@ -196,7 +201,7 @@ class Footprints:
             outputs,
             workspace,
             cost,
-            is_measured=depends_on_values or not self.are_of_real_calls,
+            is_measured=(depends_on_values and operator.is_custom) or not self.are_of_real_calls,
             has_lazy_signs=has_lazy_signs,
             device=device,
             is_dense=are_dense,

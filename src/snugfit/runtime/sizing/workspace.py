@@ -1,9 +1,8 @@
 """Bounds on the memory that kernels use inside, which no mode can see.
 
-The CPU allocator has no counter, and the profiler cannot be nested inside the user's, so each operator has a
-rule that gives bytes. The operator sweep in the tests checks the rules against the profiler. On an
-accelerator they are guesses for a first call, after which the allocator's counters take over. The closer
-rules in `cpu/` and `cuda/` come first.
+Room has to be made before a call has been measured, so each operator has a rule that gives bytes. The
+operator sweep in the tests checks the rules against the profiler. On an accelerator they are only guesses.
+The closer rules in `cpu/` and `cuda/` come first.
 """
 
 import functools

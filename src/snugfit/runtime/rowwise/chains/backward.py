@@ -43,7 +43,7 @@ class _Changes:
 
 
 def _successors(node: Any) -> list[Any]:
-    return [successor for successor, _ in node.next_functions if successor is not None]
+    return [successor for successor, _ in internals.edges_of(node) if successor is not None]
 
 
 class ChainNodes:

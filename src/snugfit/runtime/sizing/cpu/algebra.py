@@ -33,7 +33,8 @@ def _trilinear(call: Call) -> int:
     summed, lacked_by_third = set(call["sumdim"]) - {unrolled}, set(call["expand3"])
     halfway, first = _contraction(call, shapes[0], shapes[1], summed & lacked_by_third)
     _, second = _contraction(call, halfway, shapes[2], summed - lacked_by_third, is_left_fresh=True)
-    return max(first, math.prod(halfway) * call.inputs[0].element_size() + second)
+    peak = max(first, math.prod(halfway) * call.inputs[0].element_size() + second)
+    return peak + transposing_block(call.inputs[0])  # a slice of a factor may be a transposed matrix
 
 
 def _contraction(

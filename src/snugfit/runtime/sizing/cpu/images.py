@@ -26,7 +26,12 @@ def _inputs_read(call: Call) -> list[Tensor]:
 
 
 def _memory_formats(call: Call) -> set[torch.memory_format]:
-    return set(map(memory_format_of, call.inputs))
+    """With a side of 1, a tensor's strides may suggest one format while its kernel finds it in the other."""
+    orders = set(map(memory_format_of, call.inputs))
+    for order, rank in ((torch.channels_last, 4), (torch.channels_last_3d, 5)):
+        tensors = (t for t in call.inputs if t.dim() == rank and not t.is_contiguous())
+        orders |= {order for tensor in tensors if tensor.is_contiguous(memory_format=order)}
+    return orders
 
 
 def _contiguous_only(call: Call) -> int:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from snugfit.runtime.pytorch.tensors import is_dense
+from snugfit.runtime.sizing import convolution, workspace
 from snugfit.runtime.sizing.call import Call, transposing_block
 from snugfit.runtime.sizing.cpu import algebra, elementwise, images, indexing, losses, norms, ordering, sparse
-from snugfit.runtime.sizing.workspace import workspace_bound
 
 _RULES = algebra.RULES | elementwise.RULES | images.RULES | indexing.RULES | losses.RULES | norms.RULES
 _RULES |= ordering.RULES
@@ -35,12 +35,29 @@ def after_meta_run(call: Call, outputs: int) -> tuple[int, int]:
     family = call.operator.family
     if family in _SHRINKING:
         outputs = max(outputs, call.inputs[0].nbytes)
-    workspace = workspace_bound(call, _RULES.get(family))
+    bound = workspace.workspace_bound(call, _RULES.get(family))
     if family in _RULES and _is_copied_out(call):
-        workspace += call.output_bytes
-    if family in _RULES or (workspace and family not in _COPIES and not call.operator.is_pointwise):
-        return outputs, workspace + _transposing(call.inputs)
-    return outputs, workspace + (_transposing(call.inputs[:1]) if family in _COPYING else 0)
+        bound += call.output_bytes
+    if family in _RULES or (bound and family not in _COPIES and not call.operator.is_pointwise):
+        return outputs, bound + _transposing(call.inputs)
+    return outputs, bound + (_transposing(call.inputs[:1]) if family in _COPYING else 0)
+
+
+def is_guess(call: Call) -> bool:
+    """Whether the workspace may be far below its bound, and yet is the same for all calls of these shapes.
+
+    That is so for the kernels that oneDNN chooses, and for PyTorch's operators that have no rule.
+    """
+    operator, family = call.operator, call.operator.family
+    if "::" in operator.name or operator.is_random or not call.outputs:
+        return False
+    if not all(tensor.is_cpu and is_dense(tensor) for tensor in call.inputs):
+        return False
+    rule = _RULES.get(family) or workspace.rule_for(operator)
+    if rule is convolution.convolution:
+        return convolution.runs_on_onednn(call)
+    is_onednns = family.startswith("mkldnn_") or (rule is workspace.matrix_product and call.is_half)
+    return is_onednns or rule is workspace.generous
 
 
 def _is_copied_out(call: Call) -> bool:

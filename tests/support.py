@@ -22,7 +22,7 @@ PATCHED_NAMES = {
     torch: "to_dlpack",
     torch.autograd: "_engine_run_backward",
     torch.utils.dlpack: "to_dlpack",
-    torch.Tensor: "retain_grad data data_ptr const_data_ptr numpy __dlpack__ apply_ map_ map2_",
+    torch.Tensor: "retain_grad grad data data_ptr const_data_ptr numpy __dlpack__ apply_ map_ map2_",
     torch.UntypedStorage: "data_ptr resize_",
     torch.autograd.function.BackwardCFunction: "__init__",
     torch.autograd.profiler.record_function: "__exit__",

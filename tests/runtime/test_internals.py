@@ -618,10 +618,26 @@ def test_a_long_graph_whose_nodes_python_has_seen_is_freed_on_a_small_stack():
         threading.stack_size(usual)
 
 
+def test_a_storage_can_be_closed_to_writes():
+    tensor = torch.ones(4)
+    internals.forbid_writes(tensor.untyped_storage())
+    with pytest.raises(RuntimeError, match="data pointer"):
+        tensor.zero_()
+
+
+def test_a_tensor_that_is_made_without_transforms_is_an_ordinary_one():
+    def function(x):
+        with internals.no_transforms():
+            assert internals.has_storage(torch.empty(4))
+        return x * 2
+
+    assert torch.func.jvp(function, (torch.ones(()),), (torch.ones(()),))[1] == 2
+
+
 def test_a_calls_allocations_are_listed_in_order_and_no_profiler_is_left():
     x = torch.ones(1000)
-    result, changes = internals.with_cpu_allocations(lambda: x.repeat(2).sin())
-    assert changes == [8000, 8000, -8000] and len(result) == 2000
+    result, changes = internals.with_cpu_allocations(lambda: x.cos().sin())
+    assert changes == [4000, 4000, -4000] and torch.equal(result, x.cos().sin())
     with pytest.raises(ZeroDivisionError):
         internals.with_cpu_allocations(lambda: 1 / 0)
     assert not internals.is_profiling() and gc.isenabled()

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import os
 import random
 import sys
 import threading
@@ -16,8 +17,9 @@ from torch import nn
 from torch.optim import optimizer as optimizer_module
 
 import snugfit
+from snugfit.runtime import is_in_block
 from tests.runtime.test_limit import mlp, regression
-from tests.support import MiB, adamw, assert_nothing_installed, train
+from tests.support import MiB, adamw, assert_nothing_installed, attributes_left_patched, train
 
 
 def on_another_thread(work):
@@ -129,7 +131,11 @@ def test_a_caught_error_ends_the_step(error, in_backward):
 def test_nothing_outlives_del(options, takes_step):
     model = mlp(16, 2)
     budget = snugfit.Budget(MiB, model, optimizer := adamw(model), **options)
-    with budget:
+    is_refused = "update_in_backward" in options and not takes_step
+    with (
+        pytest.raises(RuntimeError, match="does not follow") if is_refused else contextlib.nullcontext(),
+        budget,
+    ):
         regression(4)(model)
         if takes_step:
             optimizer.step()
@@ -337,3 +343,40 @@ def test_step_hooks_of_a_subclass_are_not_run_for_each_parameter():
         return len(seen)
 
     assert calls(limit=MiB, update_in_backward=True) == calls()
+
+
+class Preprocessing(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        assert not is_in_block() and gc.isenabled()
+        assert not (torch._C._len_torch_dispatch_stack() or attributes_left_patched())
+        return torch.ones(4 * MiB).sum()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_loaders_workers_do_not_inherit_the_block():
+    model = mlp(16, 2)
+    with snugfit.Budget(MiB, model):
+        loader = torch.utils.data.DataLoader(Preprocessing(), num_workers=1, multiprocessing_context="fork")
+        assert [int(batch) for batch in loader] == [4 * MiB] * 2
+        with pytest.raises(snugfit.BudgetError):
+            torch.ones(MiB)
+    assert_nothing_installed()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_forked_process_may_open_a_block_of_its_own_and_leave_its_parents():
+    model, child, status = mlp(16, 2), None, 1
+    try:
+        with snugfit.Budget(MiB, model):
+            if (child := os.fork()) == 0:
+                with pytest.raises(snugfit.BudgetError), snugfit.Budget(MiB // 8, model):
+                    torch.empty(MiB // 8)
+        assert_nothing_installed()
+        status = 0
+    finally:
+        if child == 0:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0

@@ -97,7 +97,7 @@ def test_a_weight_waits_for_what_still_needs_it(early_use):
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("spelling", ["inside", "outside", "closure"])
+@pytest.mark.parametrize("spelling", ["inside", "closure"])
 def test_schedulers_groups_and_hooks_work_as_ever(spelling, recwarn):
     def run(is_budgeted):
         model = mlp(16, 3)
@@ -114,10 +114,7 @@ def test_schedulers_groups_and_hooks_work_as_ever(spelling, recwarn):
                     optimizer.step(lambda: regression(4)(model))
                 else:
                     regression(4)(model)
-                if spelling == "inside":
                     optimizer.step()
-            if spelling == "outside":
-                optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
         return model.state_dict(), optimizer.state_dict()["state"], len(calls)
@@ -146,6 +143,29 @@ def clipping_values(model, optimizer):
     nn.utils.clip_grad_value_(model.parameters(), 1.0)
 
 
+def clipping_by_hand(model, optimizer):
+    regression(4)(model)
+    for gradient in filter(torch.is_tensor, [weight.grad for weight in model.parameters()]):
+        gradient.clamp_(-1, 1)
+    optimizer.step()
+
+
+def freezing(model, optimizer):
+    regression(4)(model)
+    model[2].weight.grad = None
+    optimizer.step()
+
+
+def skipping(model, optimizer):
+    regression(4)(model)
+    optimizer.zero_grad()
+    optimizer.step()
+
+
+def saliency_map(model, optimizer):
+    model(torch.ones(8, requires_grad=True)).sum().backward()
+
+
 def accumulation(model, optimizer):
     regression(4)(model)
     regression(4)(model)
@@ -167,6 +187,10 @@ def shared_between_segments(model, optimizer):
     [
         (clipping, "clipping"),
         (clipping_values, "clipping"),
+        (clipping_by_hand, "reading or clearing"),
+        (freezing, "assigning to"),
+        (skipping, "reading or clearing"),
+        (saliency_map, "does not follow"),
         (accumulation, "accumulation"),
         (late_schedule, "learning rate"),
         (shared_between_segments, "several checkpointed segments"),
@@ -179,15 +203,18 @@ def test_what_would_differ_is_refused(loop, cause):
     assert_nothing_installed()
 
 
-def test_clipping_and_accumulation_are_refused_across_blocks():
-    model = mlp(8, 2)
-    budget = in_backward(model, adamw(model))
+def test_gradients_alone_can_be_taken_and_a_norm_can_be_logged():
+    model, x = mlp(8, 2), torch.ones(8, requires_grad=True)
+    before = copy.deepcopy(model.state_dict())
+    with (budget := in_backward(model, optimizer := adamw(model))):
+        [saliency] = torch.autograd.grad(model(x).sum(), x)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     with budget:
         regression(4)(model)
-    with pytest.raises(RuntimeError, match="clipping"):
-        clip_grad_norm_(model.parameters(), 1.0)
-    with pytest.raises(RuntimeError, match="accumulation"), budget:
-        regression(4)(model)
+        clip_grad_norm_(model.parameters(), float("inf"))
+        optimizer.step()
+        optimizer.zero_grad()
+    assert saliency.any() and not torch.equal(model[0].weight, before["0.weight"])
 
 
 def test_loss_scaling_is_refused_before_a_weight_changes(device):

@@ -76,9 +76,6 @@ class Budget:
         for each in self._optimizers:
             hook = each.register_step_pre_hook(_unguarded_update_hook(weakref.ref(self)))
             weakref.finalize(self, hook.remove)
-            if update_in_backward:
-                hook = each.register_step_post_hook(_end_of_step_hook(weakref.ref(self)))
-                weakref.finalize(self, hook.remove)
 
     def _relocate(self) -> None:
         if self._device is not None and self._device.type != "cpu" and self._options.offload:
@@ -177,14 +174,6 @@ def _unguarded_update_hook(budget: "weakref.ref[Budget]") -> Any:
     def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if (alive := budget()) is not None and alive._engine is not None:
             alive._engine.updates.warn_if_unguarded(optimizer)
-
-    return torch.compiler.disable(hook)
-
-
-def _end_of_step_hook(budget: "weakref.ref[Budget]") -> Any:
-    def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if (alive := budget()) is not None and alive._engine is not None and alive._engine.in_backward:
-            alive._engine.in_backward.after_step(optimizer)
 
     return torch.compiler.disable(hook)
 

@@ -161,4 +161,4 @@ class _WithinLimit(TorchFunctionMode):
             if excess > 0 and storage not in self._fixed:
                 excess -= self._in_memory.pop(storage)
                 with _as_bad_input():
-                    self._store.send_home(storage, is_dirty=True, is_reserved=False)
+                    self._store.send_home(storage, is_dirty=True, is_reserved=False, is_weight=False)

@@ -209,6 +209,21 @@ def test_a_weight_that_an_array_shares_stays_and_a_refusal_says_so(export):
     assert (arrays[0] == 3).all()
 
 
+@pytest.mark.cpu_only("NumPy")
+@pytest.mark.parametrize("view", [lambda tensor: tensor, torch.flatten], ids=["itself", "a view"])
+@pytest.mark.parametrize("kind", ["gradient", "state"])
+def test_an_array_on_a_gradient_or_on_state_goes_on_sharing_it(kind, view):
+    model = stack()
+    optimizer, weight = adamw(model), model[0].weight
+    stack_step(model)
+    optimizer.step()
+    tensor_of = lambda: weight.grad if kind == "gradient" else optimizer.state[weight]["exp_avg"]  # noqa: E731
+    array = np.from_dlpack(view(tensor_of()))
+    with offloading(model, optimizer):
+        stack_step(model)
+    assert array.ctypes.data == tensor_of().data_ptr()
+
+
 def test_parameters_that_are_views_of_one_storage_stay_so():
     model, flat = stack(24), torch.randn(3, 128, 128) / 16
     for layer, part in zip(model[:6:2], flat, strict=True):

@@ -1,13 +1,18 @@
 """The CPU's offload: its folder, its files, the user's own files, and the memory of the process."""
 
+import contextlib
+import copy
 import errno
 import hashlib
+import multiprocessing
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -17,6 +22,8 @@ from safetensors.torch import load_file, save_file
 
 import snugfit
 from snugfit.runtime.offload import folder as folders
+from snugfit.runtime.offload import mapped_files
+from snugfit.runtime.pytorch.tensors import unobserved
 from tests.runtime.offload.training import stack, stack_step
 from tests.support import MiB, adamw, weight_bytes
 
@@ -134,6 +141,79 @@ def test_the_users_file_is_never_written_and_its_frozen_weights_are_never_copied
     assert [place for place in range(12) if now[place] != addresses[place]] == [0, 1, 2, 4]
     assert [address % 64 for address in now] == [address % 64 for address in addresses]
     assert hashlib.sha256(path.read_bytes()).digest() == digest
+
+
+def test_an_array_goes_on_following_a_trained_weight_from_safetensors(folder):
+    save_file(stack().state_dict(), path := folder / "model.safetensors")
+    model = stack()
+    model.load_state_dict(load_file(path), assign=True)
+    array, before = model[0].weight.detach().numpy(), model[0].weight.clone()
+    train_in(folder, model)
+    assert torch.equal(torch.tensor(array), model[0].weight) and not torch.equal(before, model[0].weight)
+
+
+def test_many_homes_share_few_mappings_and_give_their_space_back(folder, monkeypatch):
+    monkeypatch.setattr(mapped_files, "_MOST_SINGLE_FILES", 0)
+    ours, plain = ((torch.manual_seed(0), stack())[1] for _ in range(2))
+    train_in(folder, ours), train_in(None, plain)
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    mappings = mappings_in(folder)
+    assert 1 <= len(mappings) <= 2
+    files = (Path("/proc/self/map_files", line.split()[0]) for line in mappings)
+    with contextlib.suppress(PermissionError):  # only root may look at a file that has no name
+        assert sum(512 * file.stat().st_blocks for file in files) < 1.5 * weight_bytes(ours)
+    del ours
+    assert not mappings_in(folder)
+
+
+def test_a_forked_process_is_kept_from_its_parents_homes(folder):
+    model = stack()
+    train_in(folder, model)
+    before = copy.deepcopy(model.state_dict())
+    zeros = {name: torch.zeros_like(weight) for name, weight in before.items()}
+
+    def child():
+        for use in (lambda: model.load_state_dict(zeros), lambda: model(torch.ones(128))):
+            with pytest.raises(Exception, match="parent has offloaded"):
+                use()
+        with unobserved(), pytest.raises(RuntimeError, match="data pointer"):
+            model[0].weight.detach().zero_()
+        assert torch.ones(3).sum() == 3
+
+    (process := multiprocessing.get_context("fork").Process(target=child)).start()
+    process.join()
+    assert process.exitcode == 0
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_thread_that_reads_a_teacher_while_its_weights_move(folder):
+    teacher, x = stack(4, 3072).requires_grad_(False), torch.randn(64, 3072)
+    expected, has_begun, is_over = teacher(x), threading.Event(), threading.Event()
+
+    def read():
+        has_begun.set()
+        while not is_over.is_set():
+            assert torch.equal(teacher(x), expected)
+
+    with ThreadPoolExecutor(1) as executor:
+        reader = executor.submit(read)
+        has_begun.wait()
+        try:
+            with (budget := snugfit.Budget("8MiB", teacher, offload=folder)):
+                pass
+        finally:
+            is_over.set()
+        reader.result()
+    assert budget.report().moved_bytes >= 4 * teacher[0].weight.nbytes
+
+
+def test_forward_mode_differentiation(folder):
+    model, x = stack(), torch.randn(8, 128)
+    with torch.no_grad():
+        expected = torch.func.jvp(model, (x,), (x,))
+    with torch.no_grad(), snugfit.Budget(weight_bytes(model) // 2, model, offload=folder):
+        found = torch.func.jvp(model, (x,), (x,))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 PROGRAM = """

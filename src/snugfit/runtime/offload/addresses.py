@@ -5,15 +5,18 @@ left on freed memory.
 """
 
 import gc
+import time
 from collections import defaultdict
 from collections.abc import Callable
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, distributed
 
+from snugfit.runtime.offload.other_threads import finish_their_operators
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.tensors import PLAIN_TYPES, has_own_dispatch, is_dense, storages_of
 from snugfit.runtime.tape.records import Entry, Kind
 
+_MOST_WAITS, _SECONDS_TO_MOVE_ON = 16, 1e-3
 _Entries = dict[int, Entry]  # by key. Keys are used again, so a lookup must also compare the entry.
 
 
@@ -25,14 +28,36 @@ def _by_storage(tensors: list[Tensor]) -> defaultdict[int, list[Tensor]]:
     return found
 
 
-def _are_only_pythons(tensors: list[Tensor], storage: UntypedStorage) -> bool:
+def _are_only_pythons(tensors: list[Tensor], storage: UntypedStorage, kind: Kind) -> bool:
     """Whether these are all the storage's tensors, and C++ holds none of them as DLPack would."""
     bases = [id(internals.base_of(tensor)) for tensor in tensors if internals.is_view(tensor)]
+    parameters = kind is Kind.GRADIENTS  # each holds its gradient
     return len(tensors) >= internals.tensor_count(storage) and all(
         # DLPack refuses a tensor that requires a gradient, and autograd holds those.
-        tensor.requires_grad or internals.holders_in_cpp(tensor) <= bases.count(id(tensor))
+        tensor.requires_grad or internals.holders_in_cpp(tensor) <= bases.count(id(tensor)) + parameters
         for tensor in tensors
     )
+
+
+def _is_unshared(own: defaultdict[int, list[Tensor]], entry: Entry, storage: UntypedStorage) -> bool:
+    """Whether only the models' and optimizers' own tensors use the storage, and nothing else holds those."""
+    # The tensor that a subclass wraps is held by the subclass.
+    plain = [tensor for tensor in own[entry.key] if type(tensor) in PLAIN_TYPES]
+    is_own = internals.tensor_count(storage) <= len(own[entry.key])
+    return is_own and (not plain or _are_only_pythons(plain, storage, entry.kind))
+
+
+def _visible_tensors() -> list[Tensor]:
+    """Every dense tensor that a Python object refers to. The one behind a NumPy array is not among them.
+
+    An array hides its references from the collector. This goes through every object of the process.
+    """
+    found = {id(each): each for each in gc.get_referents(*gc.get_objects()) if issubclass(type(each), Tensor)}
+    return [
+        tensor
+        for tensor in found.values()
+        if not has_own_dispatch(type(tensor)) and is_dense(tensor) and internals.has_storage(tensor)
+    ]
 
 
 class Addresses:
@@ -55,45 +80,44 @@ class Addresses:
 
         `own_tensors` are the models' and optimizers'. An estimate gives None, and takes all as movable.
         """
-        self._fixed, self._without_arrays, self._lent = {}, {}, {}
+        self._fixed, self._lent = {}, {}
         self.forget_freed()
         own, aliased = _by_storage(own_tensors or []), []
-        for entry, storage in entries:
-            count = internals.tensor_count(storage)
-            if own_tensors is None or count <= len(own[entry.key]):
-                self._without_arrays[entry.key] = entry
-                # A gradient is held by its parameter, and the tensor that a subclass wraps by the subclass.
-                plain = [t for t in own[entry.key] if type(t) in PLAIN_TYPES and entry.kind is Kind.WEIGHTS]
-                if plain and not _are_only_pythons(plain, storage):
-                    self.fix(entry)
+        held = [] if own_tensors is None else [each for each in entries if not _is_unshared(own, *each)]
+        for _ in range(_MOST_WAITS):  # another thread's operator holds a weight too, but only until it ends
+            if not (any(entry.kind is Kind.WEIGHTS for entry, _ in held) and finish_their_operators()):
+                break
+            time.sleep(_SECONDS_TO_MOVE_ON)
+            held = [each for each in held if not _is_unshared(own, *each)]
+        self._without_arrays = {entry.key: entry for entry, _ in entries}
+        for entry, storage in held:
+            if (count := internals.tensor_count(storage)) <= len(own[entry.key]):
+                self.fix(entry)
             else:
+                del self._without_arrays[entry.key]
                 aliased.append((entry, storage, count))
-        self._fix_exported(aliased)
+        self._fix_exported(aliased, own)
 
-    def _fix_exported(self, aliased: list[tuple[Entry, UntypedStorage, int]]) -> None:
-        """An alias such as a state dict's follows a move, and one that DLPack holds does not."""
+    def _fix_exported(
+        self, aliased: list[tuple[Entry, UntypedStorage, int]], own: defaultdict[int, list[Tensor]]
+    ) -> None:
+        """An alias such as a state dict's follows a move, and one that NumPy or DLPack holds does not."""
         searched, self._searched = self._searched, {}
         tensors = None
         for entry, storage, count in aliased:
-            if entry.kind not in (Kind.WEIGHTS, Kind.OPTIMIZER_STATE):
-                # The search is too slow for what changes at every step. Gradients, which DDP holds in C++,
-                # and what a graph has saved may move. Other results of earlier blocks stay.
-                is_saved = entry.value and (entry.value.saved_value() or entry.value.leaf_pin())
-                if entry.kind is not Kind.GRADIENTS and not is_saved:
-                    self.fix(entry)
+            # The search is too slow for what changes at every step, so results of earlier blocks stay unless
+            # a graph has saved them. DDP holds its gradients in C++, and they may move.
+            if entry.kind is Kind.GRADIENTS and distributed.is_available() and distributed.is_initialized():
+                continue
+            is_saved = entry.value and (entry.value.saved_value() or entry.value.leaf_pin())
+            if entry.kind not in (Kind.WEIGHTS, Kind.OPTIMIZER_STATE) and not is_saved:
+                self.fix(entry)
                 continue
             earlier, earlier_count, is_free = searched.get(entry.key, (None, 0, False))
             if earlier is not entry or earlier_count != count:
-                if tensors is None:  # the search goes through every object of the process
-                    found = (each for each in gc.get_objects() if issubclass(type(each), Tensor))
-                    tensors = _by_storage(
-                        [
-                            t
-                            for t in found
-                            if not has_own_dispatch(type(t)) and is_dense(t) and internals.has_storage(t)
-                        ]
-                    )
-                is_free = _are_only_pythons(tensors[entry.key], storage)
+                tensors = _by_storage(_visible_tensors()) if tensors is None else tensors
+                found = {id(tensor): tensor for tensor in (*tensors[entry.key], *own[entry.key])}
+                is_free = _are_only_pythons(list(found.values()), storage, entry.kind)
             self._searched[entry.key] = entry, count, is_free
             if not is_free:
                 self.fix(entry)

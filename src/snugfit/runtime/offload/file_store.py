@@ -1,4 +1,4 @@
-"""The CPU's homes: a mapped file for each storage.
+"""The CPU's homes: a place in a mapped file for each storage.
 
 A storage moves into its file once, and stays there. From then on, fetching it maps its pages and sending it
 home unmaps them, so there is never a second copy that could be out of date. The files have no names, so the
@@ -21,6 +21,8 @@ import torch
 from torch import UntypedStorage
 
 from snugfit.runtime.errors import OffloadError
+from snugfit.runtime.offload import forks, other_threads
+from snugfit.runtime.offload.mapped_files import MappedFile
 from snugfit.runtime.offload.store import Store, resizable_storage_on
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.pages import (
@@ -28,7 +30,6 @@ from snugfit.runtime.pytorch.pages import (
     FilePages,
     bytes_of,
     find_private_mappings,
-    map_shared,
     pages_of,
     set_pages,
 )
@@ -48,6 +49,7 @@ class FileStore(Store):
         self._folder = folder
         self._reservation: IO[bytes] | None = None  # a file that holds the disk space of homes to come
         self._reserved = 0
+        self._open_file: MappedFile | None = None
         self._reader: ThreadPoolExecutor | None = None
 
     def begin_block(self, storages: Iterable[UntypedStorage]) -> None:
@@ -56,26 +58,25 @@ class FileStore(Store):
     def end_block(self) -> None:
         reservation, reader = self._reservation, self._reader
         self._reservation, self._reserved, self._reader = None, 0, None
+        self._close_file()
         if reservation is not None:
             reservation.close()
         if reader is not None:
             reader.shutdown()
 
     def reserve(self, size: int) -> None:
-        if size:
-            with self._new_file(size, "the weights, gradients and optimizer state need") as file:
-                self._reservation, self._reserved = os.fdopen(os.dup(file.fileno()), "wb"), size
+        if size and sys.platform == "linux":
+            with self._taking_space(size, "the weights, gradients and optimizer state need"):
+                self._reservation = tempfile.TemporaryFile(dir=self._folder, prefix="snugfit-")  # noqa: SIM115
+                os.posix_fallocate(self._reservation.fileno(), 0, size)
+                self._reserved = size
 
     @contextmanager
-    def _new_file(self, size: int, need: str) -> Iterator[IO[bytes]]:
-        """A file whose space is allocated, since a full disk would kill the writer of a mapping."""
+    def _taking_space(self, size: int, need: str) -> Iterator[None]:
         try:
-            with tempfile.TemporaryFile(dir=self._folder, prefix="snugfit-") as file:
-                if size > shutil.disk_usage(self._folder).free:  # trying would fill the disk for everyone
-                    raise OSError("too little space")
-                if sys.platform == "linux":
-                    os.posix_fallocate(file.fileno(), 0, size)
-                yield file
+            if size > shutil.disk_usage(self._folder).free:  # trying would fill the disk for everyone
+                raise OSError("too little space")
+            yield
         except OSError as error:
             free = shutil.disk_usage(self._folder).free if self._folder.is_dir() else 0
             raise OffloadError(
@@ -84,20 +85,35 @@ class FileStore(Store):
                 "folder."
             ) from None
 
+    def _close_file(self) -> None:
+        if self._open_file is not None:
+            self._open_file.file.close()
+        self._open_file = None
+
     def _new_home(self, size: int, is_reserved: bool, source: UntypedStorage | None) -> UntypedStorage:
         offset = 0 if source is None else internals.address_of(source) % _ALIGNMENT
         if is_reserved and self._reservation is not None:
             self._reserved = max(0, self._reserved - size)
             self._reservation.truncate(self._reserved)
-        with self._new_file(offset + size, "the next tensor needs") as file:
+        with self._taking_space(size, "the next tensor needs"):
+            if self._open_file is None or not self._open_file.has_room_for(offset + size):
+                self._close_file()
+                self._open_file = MappedFile(self._folder, offset + size)
+            start, buffer = self._open_file.allocate(offset + size)
             if source is not None:
-                file.seek(offset)
                 started = time.perf_counter()
-                _write(source, file)
+                _write(source, self._open_file.file, start + offset)
                 self._note_write(size, time.perf_counter() - started)
-            mapping = map_shared(file.fileno(), offset + size)
+        if not self._open_file.is_shared:  # an open file would keep its disk space once its home had died
+            self._close_file()
         with unobserved():
-            return torch.frombuffer(mapping, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
+            return torch.frombuffer(buffer, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
+
+    def _new_storage(self, size: int, is_reserved: bool, source: UntypedStorage | None) -> UntypedStorage:
+        storage = resizable_storage_on(self._new_home(size, is_reserved, source))
+        set_pages(storage, FilePages(internals.address_of(storage), size, is_away=True))
+        forks.note_home(storage)
+        return storage
 
     def _note_write(self, size: int, seconds: float) -> None:
         """Follow the speed of writing, which falls to the disk's own once Linux's cache is full."""
@@ -112,10 +128,10 @@ class FileStore(Store):
         return (pages := pages_of(storage)) is not None and pages.is_away
 
     def new(self, size: int, is_reserved: bool) -> UntypedStorage:
-        return _storage_on(self._new_home(size, is_reserved, None))
+        return self._new_storage(size, is_reserved, None)
 
     def copy(self, storage: UntypedStorage) -> UntypedStorage:
-        return _storage_on(self._new_home(storage.nbytes(), False, storage))
+        return self._new_storage(storage.nbytes(), False, storage)
 
     def release(self, storage: UntypedStorage, for_writing: bool = False) -> bool:
         if (pages := pages_of(storage)) is None or not self.has_home(storage, for_writing):
@@ -123,14 +139,15 @@ class FileStore(Store):
         pages.is_away = pages.release()
         return pages.is_away
 
-    def send_home(self, storage: UntypedStorage, is_dirty: bool, is_reserved: bool) -> None:
+    def send_home(self, storage: UntypedStorage, is_dirty: bool, is_reserved: bool, is_weight: bool) -> None:
         old, size = pages_of(storage), storage.nbytes()
         memory = self._new_home(size, is_reserved, storage)
-        pages = FilePages(
-            internals.address_of(memory), size, is_away=True, earlier_memory=memory if old else None
-        )
+        pages = FilePages(internals.address_of(memory), size, is_away=True)
         internals.swap_memory(storage, memory)
         set_pages(storage, pages)
+        forks.note_home(storage)
+        if is_weight:
+            other_threads.finish_their_operators()  # before `memory` is freed
         if old is not None:
             old.discard_writes()
 
@@ -144,17 +161,12 @@ class FileStore(Store):
         return self._reader.submit(pages.populate).result
 
 
-def _storage_on(memory: UntypedStorage) -> UntypedStorage:
-    storage = resizable_storage_on(memory)
-    set_pages(storage, FilePages(internals.address_of(storage), storage.nbytes(), is_away=True))
-    return storage
-
-
-def _write(source: UntypedStorage, file: IO[bytes]) -> None:
+def _write(source: UntypedStorage, file: IO[bytes], place: int) -> None:
     """Copy a storage to a file. If it is mapped from another, only a piece of it is in memory at a time."""
     data, pages = bytes_of(source), pages_of(source)
+    file.seek(place)
     # Pieces end at round places in the file, so that Linux can cache it in huge pages.
-    for start, stop in pairwise([0, *range(PIECE - file.tell(), len(data), PIECE), len(data)]):
+    for start, stop in pairwise([0, *range(PIECE - place % PIECE, len(data), PIECE), len(data)]):
         file.write(data[start:stop])
         file.flush()
         if pages is not None:

@@ -196,7 +196,7 @@ class HostStore(Store):
         with unobserved():
             home.written = self._start_copy(home.bytes, _as_bytes(storage), self._outward)
 
-    def send_home(self, storage: UntypedStorage, is_dirty: bool, is_reserved: bool) -> None:
+    def send_home(self, storage: UntypedStorage, is_dirty: bool, is_reserved: bool, is_weight: bool) -> None:
         if is_dirty or not self.has_home(storage):
             self.write_behind(storage)
         home = home_of(storage)

@@ -58,8 +58,11 @@ class Store:
     def write_behind(self, storage: UntypedStorage) -> None:
         """Start to bring a home up to date, so that a later `send_home` has nothing to wait for."""
 
-    def send_home(self, storage: UntypedStorage, is_dirty: bool, is_reserved: bool) -> None:
-        """Take a storage out of fast memory. Unless `is_dirty`, any home that it has is up to date."""
+    def send_home(self, storage: UntypedStorage, is_dirty: bool, is_reserved: bool, is_weight: bool) -> None:
+        """Take a storage out of fast memory. Unless `is_dirty`, any home that it has is up to date.
+
+        Other threads may be reading a weight, as they do a frozen teacher's.
+        """
         raise NotImplementedError
 
     def begin_fetch(self, storage: UntypedStorage, is_ahead: bool) -> Callable[[], None]:
@@ -102,7 +105,7 @@ class CountingStore(Store):
             self._is_away[storage] = True
         return self.is_away(storage)
 
-    def send_home(self, storage: UntypedStorage, is_dirty: bool, is_reserved: bool) -> None:
+    def send_home(self, storage: UntypedStorage, is_dirty: bool, is_reserved: bool, is_weight: bool) -> None:
         self._is_away[storage] = True
 
     def begin_fetch(self, storage: UntypedStorage, is_ahead: bool) -> Callable[[], None]:

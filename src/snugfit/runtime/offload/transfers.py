@@ -56,7 +56,9 @@ class Transfers:
                 return False
             if self.store.maps_homes or entry.is_dirty or not self.store.has_home(storage):
                 self.count(storage.nbytes(), is_written=True)
-            self.store.send_home(storage, entry.is_dirty, is_reserved=entry.kind in LASTING_KINDS)
+            self.store.send_home(
+                storage, entry.is_dirty, entry.kind in LASTING_KINDS, entry.kind is Kind.WEIGHTS
+            )
         self._ledger.set_away(entry, True)
         return True
 

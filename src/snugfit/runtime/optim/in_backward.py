@@ -5,7 +5,7 @@ The result must be the ordinary step's, so whatever would make it differ is refu
 
 import functools
 import math
-import weakref
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,13 +23,14 @@ from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.optim.guard import OptimizerGuard, parameters_of
 from snugfit.runtime.optim.probe import Group, is_per_parameter
 from snugfit.runtime.optim.step_code import StepCode
-from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch import internals, patches
 from snugfit.runtime.pytorch.patches import patched
 from snugfit.runtime.pytorch.tensors import storages_of, unobserved
 from snugfit.runtime.pytorch.weak import WeakList
 from snugfit.runtime.tape.records import Handle
 
 _CANNOT = "update_in_backward=True cannot be used with"
+_gradient_of = Tensor.grad.__get__  # type: ignore[union-attr]  # read from the class, it runs no patch
 _ALREADY_UPDATED = "Weights have already been updated in backward."
 
 
@@ -65,15 +66,12 @@ def _require_one_process(models: list[Module]) -> None:
         raise ValueError(f"{_CANNOT} data parallelism: gradients would be applied before they are averaged")
 
 
-def _refuse_clipping(
-    updated: dict[Tensor, Any], clip: Any, parameters: Any, max_norm: Any, *rest: Any
-) -> Any:
-    # Trainers clip to infinity to log the norm.
-    if float(max_norm) < math.inf and any(parameter in updated for parameter in parameters):
-        raise RuntimeError(
-            f"{_CANNOT} gradient clipping, which needs all gradients at once. {_ALREADY_UPDATED}"
-        )
-    return clip(parameters, max_norm, *rest)
+def _reader() -> tuple[str, str]:
+    """The module and the outermost function of the code that is using a patched attribute."""
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_globals.get("__name__") in (__name__, patches.__name__):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", ""), frame.f_code.co_qualname.partition(".")[0]
 
 
 def _options_of(optimizer: Optimizer) -> list[Group]:
@@ -101,7 +99,7 @@ class BackwardUpdater(Extension):
         self._pool = pool
         self._interceptor = interceptor
         self._models = models
-        self._optimizers = updates.optimizers
+        self._updates, self._optimizers = updates, updates.optimizers
         self._update = updates.step_one if pool.backend.is_real else updates.dry_run_one
         self._saved: defaultdict[int, WeakList[Handle]] = defaultdict(WeakList)  # by the weight's storage
         # The next four fields cover the time since the training loop last called `optimizer.step()`.
@@ -109,9 +107,7 @@ class BackwardUpdater(Extension):
         self._updated: dict[Tensor, Optimizer] = {}
         self._updated_storages: set[int] = set()  # by identity
         self._options: dict[Optimizer, list[Group]] = {}
-        self._clipping_guard = ExitStack()  # clipping may come after the block
         self._is_updating = False
-        weakref.finalize(self, self._clipping_guard.close)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -123,13 +119,56 @@ class BackwardUpdater(Extension):
                     for parameter in group["params"]:
                         if parameter.requires_grad:
                             stack.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+                stack.enter_context(
+                    optimizer.register_step_post_hook(torch.compiler.disable(self._after_step))
+                )
+            stack.enter_context(patched(Tensor, "grad", self._read_gradient, self._assign_gradient))
+            stack.enter_context(patched(*internals.NORM_CLIPPING, self._refuse_clipping))
             stack.enter_context(patched(torch.amp.GradScaler, "scale", self._refuse_scaling))
             try:
                 yield
+                if self._updated and self._pool.backend.is_real:
+                    raise RuntimeError(
+                        f"{_CANNOT} a backward that optimizer.step() does not follow in the same block. For "
+                        f"gradients alone, as for a saliency map, use torch.autograd.grad. {_ALREADY_UPDATED}"
+                    )
             except BaseException as error:
                 self._note_progress(error)
-                self.forget()
                 raise
+            finally:
+                self.forget()
+
+    def _is_gone(self, tensor: Tensor) -> bool:
+        """Whether the tensor's gradient has been applied and dropped, and no optimizer is to pass over it."""
+        return tensor in self._updated and self._updates.updating is None and not self._is_updating
+
+    def _read_gradient(self, read: Any, tensor: Tensor) -> Any:
+        if self._is_gone(tensor):
+            module, function = _reader()
+            # Clipping by norm is judged by its limit, in `_refuse_clipping`.
+            is_clipping = module == internals.NORM_CLIPPING[0].__name__ and "norm" in function
+            if not (is_clipping or module.startswith("snugfit.runtime.")):
+                raise RuntimeError(
+                    f"{_CANNOT} reading or clearing `.grad` between backward and optimizer.step(), as for "
+                    f"gradient clipping. A register_post_accumulate_grad_hook can do that. {_ALREADY_UPDATED}"
+                )
+        return read(tensor)
+
+    def _assign_gradient(self, assign: Any, tensor: Tensor, gradient: Tensor | None) -> None:
+        if self._is_gone(tensor):
+            raise RuntimeError(
+                f"{_CANNOT} assigning to `.grad` between backward and optimizer.step(). To freeze a weight, "
+                f"set its requires_grad to False. {_ALREADY_UPDATED}"
+            )
+        assign(tensor, gradient)
+
+    def _refuse_clipping(self, clip: Any, parameters: Any, max_norm: Any, *rest: Any) -> Any:
+        # Trainers clip to infinity to log the norm.
+        if float(max_norm) < math.inf and any(parameter in self._updated for parameter in parameters):
+            raise RuntimeError(
+                f"{_CANNOT} gradient clipping, which needs all gradients at once. {_ALREADY_UPDATED}"
+            )
+        return clip(parameters, max_norm, *rest)
 
     def after_save(self, tensor: Tensor, handle: Handle) -> None:
         for storage in storages_of(tensor) if handle.saved_value is None else ():
@@ -144,8 +183,6 @@ class BackwardUpdater(Extension):
     def _note_progress(self, error: BaseException) -> None:
         done = len(self._updated)
         total = sum(p.requires_grad for optimizer in self._options for p in parameters_of(optimizer))
-        if done and "nested_tensorlist" in str(error):  # how clip_grad_value_ says that it found no gradient
-            error.add_note(f"{_CANNOT} gradient clipping after backward.")
         if done:
             outcome = "so the update is partial" if done < total else "so the step has been taken"
             error.add_note(f"{done} of {total} parameters had been updated in backward, {outcome}.")
@@ -174,7 +211,7 @@ class BackwardUpdater(Extension):
 
     @internals.hidden_from_compiler
     def _on_gradient(self, optimizer: Optimizer, group: Group, parameter: Tensor) -> None:
-        if parameter.grad is None:
+        if _gradient_of(parameter) is None:
             return
         if parameter in self._updated or parameter in self._waiting:
             raise self._second_use()
@@ -199,9 +236,6 @@ class BackwardUpdater(Extension):
         return False
 
     def _apply(self, parameter: Tensor, optimizer: Optimizer, group: Group) -> None:
-        if not self._updated:
-            guard = functools.partial(_refuse_clipping, self._updated)
-            self._clipping_guard.enter_context(patched(*internals.NORM_CLIPPING, guard))
         if optimizer not in self._options:
             self._options[optimizer] = _options_of(optimizer)
         self._is_updating = True
@@ -213,8 +247,8 @@ class BackwardUpdater(Extension):
         self._updated[parameter] = optimizer
         self._updated_storages.update(map(id, storages_of(parameter)))
 
-    def after_step(self, optimizer: Optimizer) -> None:
-        """Reset after the loop's own step, in a block or not. Raises if options changed since backward."""
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        """Reset after the loop's own step. Raises if options changed since backward."""
         if self._is_updating:  # a subclass calling its parent's step
             return
         used = self._options.pop(optimizer, None)
@@ -235,5 +269,3 @@ class BackwardUpdater(Extension):
         self._updated_storages = {
             id(storage) for parameter in self._updated for storage in storages_of(parameter)
         }
-        if not self._updated:
-            self._clipping_guard.close()

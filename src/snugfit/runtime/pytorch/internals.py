@@ -31,6 +31,7 @@ no_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableT
 no_subclass_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 below_autograd: Callable[[], AbstractContextManager[Any]] = torch._C._AutoDispatchBelowAutograd
+no_transforms: Callable[[], AbstractContextManager[Any]] = torch._C._DisableFuncTorch
 no_autocast: Callable[[], AbstractContextManager[Any]] = torch._C._DisableAutocast
 
 # Identifies the running call of backward, and is -1 outside one.
@@ -328,8 +329,14 @@ def replace_tensors(module: torch.nn.Module, change: Callable[[Tensor], Tensor])
 
 def read_only_storage(address: int, device: torch.device, size: int) -> UntypedStorage:
     """A storage on memory that it does not own. Asking for a pointer to write through raises."""
-    storage = storage_at(address, device, size)
-    torch._C._set_throw_on_mutable_data_ptr(torch.empty(0, device=device).set_(storage, 0, (0,), (1,)))
+    return forbid_writes(storage_at(address, device, size))
+
+
+def forbid_writes(storage: UntypedStorage) -> UntypedStorage:
+    """From now on, asking for a pointer to write through raises."""
+    torch._C._set_throw_on_mutable_data_ptr(
+        torch.empty(0, device=storage.device).set_(storage, 0, (0,), (1,))
+    )
     return storage
 
 

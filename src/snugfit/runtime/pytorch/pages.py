@@ -26,6 +26,7 @@ _ATTRIBUTE = "_snugfit_pages"
 _MAPS, _PAGEMAP = Path("/proc/self/maps"), Path("/proc/self/pagemap")
 _PRESENT, _SWAPPED, _OF_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))  # see proc_pid_pagemap(5)
 _MADV_DONTNEED, _MADV_HUGEPAGE, _MADV_POPULATE_READ, _MAP_FIXED = 4, 14, 22, 0x10
+_PROT_READ = 1
 _PAGE = mmap.PAGESIZE
 _HUGE_PAGE = 2 * 2**20  # one page fault may map this much of a file, around the page that was read
 
@@ -34,6 +35,7 @@ _HUGE_PAGE = 2 * 2**20  # one page fault may map this much of a file, around the
 def _libc() -> ctypes.CDLL:
     library = ctypes.CDLL(None, use_errno=True)
     library.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    library.mprotect.argtypes = library.madvise.argtypes
     library.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
     library.mmap.restype = ctypes.c_void_p
     return library
@@ -55,7 +57,6 @@ class FilePages:
     size: int
     private_mapping: range | None = None  # the addresses of the whole mapping, if it is a private one
     is_away: bool = False  # no budget counts the pages, so whoever reads them should release them again
-    earlier_memory: UntypedStorage | None = None  # a mapping that the storage left, kept for any NumPy array
 
     def release(self, start: int = 0, stop: int | None = None) -> bool:
         """Release the pages of these bytes. False if some must stay, since their file lacks a write."""
@@ -121,20 +122,28 @@ def find_private_mappings(storages: Iterable[UntypedStorage]) -> None:
             set_pages(storage, FilePages(address, size, mappings[place]))
 
 
-def map_shared(descriptor: int, size: int) -> mmap.mmap:
+def map_shared(descriptor: int, size: int, wants_huge_pages: bool) -> mmap.mmap:
     """Map a file for writing. Unlike `mmap.mmap(descriptor, ...)`, the mapping keeps no descriptor open."""
     if sys.platform != "linux":
         raise NotImplementedError
     # The file replaces anonymous memory, which Linux aligns for huge pages if its size is a multiple of one.
     is_large = size >= _HUGE_PAGE
     mapping = mmap.mmap(-1, _up(size, _HUGE_PAGE) if is_large else size, flags=mmap.MAP_PRIVATE)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    address = _address_of(mapping)
     access = mmap.PROT_READ | mmap.PROT_WRITE
     if _libc().mmap(address, size, access, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    if is_large:
+    if is_large and wants_huge_pages:
         _libc().madvise(address, size, _MADV_HUGEPAGE)
     return mapping
+
+
+def _address_of(mapping: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+
+
+def make_read_only(mapping: mmap.mmap) -> None:
+    _libc().mprotect(_address_of(mapping), len(mapping), _PROT_READ)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -16,8 +16,13 @@ META = torch.device("meta")
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """Run our own operators unseen by any mode, ours included, and free of the user's autocast."""
-    with internals.no_torch_function(), internals.no_dispatch_modes(), internals.no_autocast():
+    """Run our own operators unseen by any mode, ours too, and free of autocast and `torch.func`."""
+    with (
+        internals.no_torch_function(),
+        internals.no_dispatch_modes(),
+        internals.no_autocast(),
+        internals.no_transforms(),
+    ):
         yield
 
 

@@ -655,3 +655,10 @@ def test_own_modes_and_hooks_are_removed_from_under_the_users_and_put_back():
         assert internals.dispatch_modes() == [spy] and internals.top_pack_hook() is None
         put_back()
         assert set(internals.dispatch_modes()) == {own, spy} and internals.top_pack_hook() is id
+
+
+def test_the_batch_size_is_that_of_the_outermost_modules_input():
+    model, seen = torch.nn.Sequential(torch.nn.Flatten(0, 1), torch.nn.Identity()), []
+    model[1].register_forward_hook(lambda *_: seen.append(internals.running_batch_size()))
+    model(input=torch.ones(3, 5, 2))
+    assert seen == [3] and internals.running_batch_size() is None

@@ -3,7 +3,9 @@
 import contextlib
 import gc
 import sys
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -88,3 +90,26 @@ def test_a_block_around_a_whole_loop_stays_flat(updates):
                     weight.data -= 0.01 * weight.grad
     tracemalloc.stop()
     assert sizes[1] - sizes[0] < 16 * 1024
+
+
+def test_a_long_recurrence_is_freed_without_recursion():
+    """On a stack this small, a recursion over its nodes would crash the process."""
+    weight = nn.ParameterList([torch.ones(1)])
+    budget = snugfit.Budget(64 * MiB, weight, exact=True)
+
+    def work():
+        for _ in range(2):  # the second step is recorded, which walks the graph
+            with budget:
+                x = weight[0]
+                for _ in range(3000):
+                    x = x.tanh()
+                x.sum().backward()
+            del x
+        return weight[0].grad
+
+    usual = threading.stack_size(2**19)
+    try:
+        with ThreadPoolExecutor(1) as executor:
+            assert executor.submit(work).result() > 0
+    finally:
+        threading.stack_size(usual)

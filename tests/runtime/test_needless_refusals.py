@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 import snugfit
 from snugfit.runtime.pytorch.tensors import size_in_bytes
+from snugfit.runtime.sizing import convolution, workspace
 from tests.support import MiB, assert_identical, backward_of, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
@@ -15,6 +16,10 @@ IS_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 def channels_last(*shape):
     return torch.randn(shape).contiguous(memory_format=torch.channels_last)
+
+
+def last_two_swapped(*shape):
+    return torch.randn(*shape[:-2], shape[-1], shape[-2]).mT
 
 
 class Value(nn.Module):
@@ -91,6 +96,22 @@ def _index(x, count):
     return torch.randint(len(x), (count,))
 
 
+def gradient_penalty():
+    layers = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 32, 4, 2, 1), nn.Conv2d(32, 1, 3, padding=1)
+
+    def penalty(model):
+        pictures = torch.randn(8, 3, 32, 32, requires_grad=True)
+        [slope] = torch.autograd.grad(model(pictures).sum(), pictures, create_graph=True)
+        return (slope.flatten(1).norm(dim=1) - 1).square()
+
+    return nn.Sequential(layers[0], nn.LeakyReLU(), layers[1], nn.LeakyReLU(), layers[2]), penalty
+
+
+def in_bf16():
+    model = nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128)).bfloat16()
+    return model, lambda model: model(torch.randn(128, 128, dtype=torch.bfloat16))
+
+
 PICTURES = (4, 32, 64, 64)
 CASES = {
     "ctc": ctc,
@@ -101,6 +122,10 @@ CASES = {
     "convnext's last blocks": layer(ConvNeXtBlock, 320, shape=(8, 320, 4, 4), make=channels_last),
     "transposed convolution": layer(nn.ConvTranspose2d, 64, 32, 2, 2, shape=(8, 64, 32, 32)),
     "grouped convolution": layer(nn.Conv2d, 64, 64, 3, padding=1, groups=4, shape=(4, 64, 64, 64)),
+    "large kernel": layer(nn.Conv2d, 16, 16, 11, padding=5, shape=(2, 16, 40, 40)),
+    "transposed sequence": layer(nn.Conv1d, 64, 64, 3, shape=(8, 64, 4000), make=last_two_swapped),
+    "gradient penalty": gradient_penalty,
+    "small products in bf16": in_bf16,
     "gcn on csr": graph(torch.sparse_csr),
     "gcn on coo": graph(torch.sparse_coo),
     "bilinear": lambda: (nn.Bilinear(64, 64, 4), lambda m: m(*torch.randn(2, 512, 64, requires_grad=True))),
@@ -153,3 +178,21 @@ def test_bilinear_is_refused_or_fits_and_its_report_is_no_understatement():
         train(model, step, 8 * MiB, steps=1, make_optimizer=None)
     ours = train(model, step, 40 * MiB, steps=1, make_optimizer=None)
     assert 32 * MiB < ours.peak <= ours.budget.report().peak <= 40 * MiB
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.RNN])
+def test_a_recurrent_layer_that_fits_is_not_tiled(kind):
+    model, step = kind(16, 64), backward_of(lambda model: model(torch.randn(100, 64, 16))[0].sum())
+    plain = train(model, step, steps=4, make_optimizer=None)
+    ours = train(model, step, int(1.1 * plain.peak), steps=4, make_optimizer=None, exact=False)
+    assert_identical(ours, plain)
+    assert ours.peak <= 1.1 * plain.peak and ours.budget.report().took_fast_lane
+
+
+def test_an_estimate_follows_the_channels_last_layout_through_convolutions(monkeypatch):
+    layouts, rule = [], convolution.convolution
+    noting = lambda call: (layouts.append(call["input"].stride()), rule(call))[1]  # noqa: E731
+    monkeypatch.setitem(workspace._RULES, "convolution", noting)
+    model = nn.Sequential(nn.Conv2d(8, 16, 2, 2), nn.Conv2d(16, 16, 7, padding=3, groups=16))
+    snugfit.estimate(lambda: model(channels_last(2, 8, 8, 8)).sum().backward(), model)
+    assert {stride[1] for stride in layouts} == {1}

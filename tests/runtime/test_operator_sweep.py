@@ -3,12 +3,15 @@
 import functools
 import gc
 import itertools
+from bisect import bisect_left, bisect_right
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import snugfit
+from snugfit.runtime.capture.autograd_quirks import NODES_LARGER_WITHOUT_MODE
 from snugfit.runtime.pytorch.operators import describe
 from tests.runtime.audit import audit, underestimates
 from tests.support import drop_everything
@@ -21,6 +24,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 # These return uninitialised memory, race with themselves, or need a GPU.
 LEFT_OUT = ("empty", "new_empty", "resize_", "nn.functional.max_unpool", "jiterator")
+NODE_SPAN = "autograd::engine::evaluate_function: "
+SCALARS = 32  # bytes, for the Python numbers that become tensors
 # The fewest operators, samples, and samples with a replay. Each is about 95% of what PyTorch 2.13 gives.
 LEAST = {torch.float32: (620, 1750, 1300), torch.complex64: (360, 1000, 750)}
 
@@ -153,3 +158,32 @@ def test_no_operator_writes_unannounced_or_outgrows_its_bound(runnable):
             run(*case)
     assert len({call[0] for call in calls}) >= 450
     assert underestimates(calls) == []
+
+
+def peaks_of_nodes(work):
+    """For each of autograd's nodes that `work` runs, in order: its name, and the most that it allocates."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    allocations = [event for event in events if event.name() == "[memory]"]
+    times = [event.start_ns() for event in allocations]
+    for span in events:
+        if span.name().startswith(NODE_SPAN):
+            within = allocations[bisect_left(times, span.start_ns()) : bisect_right(times, span.end_ns())]
+            live = itertools.accumulate((event.nbytes() for event in within), initial=0)
+            yield span.name().removeprefix(NODE_SPAN), max(live)
+
+
+def test_every_node_that_takes_more_without_a_mode_is_known(runnable):
+    cases = [(op, sample) for op, sample, plain in runnable(torch.float32) if plain[1]]
+    budget = snugfit.Budget("1GiB", torch.nn.Identity(), exact=True)
+
+    def run_all(context):
+        for case in cases:
+            with context:
+                run(*case)
+
+    plain, ours = (list(peaks_of_nodes(lambda c=c: run_all(c))) for c in (torch.enable_grad(), budget))
+    assert [name for name, _ in plain] == [name for name, _ in ours] and len(plain) > 5000
+    larger = {name for (name, peak), (_, seen) in zip(plain, ours, strict=True) if peak > seen + SCALARS}
+    assert larger and larger <= NODES_LARGER_WITHOUT_MODE, larger - NODES_LARGER_WITHOUT_MODE

@@ -11,10 +11,18 @@ from torch.nn import functional as F
 
 import snugfit
 from snugfit.runtime.capture import sharing
+from snugfit.runtime.memory import verification
 from snugfit.runtime.pytorch import checksums
 from tests.runtime import writers
 from tests.runtime.writers import halve, through_extension, through_pointer
-from tests.support import MiB, assert_identical, backward_of, drop_everything, train
+from tests.support import (
+    MiB,
+    assert_exact_under_pressure,
+    assert_identical,
+    backward_of,
+    drop_everything,
+    train,
+)
 
 pytestmark = pytest.mark.usefixtures("sizes_worked_out_once")
 
@@ -364,6 +372,73 @@ def test_verification_gives_the_right_result_after_a_write_that_nothing_hears():
     assert_right_under_pressure(written_where_nothing_can_hear, verify=True)
 
 
+@torch.library.custom_op("snugfit_tests::halves_in_secret", mutates_args=())
+def halves_in_secret(x: torch.Tensor, through_a_pointer: bool) -> torch.Tensor:
+    halve(through_extension(x)) if through_a_pointer else x.mul_(0.5)
+    return x.new_zeros(())
+
+
+def with_a_lying_operator(through_a_pointer):
+    def loss(model):
+        x = torch.randn(1024, 64)
+        for layer in model:
+            x = layer(x) + 1
+            halves_in_secret(x.detach(), through_a_pointer)
+        return x.square().mean()
+
+    return backward_of(loss)
+
+
+def test_an_operator_that_writes_without_declaring_it_gives_the_right_result_in_every_step():
+    assert_exact_under_pressure(stack(), with_a_lying_operator(False), steps=4)
+
+
+def test_one_that_writes_through_a_pointer_is_an_error():
+    with pytest.raises(RuntimeError, match="does not declare what it writes"):
+        assert_exact_under_pressure(stack(), with_a_lying_operator(True))
+
+
+@pytest.mark.parametrize("lane", [True, False])
+def test_a_write_that_begins_in_a_later_step_is_found_by_a_later_check(lane, monkeypatch, request):
+    monkeypatch.setattr(verification, "_STEPS_BETWEEN_CHECKS", 8)
+    if not lane:
+        request.getfixturevalue("general_path")
+    model, steps = stack(), []
+    budget = snugfit.Budget(2 * MiB, model)
+    with pytest.raises(RuntimeError, match="verification found"):
+        while len(steps) < 8:
+            model.zero_grad()
+            with budget:
+                x = torch.randn(1024, 64)
+                for layer in model:
+                    x = layer(x) + 1
+                    if len(steps) > 4:
+                        halve(through_extension(x))
+                x.square().mean().backward()
+            steps.append(budget.report().took_fast_lane)
+    assert len(steps) == 7 and steps[-1] == lane
+
+
+@pytest.mark.parametrize("target", ["weight", "input", "result"])
+@pytest.mark.parametrize("drops", [False, True])
+def test_other_data_between_a_first_and_a_second_derivative(target, drops):
+    def gradients(is_budgeted):
+        torch.manual_seed(0)
+        layers = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+        budget = snugfit.Budget(MiB, layers)
+        with budget if is_budgeted else contextlib.nullcontext():
+            x = torch.randn(4, 8, requires_grad=True)
+            factor = {"weight": layers[0].bias, "input": x, "result": layers[0](x)}[target]
+            [slope] = torch.autograd.grad((layers[1](x).tanh() * factor).square().sum(), x, create_graph=True)
+            factor.data = factor.data * 0.9
+            if is_budgeted and drops:
+                drop_everything(budget)
+            slope.square().sum().backward()
+        return [weight.grad for weight in layers.parameters()]
+
+    torch.testing.assert_close(gradients(True), gradients(False), rtol=0, atol=0)
+
+
 def test_verification_names_an_operator_that_does_not_repeat_itself(monkeypatch):
     monkeypatch.setenv("SNUGFIT_VERIFY", "1")
     model = stack()
@@ -380,7 +455,9 @@ def test_verification_names_an_operator_that_does_not_repeat_itself(monkeypatch)
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("count", [3, 4096, 64 * 64 * 4, 50_001])
-@pytest.mark.parametrize("checksum", [checksums.of_all, checksums.on_device])
+@pytest.mark.parametrize(
+    "checksum", [checksums.of_all, lambda storage: checksums.on_device(storage).tolist()]
+)
 def test_a_checksum_changes_with_signs_order_and_single_entries(checksum, count, dtype):
     tensor = torch.rand(count, dtype=dtype) + torch.arange(count) % 7
     touched = tensor.clone()

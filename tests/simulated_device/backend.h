@@ -79,8 +79,13 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete time_of(event); }
   void block(void*, const c10::Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
-  void synchronizeEvent(void*) const override { note_wait("Event.synchronize"); }
+  // As on a device that is far behind the host, an event has passed only once it or a later one is waited for.
+  bool queryEvent(void* event) const override { return *time_of(event) <= awaited; }
+  void synchronizeEvent(void* event) const override {
+    note_wait("Event.synchronize");
+    awaited = std::max(awaited, *time_of(event));
+  }
+  mutable Clock::time_point awaited;
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
     return std::chrono::duration<double, std::milli>(*time_of(end) - *time_of(start)).count();
   }

@@ -17,6 +17,9 @@ class Snapshot:
     gradients: int
     avoidable_buckets: int  # DDP's buckets, where gradient_as_bucket_view would save them
     holders: list[Holder]
+    request: int  # for which there was no room
+    activations: int  # with the temporaries of backward
+    batch_size: int | None
     is_updating: bool
     may_update_in_backward: bool
     may_tile: bool  # exact=True is set, and a weight has the shape of an output layer
@@ -29,7 +32,7 @@ class Snapshot:
 
 def remedies(at: Snapshot) -> list[str]:
     found, notable = [*at.for_offload, *at.for_update], at.limit // 10
-    if max(at.fixed, at.resident) + at.gradients > at.limit * 3 // 4:
+    if are_weights_large := max(at.fixed, at.resident) + at.gradients > at.limit * 3 // 4:
         if at.may_offload:
             found.append("offload=True, which keeps weights, gradients and optimizer state in slower memory")
         found.append(
@@ -42,6 +45,9 @@ def remedies(at: Snapshot) -> list[str]:
     if at.fixed >= at.limit or at.is_updating:
         return found
     found += at.for_activations
+    # Offload cannot help if the call that was refused is nearly all that is in memory.
+    if at.may_offload and not are_weights_large and at.request < min(at.activations // 2, at.limit // 2):
+        found.append("offload=True, which moves activations that cannot be dropped to slower memory")
     if at.may_tile:
         found.append("dropping exact=True, which lets wide layers and a loss over many classes be tiled")
     # A call's own `use_cache` overrules the configuration, so this goes by where held tensors were made.
@@ -51,4 +57,6 @@ def remedies(at: Snapshot) -> list[str]:
         found.append(
             "cloning batches outside the block: a slice counts as the whole tensor that it is cut from"
         )
+    if at.batch_size == 1:
+        return [*found, "shorter or smaller inputs"]
     return [*found, "smaller or shorter batches, with gradient accumulation"]

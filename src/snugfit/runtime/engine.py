@@ -201,7 +201,7 @@ class Engine:
             is_open=True,
             extensions=self._extensions,
             stream=devices.current_stream(self.device),
-            advice=lambda: advice.remedies(self._snapshot()),
+            advice=lambda needed: advice.remedies(self._snapshot(needed)),
             weight_gradient_bytes=self.given.held_gradient_bytes,
             list_module_names=self.given.module_names,
         )
@@ -297,7 +297,7 @@ class Engine:
         """Seconds. On an accelerator, the sum of the operators' costs, since timing would wait for it."""
         return time.perf_counter() if self.device.type == "cpu" else self.pool.work
 
-    def _snapshot(self) -> advice.Snapshot:
+    def _snapshot(self, needed: int) -> advice.Snapshot:
         pool, held = self.pool, self.pool.ledger.by_kind
         matrices = (parameter.shape for parameter in self.given.parameters() if parameter.dim() == 2)
         stays = self.offload is None  # with offload, what is away is no cause of a refusal
@@ -309,6 +309,9 @@ class Engine:
             gradients=self.given.held_gradient_bytes() * stays,
             avoidable_buckets=self.given.avoidable_bucket_bytes * stays,
             holders=holders.holders(list(pool.ledger.entries.values())),
+            request=needed - pool.limit + pool.free_bytes,
+            activations=held[Kind.ACTIVATIONS] + held[Kind.GRADIENTS] - self.given.held_gradient_bytes(),
+            batch_size=internals.running_batch_size() or pool.block.batch_size,
             is_updating=self.updates.updating is not None,
             may_update_in_backward=not self.in_backward
             and is_surely_suitable(self._models, self.updates.optimizers),
@@ -320,5 +323,7 @@ class Engine:
             may_offload=stays and (self.device.type == "cuda" or sys.platform == "linux"),
             for_offload=[] if self.offload is None else self.offload.remedies_for_weights(),
             for_update=self.updates.remedies(),
-            for_activations=[remedy for extension in self._extensions for remedy in extension.remedies()],
+            for_activations=[
+                remedy for extension in self._extensions for remedy in extension.remedies(needed)
+            ],
         )

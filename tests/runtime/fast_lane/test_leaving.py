@@ -1,7 +1,9 @@
 """A step that differs from its script goes on by the general path, with the same bits and limit."""
 
 import contextlib
+import gc
 import itertools
+import sys
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import snugfit
 from snugfit.runtime.fast_lane import extension
 from snugfit.runtime.fast_lane.scripted_backward import ScriptedBackward
 from tests.runtime import writers
+from tests.runtime.test_long_blocks import interrupting, small_model
 from tests.runtime.test_plans import Residual, residual_limit
 from tests.runtime.test_unseen_writes import NAMED_CAUSES
 from tests.support import MiB, assert_identical, assert_nothing_installed, train
@@ -180,6 +183,41 @@ def assert_leaves(departure, reason, limit_share=1.0, usual_step=usual, **option
 @pytest.mark.parametrize("name", DEPARTURES)
 def test_a_step_that_differs(name):
     assert_leaves(*DEPARTURES[name])
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.view(-1).view(512, 32)], ids=["itself", "a view"])
+def test_a_leaf_in_place_of_the_tensor_that_it_was_detached_from(view):
+    def using(choose):
+        return at_layer(12, lambda stream: view(choose(stream, stream.detach().requires_grad_())))
+
+    assert_leaves(using(lambda stream, cut: cut), "", usual_step=using(lambda stream, cut: stream))
+
+
+@pytest.mark.cpu_only
+def test_ctrl_c_at_any_line_of_the_lane_leaves_the_collector_on():
+    model, x = small_model(), torch.randn(64, 32)
+    budget = snugfit.Budget(MiB, model, exact=True)
+
+    def step(trace=None):
+        model.zero_grad()
+        previous = sys.gettrace()
+        with budget:
+            sys.settrace(trace or previous)
+            try:
+                model(x).sum().backward()
+            finally:
+                sys.settrace(previous)
+        return model[0].weight.grad
+
+    expected = step()
+    for countdown in range(1, 150):
+        while not budget.report().took_fast_lane:
+            assert torch.equal(step(), expected)
+        with contextlib.suppress(KeyboardInterrupt):
+            step(interrupting(countdown, ("following.py", "extension.py")))
+        assert gc.isenabled(), countdown
+        assert torch.equal(step(), expected)
+    assert_nothing_installed()
 
 
 def test_what_a_loose_script_kept_can_be_dropped_afterwards():

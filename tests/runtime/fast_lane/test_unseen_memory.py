@@ -92,3 +92,59 @@ def test_a_formula_that_is_larger_without_a_mode_keeps_the_general_path(reduce):
     peak, report = repeated_step(Reduced(reduce), 64 * MiB)
     assert peak <= report.peak + 1024
     assert "takes more memory without" in str(report)
+
+
+def assert_changing_step_fits(function, usual, changed, shape=(512, 512)):
+    """Three usual steps, and a changed one in a limit that has little to spare."""
+    model = nn.ParameterList([torch.rand(shape) + 1])
+
+    def step(argument, budget):
+        model.zero_grad()
+        with budget:
+            function(model[0] * 2, argument).sum().backward()
+        return model[0].grad
+
+    budget = snugfit.Budget(2**30, model, exact=True)
+    for _ in range(3):
+        step(usual, budget)
+    assert budget.report().took_fast_lane
+    model.zero_grad()
+    assert weight_bytes(model) + measured_peak(lambda: step(changed, budget)) <= budget.report().peak + 1024
+    assert torch.equal(model[0].grad, step(changed, torch.enable_grad()))
+
+
+@pytest.mark.parametrize(
+    ("function", "usual", "changed"),
+    [
+        (torch.pow, 0.0, 2.0),
+        (lambda x, alpha: torch.add(x, x.sin(), alpha=alpha), 1.0, 0.5),
+        (lambda x, beta: torch.addmm(x.sin(), x[:, :1], x[:1], beta=beta), 1.0, 0.5),
+        (lambda x, order: torch.linalg.vector_norm(x, order, dim=1), 2.0, 3.0),
+        (lambda x, order: torch.linalg.vector_norm(x, order, dim=1), 1.0, float("inf")),
+        (lambda x, window: x.unfold(1, window, 1)[:, :400, :2].sin(), 2, 16),
+        (lambda x, count: x.expand(count, -1, -1)[:2].sin(), 3, 16),
+    ],
+    ids=["pow", "alpha", "beta", "a third norm", "the largest", "unfold", "expand"],
+)
+def test_a_number_or_a_view_that_makes_backward_larger_leaves_the_lane(function, usual, changed):
+    assert_changing_step_fits(function, usual, changed)
+
+
+class Messages(nn.Module):
+    """The product's node reads the weights of the edges, which are then dropped to sum their gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.nodes, self.scores = nn.Parameter(torch.randn(64, 2, 8)), nn.Parameter(torch.randn(64, 2))
+
+    def forward(self):
+        edges = torch.arange(16_384) % 64
+        weights = self.scores.index_select(0, edges).sin()
+        return (weights[..., None] * self.nodes.index_select(0, edges)).sin().sum()
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("kibibytes", range(4200, 4700, 100))
+def test_a_saved_tensor_that_was_dropped_once_read_is_freed_at_that_read(kibibytes):
+    peak, report = repeated_step(Messages(), kibibytes * 1024)
+    assert report.took_fast_lane and peak <= min(report.limit, report.peak + 1024)

@@ -138,3 +138,32 @@ def test_a_row_has_the_same_bits_however_it_is_read(read):
             best = read(z.masked_fill(z < z.topk(1).values, -math.inf)).isfinite().sum(-1)
             assert (best == 1).all()
             assert torch.equal(read(z).amax(-1), read(z.amax(-1)))
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+@pytest.mark.parametrize("is_before_loss", [True, False])
+def test_a_temperature_that_is_clamped_after_the_division(is_trained, is_before_loss, always_deferred):
+    def program(head, h, labels):
+        temperature, logits = torch.tensor(2.0, requires_grad=is_trained), head(h)
+        logits /= temperature
+        temperature.data.clamp_(max=1.5 if is_before_loss else 2)
+        loss = F.cross_entropy(logits, labels)
+        temperature.data.clamp_(max=1.5)
+        loss.backward()
+        return loss, temperature.grad
+
+    assert_as_plain(program, 16 * MiB)
+
+
+@pytest.mark.parametrize("shape", [(192, 16), (4, 48, 16)])
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_hook_on_logits_that_are_then_divided_in_place(shape, has_bias, always_deferred):
+    """PyTorch's result is a view if it has three dimensions and a bias, and a view then loses its hooks."""
+
+    def program(head, h, labels):
+        logits = F.linear(h.view(shape), head.weight, head.bias if has_bias else None)
+        logits.register_hook(lambda gradient: gradient * 3)
+        logits /= 2
+        return torch.autograd.grad(F.cross_entropy(logits.view(192, -1), labels), [logits, h])
+
+    assert_as_plain(program, 16 * MiB)

@@ -1,10 +1,13 @@
 """Tiles are queued like any other work, so an accelerator is never left idle while the host reads a value."""
 
 import pytest
+import torch
 from torch.nn import functional as F
 
 import snugfit
+from snugfit.runtime.pytorch.tensors import unobserved
 from tests.runtime.rowwise.classifier import Classifier, batch
+from tests.runtime.test_limit import mlp
 from tests.simulated_device import device as simulated
 from tests.support import MiB
 
@@ -29,3 +32,47 @@ def waits_of(loss, rows):
 def test_more_tiles_bring_no_more_waits(name):
     few, many = (waits_of(LOSSES[name], rows) for rows in (512, 2048))
     assert sorted(many) == sorted(few)
+
+
+class Scaling(torch.autograd.Function):
+    """It may call kernels of its own, as bitsandbytes' products do, so its tensors get checksums."""
+
+    writes = False
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.weight = weight
+        if Scaling.writes:
+            with unobserved():
+                x.data.mul_(2)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.weight, None
+
+
+def test_a_function_that_has_never_written_costs_one_wait_a_step_and_its_first_write_is_not_missed(
+    monkeypatch,
+):
+    model = mlp()
+    scale, budget = torch.rand(64), snugfit.Budget(8 * MiB, model)
+
+    def gradient(budget):
+        model.zero_grad()
+        torch.manual_seed(0)
+        with budget:
+            x = torch.randn(2048, 64)
+            for layer in model:
+                x = Scaling.apply(layer(x) + 1, scale)
+            x.mean().backward()
+        return model[0].weight.grad
+
+    gradient(budget)
+    with simulated.waits() as found:
+        gradient(budget)
+    assert len(found) == 1 and budget.report().dropped_by_module
+    monkeypatch.setattr(Scaling, "writes", True)
+    with pytest.raises(RuntimeError, match="Scaling wrote a tensor"):
+        gradient(budget)
+    assert torch.equal(gradient(budget), gradient(torch.enable_grad()))

@@ -89,7 +89,7 @@ class CompiledRegions(Extension):
             stack.enter_context(once_imported(internals.COMPILED_GRAPH_MODULE, patch))
             yield
 
-    def remedies(self) -> list[str]:
+    def remedies(self, needed: int) -> list[str]:
         is_running = self._interceptor.phase.is_in_compiled_region
         if not (is_running or self._largest_outputs > self._pool.limit // 10):
             return []

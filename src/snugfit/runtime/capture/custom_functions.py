@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
+from snugfit.runtime.pytorch.checksums import Comparison
 from snugfit.runtime.tape.records import Entry
 
 # A Function is recorded up to this many operators, since each result costs two checksums. A longer one is
@@ -24,6 +25,7 @@ class FunctionCall:
     node: Callable[[], Any]  # a weak reference to its node in autograd's graph
     is_foreign: bool  # see `may_write_unseen`
     records: bool
+    compare: Comparison  # for the checksums of what it may write
     next_node: int = -1  # the number of the first autograd node to be made after it returned
     shared: dict[int, Entry] = field(default_factory=dict)  # by key: entries to unshare when it returns
     operators: int = 0

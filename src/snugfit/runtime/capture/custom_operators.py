@@ -1,8 +1,9 @@
 """Learns a custom operator's footprint, and whether it can be replayed, from each signature's first call.
 
 A schema says nothing of workspace, random numbers, collectives or state that the operator keeps. The first
-call therefore runs with the dispatch mode active inside it, which makes room for each inner operator. Memory
-and state that bypass the dispatcher go unnoticed, apart from the global random generators.
+call therefore runs with the dispatch mode active inside it, which makes room for each inner operator. So do
+all calls of one that writes a tensor without declaring it. Memory and state that bypass the dispatcher go
+unnoticed, apart from the global random generators.
 """
 
 import random
@@ -22,9 +23,9 @@ from snugfit.runtime.tape.ledger import Ledger
 
 
 def can_measure(footprint: Footprint, inputs: list[Tensor]) -> bool:
-    """Whether this is a signature's first call, on plain tensors whose device selects the kernel."""
+    """Whether to run the call with the mode inside it. That needs plain tensors, whose device selects it."""
     is_ordinary = footprint.is_dense and not footprint.has_lazy_signs and footprint.device.type != "meta"
-    return not footprint.is_measured and is_ordinary and bool(inputs)
+    return (footprint.writes_undeclared or not footprint.is_measured) and is_ordinary and bool(inputs)
 
 
 def measure(operator: Operator, run: Callable[[Tally], Any], footprint: Footprint, ledger: Ledger) -> Any:
@@ -35,6 +36,7 @@ def measure(operator: Operator, run: Callable[[Tally], Any], footprint: Footprin
         operator.is_replayable and tally.is_replayable and not (tally.is_random or tally.writes_older_tensor)
     )
     footprint.repeats_itself &= is_pure and _random_states(footprint.device) == before
+    footprint.writes_undeclared |= tally.writes_older_tensor and not operator.writes
     made = tally.results_in(result)
     footprint.outputs = sum(entry.size for entry in made)
     footprint.workspace = max(0, tally.peak - footprint.outputs)

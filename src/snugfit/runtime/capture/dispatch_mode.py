@@ -22,6 +22,7 @@ from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.offload.calls import OffloadedCalls
 from snugfit.runtime.planning.planned_policy import PlannedPolicy
 from snugfit.runtime.pytorch import devices, internals
+from snugfit.runtime.pytorch.checksums import Comparison, are_equal
 from snugfit.runtime.pytorch.internals import DispatchMode, OpOverload
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator, describe
 from snugfit.runtime.pytorch.tensors import has_own_dispatch, is_dense, size_in_bytes, storages_of, tensors_in
@@ -232,6 +233,13 @@ class Interceptor(DispatchMode):
         """Take a call of forward that does not come through the dispatcher."""
         return self._run(operator, args, {}, _ACTIVATIONS, True, (footprint, inputs))
 
+    def comparison(self) -> Comparison:
+        """For the checksums of tensors that the running code is handed."""
+        if (call := self.phase.function_call) is not None:
+            return call.compare
+        function = internals.function_in_backward()
+        return are_equal if function is None else self._pool.verification.for_function(function.__qualname__)
+
     def foreign_call(self) -> FunctionCall | None:
         """The running forward of a custom Function, if it may call kernels of its own."""
         call = None if internals.outside_custom_forward() else self.phase.function_call
@@ -287,7 +295,7 @@ class Interceptor(DispatchMode):
         else:
             ledger.note_peak(kind, min(size, footprint.outputs), max(0, size - footprint.outputs))
             call = _first_run(operator, args, kwargs, footprint, node)
-            result, measurement = kernels.run_first(call, operator, footprint, size)
+            result, measurement = kernels.run_kernel(call, operator, footprint, size, operator.may_be_retried)
         seconds, counted = perf_counter() - started, ledger.total
 
         outputs = [result] if type(result) is Tensor else tensors_in(result)
@@ -334,7 +342,14 @@ class Interceptor(DispatchMode):
         if not records or (operator.is_custom and (footprint.has_lazy_signs or not inputs)):
             return inputs, None
         filled = operator.filled(args, kwargs) if operator.writes else []
-        return inputs, self._recorder.sources(operator, inputs, entries, footprint, filled)
+        return inputs, self._recorder.sources(
+            operator,
+            inputs,
+            entries,
+            footprint,
+            filled,
+            are_equal if (call := self.phase.function_call) is None else call.compare,
+        )
 
     def _run_with_mode_inside(
         self, operator: Operator, args: Args, kwargs: Kwargs, device: torch.device, tally: Tally

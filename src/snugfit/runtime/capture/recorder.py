@@ -11,6 +11,7 @@ from snugfit.runtime.memory import rng
 from snugfit.runtime.memory.overwrites import OverwriteGuard
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.pytorch import checksums, internals
+from snugfit.runtime.pytorch.checksums import Comparison
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
 from snugfit.runtime.pytorch.tensors import Geometry, is_dense, map_items, sparse_parts, unobserved
 from snugfit.runtime.pytorch.weak import nothing
@@ -61,6 +62,7 @@ class Recorder:
         entries: list[Entry],
         footprint: Footprint,
         filled: list[Tensor],
+        compare: Comparison = checksums.are_equal,
     ) -> list[UntypedStorage] | None:
         """The storage that a replay would read for each dense input, or None if there can be no replay."""
         sources = []
@@ -68,7 +70,7 @@ class Recorder:
             storage = tensor.untyped_storage()
             # Weights loaded from a mapped file are unresizable too, but are not NumPy's.
             if entry.is_parameter or storage.resizable():
-                self._refresh_value(tensor, entry, storage, footprint, filled)
+                self._refresh_value(tensor, entry, storage, footprint, filled, compare)
             else:
                 if entry.value is not None:
                     self._tape.trusted_storage(entry.value)
@@ -87,6 +89,7 @@ class Recorder:
         storage: UntypedStorage,
         footprint: Footprint,
         filled: list[Tensor],
+        compare: Comparison,
     ) -> None:
         """Make sure that the entry's value is what the call is about to read, and that it has a witness."""
         if (value := entry.value) is not None and value.node is not None:
@@ -95,9 +98,9 @@ class Recorder:
                 return
             if not witness.is_following:
                 witness.follow(tensor, witness.version)
-            if self._tape.trusted_storage(value) is not None:
+            if self._tape.trusted_storage(value, compare) is not None:
                 return
-        self._overwrites.check(entry, storage, reads_bytes=entry.is_shared or self._tape.verifies)
+        self._overwrites.check(entry, storage, entry.is_shared or self._tape.verifies, compare)
         witness = (entry.value or Value(None, entry, storage)).witness
         if not witness.is_following:
             self._overwrites.take_evidence(witness, entry, tensor, footprint.outputs)
@@ -167,8 +170,10 @@ class Recorder:
             value = Value(node, ledger.enter(storage, kind), storage, internals.version(tensor))
             if operator.is_uninitialized:
                 value.witness.unwritten = storage.nbytes()
-            elif operator.is_custom and not node.results:  # later results may be uninitialized scratch
-                value.checksum = checksums.of_all(storage)
+            elif not node.results:  # later results may be uninitialized scratch
+                if operator.is_custom:
+                    value.checksum = checksums.of_all(storage)
+                value.is_fully_written = operator.is_built_in and tensor.nbytes == storage.nbytes()
             node.results.append(weakref.ref(value))
 
     def note_writes(self, targets: list[UntypedStorage], kind: Kind) -> None:
@@ -193,6 +198,7 @@ class Recorder:
             )
             # PyTorch increments the version counter only after the mode has returned.
             new.witness.version = max(old.witness.version or 0, internals.version(tensor)) + 1
+            new.is_fully_written = old.is_fully_written and node.operator.is_built_in
             new.witness.unwritten = old.witness.unwritten - tensor.numel() * tensor.element_size()
         node.results += [weakref.ref(successors[old]) for old in node.overwritten]
 

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from snugfit.runtime.capture.custom_functions import may_write_unseen
@@ -14,6 +15,7 @@ from snugfit.runtime.memory.replay import Replayer
 from snugfit.runtime.planning.planned_policy import PlannedPolicy
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.tensors import (
+    PLAIN_TYPES,
     Geometry,
     has_own_dispatch,
     is_dense,
@@ -61,6 +63,7 @@ class SavedTensorHooks:
         self._overwrites = overwrites
         self._replayer = replayer
         self._input_handles: WeakList[Handle] = WeakList()
+        self._unpacked: list[tuple[int, weakref.ref[Tensor]]] = []  # originals, with their node's number
         self._interceptor = interceptor
         self._planned_policy = planned_policy
         # The fast lane sets these. Where the first two give None, the general path goes on.
@@ -73,12 +76,42 @@ class SavedTensorHooks:
         if self.checked_pack is not None and (handle := self.checked_pack(tensor)) is not None:
             return handle
         with self._pool.lock, internals.no_torch_function():
+            if self._unpacked:
+                tensor = self._original_of(tensor)
             handle = self._handle_for(tensor)
             for after_save in self._pool.block.after_save:
                 after_save(tensor, handle)
             return handle
 
+    def _note_unpacked(self, handle: Handle) -> None:
+        node, original = internals.running_node(), handle.input()
+        original = handle.tensor if original is None else original
+        if node is not None and type(original) in PLAIN_TYPES and original is not None and is_dense(original):
+            number = internals.node_number(node)
+            self._unpacked = [
+                *(each for each in self._unpacked if each[0] == number),
+                (number, weakref.ref(original)),
+            ]
+
+    def _original_of(self, tensor: Tensor) -> Tensor:
+        """With `create_graph`, a node saves again what it has unpacked.
+
+        Plain autograd unpacks a saved input as the same object, so the new graph follows an assignment to its
+        `.data`. With hooks it makes a stand-in, for which this finds the original.
+        """
+        if (node := internals.running_node()) is None:
+            self._unpacked = []
+        elif type(tensor) is Tensor and is_dense(tensor) and not internals.is_view(tensor):
+            for number, unpacked in self._unpacked:
+                if number == internals.node_number(node) and (original := unpacked()) is not None:
+                    is_same = original.untyped_storage() is tensor.untyped_storage()
+                    if is_same and Geometry.of(original) == Geometry.of(tensor):
+                        return original
+        return tensor
+
     def _handle_for(self, tensor: Tensor) -> Handle:
+        if self._pool.block.batch_size is None:
+            self._pool.block.batch_size = internals.running_batch_size()
         place = self._tape.length, self._tape.cost
         self._pool.online.move_to(*place)
         # A tensor that has a `grad_fn` is kept detached, or an output would form a cycle.
@@ -143,6 +176,7 @@ class SavedTensorHooks:
     def before_block_ends(self) -> None:
         """Make handles hold each saved input that is still alive: `.data` is not patched between blocks."""
         self._keep_inputs(lambda saved: True)
+        self._unpacked = []
 
     def _keep_inputs(self, is_wanted: Callable[[Tensor], bool]) -> None:
         with internals.no_torch_function():
@@ -189,10 +223,12 @@ class SavedTensorHooks:
             tensor = self._restored(handle) if handle.tensor is None else handle.tensor
             if self.read_watcher is not None:
                 self.read_watcher.after_read(handle)
+            if torch.is_grad_enabled():
+                self._note_unpacked(handle)
             if may_write_unseen(internals.function_in_backward()):
                 for storage in storages_of(tensor):
                     if (entry := pool.ledger.find(storage)) is not None:
-                        self._overwrites.share(entry, storage)
+                        self._overwrites.share(entry, storage, self._interceptor.comparison())
             return tensor
 
     def _restored(self, handle: Handle, is_planned: bool = True) -> Tensor:

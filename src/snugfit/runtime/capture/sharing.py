@@ -24,6 +24,7 @@ from snugfit.runtime.memory.block import Extension
 from snugfit.runtime.memory.overwrites import OverwriteGuard
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.checksums import Comparison, are_equal
 from snugfit.runtime.pytorch.patches import patched
 from snugfit.runtime.pytorch.tensors import is_dense, storages_of, tensors_in
 from snugfit.runtime.tape.records import Entry, Kind
@@ -156,7 +157,9 @@ class Sharing(Extension):
                     call.shared.pop(entry.key, None)
                 elif not entry.is_shared:
                     call.shared[entry.key] = entry
-            self._overwrites.share(entry, storage)
+            self._overwrites.share(
+                entry, storage, self._interceptor.comparison() if is_own_thread else are_equal
+            )
 
     def _before_function(self, initialize: Any, node: Any) -> None:
         """Patch a Function's forward for one call. Autograd constructs the call's node just before that call.
@@ -172,7 +175,9 @@ class Sharing(Extension):
         is_tracked = torch.is_grad_enabled() or (outer is not None and outer.records)
         is_foreign = may_write_unseen(function)
         records = is_foreign and is_tracked and name not in self._too_long
-        call = FunctionCall(name, weakref.ref(node), is_foreign, records)
+        call = FunctionCall(
+            name, weakref.ref(node), is_foreign, records, self._pool.verification.for_function(name)
+        )
         thread = threading.get_ident()
 
         def forward(run: Any, *args: Any, **kwargs: Any) -> Any:
@@ -201,11 +206,11 @@ class Sharing(Extension):
             shared, call.shared = list(call.shared.values()), {}
             with self._pool.lock, internals.no_torch_function():
                 for entry in shared:
-                    self._overwrites.unshare(entry)
+                    self._overwrites.unshare(entry, call.compare)
             if shared and (node := call.node()) is not None:
-                node.register_prehook(functools.partial(self._share_again, shared))
+                node.register_prehook(functools.partial(self._share_again, shared, call.compare))
 
-    def _share_again(self, entries: list[Entry], gradients: Any) -> None:
+    def _share_again(self, entries: list[Entry], compare: Comparison, gradients: Any) -> None:
         """Before a Function's backward, share what its forward could have kept on `ctx`, or a pointer to."""
         with self._pool.lock, internals.no_torch_function():
             if (staging := self._pool.block.staging) is not None:
@@ -216,11 +221,11 @@ class Sharing(Extension):
                     and (storage := entry()) is not None
                     and internals.tensor_count(storage)
                 ):
-                    self._overwrites.share(entry, storage)
+                    self._overwrites.share(entry, storage, compare)
 
     def _share_arguments(self, call: FunctionCall, arguments: list[Tensor]) -> None:
         for tensor in filter(internals.has_storage, arguments):
             for storage in storages_of(tensor):
                 if not (entry := self._ledger.enter(storage, Kind.INPUTS)).is_shared:
                     call.shared[entry.key] = entry
-                self._overwrites.share(entry, storage)
+                self._overwrites.share(entry, storage, call.compare)

@@ -125,6 +125,10 @@ class FastLane(Extension):
             return "the optimizer has no state yet"
         if self._pool.oom_headroom:
             return "the device has run out of memory below the limit"
+        if self._pool.verification.checks_whole_step and any(
+            each.backward.replay_cost for each in self.scripts
+        ):
+            return "its replays are being verified"
         if self._parts.planned_policy.trace.profile is not None:
             return "the step is being timed for a plan"
         return None

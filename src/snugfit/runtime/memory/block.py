@@ -37,8 +37,8 @@ class Extension:
     def after_failed_step(self, optimizer: Optimizer, error: BaseException) -> None:
         """The optimizer's `step` has raised."""
 
-    def remedies(self) -> list[str]:
-        """What would help with the activations of a step that is being refused."""
+    def remedies(self, needed: int) -> list[str]:
+        """What would help with the activations of a step that is being refused, since it needs that much."""
         return []
 
 
@@ -52,13 +52,14 @@ class BlockState:
     is_open: bool = False
     extensions: tuple[Extension, ...] = ()
     stream: torch.Stream | None = None  # of an accelerator: the one that the block began on
-    advice: Callable[[], list[str]] = list  # gives the remedies that a `BudgetError` lists
+    advice: Callable[[int], list[str]] = lambda _: []  # the remedies for a refusal that needs these bytes
     weight_gradient_bytes: Callable[[], int] = int  # of `.grad`s; other gradients are temporaries
     list_module_names: Callable[[], dict[int, str]] = dict
     offloader: Offloader | None = None  # these two are set with offload
     staging: Staging | None = None
     lane: Lane | None = None
     unseen_workspace_bytes: int = 0  # for a kernel that is running out of the dispatch mode's sight
+    batch_size: int | None = None  # as the model was first called
     replay_seconds: float = 0.0
     moved_bytes: int = 0  # to and from slower memory
     written_bytes: int = 0  # of those, to it

@@ -5,10 +5,9 @@ is dropped and the call runs under a `Meter`. The measurement corrects the predi
 the limit was passed, that is a `BudgetError`.
 """
 
-import functools
 import threading
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -21,8 +20,6 @@ from snugfit.runtime.pytorch.tensors import unobserved
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.tape.records import Kind, Node, Value
 from snugfit.sizes import format_size
-
-T = TypeVar("T")
 
 
 def _kept_by_a_product(device: torch.device) -> int:
@@ -49,47 +46,55 @@ class KernelRunner:
     def make_room(self, operator: Operator, footprint: Footprint) -> int:
         """Make room for a call's first run, and return how many bytes that is.
 
-        That may be less than the footprint, if the footprint is in doubt and the device can measure the call.
+        That may be less than the footprint, if the footprint is in doubt and the call can be measured.
         """
+        return self._make_room(operator, footprint, 0, operator.name, ())
+
+    def make_room_to_replay(self, node: Node, copied: int, needed_soon: Collection[Value]) -> int:
+        """Like `make_room`, with `copied` more bytes for copies of the node's inputs."""
+        footprint, purpose = node.footprint, f"replaying {node.operator.name}"
+        room = self._make_room(node.operator, footprint, copied, purpose, needed_soon)
+        self._ledger.note_peak(Kind.ACTIVATIONS, footprint.outputs + copied, max(0, room - footprint.outputs))
+        return room
+
+    def _make_room(
+        self,
+        operator: Operator,
+        footprint: Footprint,
+        more: int,
+        purpose: str,
+        needed_soon: Collection[Value],
+    ) -> int:
         pool, size = self._pool, footprint.outputs + footprint.workspace
         if self._has_counters and operator.uses_blas:
-            self._count_blas_workspace(())
-        if not (footprint.is_in_doubt and self._meter.can_settle(operator, footprint)):
-            pool.make_room(size, operator.name)
-        elif not pool.try_to_make_room(size):
-            pool.make_room(footprint.sure_outputs, operator.name)
-            return min(size, max(0, pool.free_bytes))
-        return size
-
-    def make_room_to_replay(self, node: Node, copied: int, needed_soon: Collection[Value]) -> None:
-        """Make room for the node's whole footprint, and for `copied` bytes of copies of its inputs."""
-        if self._has_counters and node.operator.uses_blas:
             self._count_blas_workspace(needed_soon)
-        footprint = node.footprint
-        self._pool.make_room(footprint.total + copied, f"replaying {node.operator.name}", needed_soon)
-        self._ledger.note_peak(Kind.ACTIVATIONS, footprint.outputs + copied, footprint.workspace)
-
-    def run_first(
-        self, call: Callable[[], Any], operator: Operator, footprint: Footprint, room: int
-    ) -> tuple[Any, Measurement | None]:
-        """Run a call for which `make_room` gave `room`, and measure it if it is in doubt."""
-        if not (footprint.is_in_doubt and self._footprints.are_of_real_calls):
-            return self.run_kernel(call, footprint, operator.may_be_retried), None
-        measured = functools.partial(self._meter.run, call, operator, footprint, room >= footprint.total)
-        return self.run_kernel(measured, footprint, operator.may_be_retried)
+        if not (footprint.is_in_doubt and self._meter.can_settle(operator, footprint)):
+            pool.make_room(size + more, purpose, needed_soon)
+        elif not pool.try_to_make_room(size + more, needed_soon):
+            pool.make_room(footprint.sure_outputs + more, purpose, needed_soon)
+            return min(size, max(0, pool.free_bytes - more))
+        return size
 
     def run_kernel(
         self,
-        call: Callable[[], T],
+        call: Callable[[], Any],
+        operator: Operator,
         footprint: Footprint,
+        room: int,
         may_retry: bool,
         needed_soon: Collection[Value] = (),
-    ) -> T:
-        """Make the call, and again with more dropped if the device runs out."""
+    ) -> tuple[Any, Measurement | None]:
+        """Make a call for which `room` was made, and again with more dropped if the device runs out.
+
+        A call that is in doubt is measured, and the caller passes that on to `learn`.
+        """
         self._pool.work += footprint.cost
+        is_measured = footprint.is_in_doubt and self._footprints.are_of_real_calls
         while True:
             try:
-                return call()
+                if is_measured:
+                    return self._meter.run(call, operator, footprint, room >= footprint.total)
+                return call(), None
             except RuntimeError as error:
                 if not (may_retry and oom.free_for_retry(self._pool, error, footprint.total, needed_soon)):
                     raise

@@ -11,6 +11,7 @@ from snugfit.runtime.errors import RecomputeError, calling_line
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.memory.protocols import DiscardCost
 from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.checksums import Comparison, are_equal
 from snugfit.runtime.pytorch.tensors import unobserved
 from snugfit.runtime.pytorch.weak import WeakList
 from snugfit.runtime.tape.records import Entry, Kind, LeafPin, Value
@@ -178,13 +179,13 @@ class OverwriteGuard:
             leaf, error, why_kept=line and f"computed from a tensor that was overwritten by {line}"
         )
 
-    def share(self, entry: Entry, storage: UntypedStorage) -> None:
+    def share(self, entry: Entry, storage: UntypedStorage, compare: Comparison = are_equal) -> None:
         """Prepare for writes that no mode will see: take a checksum, and a copy of a leaf if it fits."""
         if (staging := self._pool.block.staging) is not None:
             staging.lend([storage])
         for reader in self.readers:
             reader.before_sharing(storage)
-        self.check(entry, storage, reads_bytes=True)
+        self.check(entry, storage, True, compare)
         entry.is_shared = True
         if (value := entry.value) is None:
             return
@@ -208,29 +209,33 @@ class OverwriteGuard:
         if entry.value is not None:
             entry.value.witness.stop_following()
 
-    def unshare(self, entry: Entry) -> None:
+    def unshare(self, entry: Entry, compare: Comparison) -> None:
         """Undo `share`, once the code that was given the bytes has returned."""
-        self.discard_backup(entry)
+        self.discard_backup(entry, compare)
         entry.is_shared = False
         if (value := entry.value) is not None and value.node is not None and not self._tape.verifies:
             value.witness.checksum = None
 
-    def discard_backup(self, entry: Entry) -> None:
+    def discard_backup(self, entry: Entry, compare: Comparison = are_equal) -> None:
         """Drop a shared leaf's backup. If the leaf's bytes have changed, it moves to the backup instead."""
         if (storage := entry()) is not None:
-            self.check(entry, storage, reads_bytes=True)
+            self.check(entry, storage, True, compare)
         if entry.value and (leaf_pin := entry.value.leaf_pin()) and isinstance(leaf_pin.discardable, _Backup):
             leaf_pin.discardable = None
 
-    def check(self, entry: Entry, storage: UntypedStorage, reads_bytes: bool) -> None:
+    def check(
+        self, entry: Entry, storage: UntypedStorage, reads_bytes: bool, compare: Comparison = are_equal
+    ) -> None:
         """Give the storage a new value if its bytes have changed unseen."""
         if (value := entry.value) is None:
             return
         if value.node is not None:
-            self._tape.trusted_storage(value)
+            self._tape.trusted_storage(value, compare)
         elif (leaf_pin := value.leaf_pin()) is None:
             value.witness = Witness()  # nothing was recorded from the bytes, so any change is harmless
-        elif not (value.witness.is_intact(storage, reads_bytes) or self._falls_back_on_backup(leaf_pin)):
+        elif not (
+            value.witness.is_intact(storage, reads_bytes, compare) or self._falls_back_on_backup(leaf_pin)
+        ):
             self._tape.cut_dependants(
                 value, self._changed(leaf_pin), why_kept="computed from a tensor that then changed"
             )
@@ -243,7 +248,11 @@ class OverwriteGuard:
         """Raise unless a replay can read the leaf. Unshared bytes are read once in each call of backward."""
         entry, witness = self._ledger.enter(leaf_pin.storage, Kind.INPUTS), leaf_pin.value.witness
         is_verified = 0 <= leaf_pin.verified_in == backward_id and leaf_pin.storage.nbytes() > 0
-        if witness.is_intact(leaf_pin.storage, not is_verified or entry.is_shared or self._tape.verifies):
+        reads_bytes = not is_verified or entry.is_shared or self._tape.verifies
+        # With no backup to fall back on, a change can only be an error, so the comparison may wait.
+        may_wait = witness.checksum is not None and not isinstance(leaf_pin.discardable, _Backup)
+        compare = self._pool.verification.later(self._changed(leaf_pin)) if may_wait else are_equal
+        if witness.is_intact(leaf_pin.storage, reads_bytes, compare):
             entry.value = entry.value or leaf_pin.value  # a released leaf has come back
             leaf_pin.verified_in = backward_id if entry.value is leaf_pin.value else -1
         elif not self._falls_back_on_backup(leaf_pin):

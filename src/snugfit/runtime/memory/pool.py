@@ -1,5 +1,6 @@
 """Keeps the ledger under the limit by freeing what can be restored."""
 
+import os
 import threading
 from collections.abc import Collection
 
@@ -11,6 +12,7 @@ from snugfit.runtime.memory.block import BlockState
 from snugfit.runtime.memory.malloc import MallocTrimmer
 from snugfit.runtime.memory.policy import OnlinePolicy
 from snugfit.runtime.memory.protocols import Discardable, DiscardCost, EvictionPolicy, Observer
+from snugfit.runtime.memory.verification import Verification
 from snugfit.runtime.pytorch import checksums, internals
 from snugfit.runtime.pytorch.weak import WeakList
 from snugfit.runtime.tape import holders
@@ -26,11 +28,6 @@ _HEADROOM_KEPT = 63 / 64
 # A refusal names at most this many groups of tensors, each with at least this share of the limit.
 _MOST_NAMED, _SMALLEST_NAMED = 3, 1 / 20
 _MADE_FROM_FREED_LEAF = "computed from a tensor that could not be recomputed itself"
-
-
-def _checksum_of(value: Value) -> checksums.Checksum | None:
-    storage = value.storage()
-    return None if storage is None else checksums.of_all(storage)
 
 
 class Pool:
@@ -55,6 +52,9 @@ class Pool:
     ) -> None:
         self.ledger = tape.ledger
         self.tape = tape
+        self.verification = Verification(
+            tape, is_on=backend.is_real and os.environ.get("SNUGFIT_VERIFY") != "0"
+        )
         self.online = online  # its cursor follows forward and backward, whichever policy chooses
         self._policy = policy
         self.observer = observer
@@ -191,8 +191,7 @@ class Pool:
             value = victim.value
             if self.block.offloader is not None and self.block.offloader.move_if_cheaper(value):
                 continue
-            if self.tape.verifies and value.checksum is None:
-                value.checksum = _checksum_of(value)
+            self.verification.before_drop(value)
             if victim.evict():
                 self.block.dropped_by_module[victim.module] += value.size
                 self.online.note_drop()
@@ -240,5 +239,5 @@ class Pool:
 
     def explained(self, problem: str, needed: int) -> BudgetError:
         """A `BudgetError` that states the problem and lists the remedies that apply."""
-        remedies = (f"  - {remedy}" for remedy in (*self.block.advice(), "a higher limit"))
+        remedies = (f"  - {remedy}" for remedy in (*self.block.advice(needed), "a higher limit"))
         return BudgetError("\n".join((problem, "What would help:", *remedies)), needed)

@@ -18,6 +18,7 @@ from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.memory.protocols import Staging
 from snugfit.runtime.memory.replay_limit import ReplayLimiter
 from snugfit.runtime.pytorch import checksums, internals
+from snugfit.runtime.pytorch.operators import Operator
 from snugfit.runtime.pytorch.tensors import map_items, tensors_in
 from snugfit.runtime.pytorch.weak import nothing
 from snugfit.runtime.tape.records import Entry, Kind, Node, Operand, SparseOperand, Value
@@ -53,7 +54,9 @@ class Replayer:
         try:
             # Most nodes were recorded with gradients enabled, so few need that switch changed again.
             with stream, self._pool.backend.unobserved(), torch.enable_grad():
-                return self._restore(values)
+                storages = self._restore(values)
+            self._pool.verification.after_replays()
+            return storages
         finally:
             self._ledger.timeline.is_replaying = False
             # An accelerator's kernels run after the host has queued them, so their cost is by formula.
@@ -133,7 +136,7 @@ class Replayer:
             for value in node.overwritten
             if uses[value] > 1 or value.node is None or value.saved_value()
         ]
-        self._kernels.make_room_to_replay(node, sum(value.size for value in to_copy), uses)
+        room = self._kernels.make_room_to_replay(node, sum(value.size for value in to_copy), uses)
         for value in node.overwritten:
             if value in to_copy:
                 storages[value] = storages[value].clone()
@@ -143,7 +146,10 @@ class Replayer:
         if to_copy:
             args, kwargs = self._arguments(node, storages)
         call = functools.partial(_as_recorded, node, args, kwargs)
-        results = tensors_in(self._kernels.run_kernel(call, node.footprint, not node.overwritten, uses))
+        returned, measurement = self._kernels.run_kernel(
+            call, node.operator, node.footprint, room, not node.overwritten, uses
+        )
+        results = tensors_in(returned)
         made = [tensor.untyped_storage() for tensor in results]
         made += [storages[value] for value in node.overwritten]
         for index, (result, storage) in enumerate(zip(node.results, made, strict=True)):
@@ -151,6 +157,8 @@ class Replayer:
             if wanted is not None and wanted.node is node and wanted.storage() is None:
                 entry = self._adopt(wanted, storage, uses, intermediates)
                 self._pool.observer.on_restored(node, index, entry)
+        if measurement is not None:
+            self._kernels.learn(node.operator, node.footprint, node.footprint.outputs, room, measurement)
         return results
 
     def _adopt(
@@ -164,8 +172,10 @@ class Replayer:
         entry = self._ledger.enter(storage, Kind.ACTIVATIONS)
         if entry.size != value.size:
             raise RuntimeError(f"A replay gave {entry.size} bytes where the first run gave {value.size}.")
-        if value.checksum is not None and not checksums.are_equal(value.checksum, checksums.of_all(storage)):
-            raise _differs(value)
+        if value.checksum is not None and value.node is not None:
+            error = functools.partial(_differs, value.node.operator)
+            if not self._pool.verification.later(error)(value.checksum, checksums.of_all(storage)):
+                raise error()
         entry.value, value.storage = value, weakref.ref(storage)
         value.witness = Witness()
         if (saved_value := value.saved_value()) is not None:
@@ -186,17 +196,18 @@ class Replayer:
         ), node.kwargs
 
 
-def _differs(value: Value) -> RecomputeError:
-    assert value.node is not None
-    name = value.node.operator.name
-    if value.node.operator.is_custom:
+def _differs(operator: Operator) -> RecomputeError:
+    name = operator.name
+    if operator.is_custom:
         return RecomputeError(
             f"the operator {name} gave other bytes when it was run again. If it keeps state or is not "
             "deterministic, give it the tag torch.Tag.nondeterministic_bitwise, and it is never replayed"
         )
     return RecomputeError(
         f"verification found that {name} gave other bytes when it was run again. Either it is not "
-        "deterministic, or something that it was computed from was written out of snugfit's sight"
+        "deterministic, or something that it was computed from was written out of snugfit's sight, as by a "
+        "C++ extension, or by a registered operator that does not declare what it writes. verify=True looks "
+        "for the write, and SNUGFIT_VERIFY=0 turns this check off"
     )
 
 

@@ -183,5 +183,5 @@ class Offload(Extension):
             return [whole] if largest > self._pool.limit // 3 else []
         return [
             f"letting {format_size(stuck)} of weights, gradients or state be offloaded: they are in shared "
-            "memory, or a NumPy array, DLPack, a pointer, a loaded state dict or another thread still uses them"
+            "memory, or a NumPy array, DLPack, a pointer, a loaded state dict or a thread still uses them"
         ]

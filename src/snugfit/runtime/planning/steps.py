@@ -39,6 +39,7 @@ class StepBoundaries(Extension):
     def _begin_step(self) -> None:
         pool = self._pool
         pool.ledger.collect()
+        pool.verification.begin_step()
         pool.tape.cost_before_step, self._replayed_before = pool.tape.cost, pool.block.replay_seconds
         # A plan is keyed by these two sizes, since nothing else at a step's start changes which plan is best.
         self._planned_policy.begin_step((pool.ledger.by_kind[Kind.GRADIENTS], pool.fixed_bytes))

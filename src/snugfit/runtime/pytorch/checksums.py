@@ -6,8 +6,8 @@ memory and also changes when values move. It detects accidents, and is no defenc
 
 import math
 import zlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +17,16 @@ from torch import Tensor, UntypedStorage
 from snugfit.runtime.pytorch.pages import PIECE, FilePages, bytes_of, pages_of
 from snugfit.runtime.pytorch.tensors import unobserved
 
-# On an accelerator the sums stay on the device, so that only a comparison waits for it.
-Checksum = int | Tensor
+
+class Sums(NamedTuple):
+    """An accelerator's checksum, which is on its way to the host. Only a comparison waits for it."""
+
+    on_host: Tensor
+    arrived: torch.Event
+
+
+Checksum = int | Sums
+Comparison = Callable[[Checksum | None, Checksum | None], bool]
 
 _LARGEST_READ_WHOLE = 16 * 1024  # up to here, a CRC of every byte is quicker than sums or samples
 _SAMPLES, _SAMPLE_BYTES = 64, 64
@@ -35,7 +43,9 @@ def of_all(storage: UntypedStorage) -> Checksum:
     if not _has_bytes(storage):
         return 0
     if storage.device.type != "cpu":
-        return on_device(storage)
+        with unobserved():
+            sums = on_device(storage).to(_CPU, non_blocking=True)
+        return Sums(sums, torch.accelerator.current_stream(storage.device).record_event())
     data = bytes_of(storage)
     if len(data) <= _LARGEST_READ_WHOLE:
         return zlib.crc32(data)
@@ -91,10 +101,18 @@ def on_device(storage: UntypedStorage) -> Tensor:
         )
 
 
+def are_ready(*checksums: Checksum | None) -> bool:
+    """Whether these were made by the host, so that comparing them never waits."""
+    return Sums not in map(type, checksums)
+
+
 def are_equal(one: Checksum | None, other: Checksum | None) -> bool:
-    if isinstance(one, Tensor) and isinstance(other, Tensor):
+    if isinstance(one, Sums) and isinstance(other, Sums):
+        for sums in (other, one):
+            if not sums.arrived.query():
+                sums.arrived.synchronize()
         with unobserved():
-            return torch.equal(one, other)
+            return torch.equal(one.on_host, other.on_host)
     return type(one) is type(other) and one == other
 
 

@@ -453,6 +453,23 @@ def running_module() -> torch.nn.Module | None:
     return None if frame is None else frame.f_locals["self"]
 
 
+def running_batch_size() -> int | None:
+    """The first side of the first matrix or larger tensor that the outermost running module was given.
+
+    It is 0 if the module was given none, and None outside any module.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    outermost = None
+    while frame is not None:
+        outermost, frame = frame if frame.f_code is _MODULE_CALL else outermost, frame.f_back
+    if outermost is None:
+        return None
+    given = (*outermost.f_locals["args"], *outermost.f_locals["kwargs"].values())
+    with no_torch_function():
+        tensors = (each for each in given if isinstance(each, Tensor) and not each.is_nested)
+        return next((each.shape[0] for each in tensors if each.dim() > 1), 0)
+
+
 def is_inside_compiled_call() -> bool:
     """Whether a function from `torch.compile` is running on this thread, even if only in a graph break."""
     frame: FrameType | None = sys._getframe(1)

@@ -93,6 +93,7 @@ class Operator:
     updates_statistics: bool
     changes_arguments: bool
     is_custom: bool  # registered by another library, so that no rule knows its kernel
+    is_built_in: bool  # one of PyTorch's own, and no compiled code or pass over tiles
     is_uninitialized: bool
     is_region: bool = False  # many calls that `torch.compile` made into one
 
@@ -153,7 +154,16 @@ def compiled_region(replay: Any) -> Operator:
     """An operator for a compiled region, which `replay` runs again."""
     pure = describe(torch.ops.aten.mm.default)
     name = "a compiled region"
-    return replace(pure, func=replay, kernel=replay, name=name, family=name, positions={}, is_region=True)
+    return replace(
+        pure,
+        func=replay,
+        kernel=replay,
+        name=name,
+        family=name,
+        positions={},
+        is_built_in=False,
+        is_region=True,
+    )
 
 
 _described: dict[int, Operator] = {}  # by identity, since hashing an operator runs Python
@@ -207,5 +217,6 @@ def _describe(func: OpOverload) -> Operator:
         updates_statistics=updates_statistics,
         changes_arguments=bool(writes) or updates_statistics,
         is_custom=is_custom,
+        is_built_in=is_aten,
         is_uninitialized=is_aten and name in _UNINITIALIZED,
     )

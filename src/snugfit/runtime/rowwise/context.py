@@ -1,9 +1,8 @@
 """What all the lazy tensors of one budget share."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,11 +13,19 @@ from snugfit.runtime.errors import users_line
 from snugfit.runtime.memory.overwrites import OverwriteGuard
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.pytorch import internals
+from snugfit.runtime.tape.records import Kind
 from snugfit.sizes import format_size
 
 # Tiles take this share of `TileContext.room`. Tiles with more rows than the maximum are no faster.
 _TILE_SHARE = 1 / 4
 _MAX_TILE_HEIGHT = 1024
+
+
+class _NearMiss(NamedTuple):
+    """Logits that a block only just left whole."""
+
+    size: int
+    tiled_below: int
 
 
 class Readable(Protocol):
@@ -53,7 +60,7 @@ class TileContext:
         self.room = 0  # what weights, gradients and state leave of the limit
         self.forced_at: dict[str, None] = {}  # the lines of this block that needed logits whole
         self._hidden_layer_lines: set[str | None] = set()  # lines that read a hidden layer, not logits
-        self.tiled_below = math.inf  # the limit that would tile what this block only just left whole
+        self._near_miss: _NearMiss | None = None
         self.reading: list[Readable] = []
         self.projection_count = 0
         self.shared_shapes: set[tuple[int, int]] = set()  # (rows, classes) whose losses wait, to share tiles
@@ -61,18 +68,32 @@ class TileContext:
         self.chains: Chains | None = None  # set during a block
 
     def begin_block(self, room: int) -> None:
-        self.room, self.forced_at, self.tiled_below, self.shared_shapes = room, {}, math.inf, set()
+        self.room, self.forced_at, self._near_miss, self.shared_shapes = room, {}, None, set()
         self.whole_head = None
 
-    def remedies(self) -> list[str]:
+    def note_left_whole(self, size: int, tiled_below: float) -> None:
+        """Logits of `size` bytes only just seemed to fit: a limit under `tiled_below` would tile them."""
+        if self._near_miss is None or tiled_below < self._near_miss.tiled_below:
+            self._near_miss = _NearMiss(size, int(tiled_below))
+
+    def remedies(self, needed: int) -> list[str]:
         lines = (line for line in self.forced_at if line not in self._hidden_layer_lines)
         found = [f"not using the logits whole, as {line} does" for line in lines]
-        if self.tiled_below < math.inf:
+        if (miss := self._near_miss) is not None and self._would_fit_tiled(miss, needed):
             found.append(
-                f"a limit under {format_size(int(self.tiled_below))}, at which the logits are tiled: under "
-                "this one they seemed to fit, but the loss makes unusually many copies of them"
+                f"a limit under {format_size(miss.tiled_below)}, at which the logits are tiled: under this "
+                "one they seemed to fit, but the loss makes unusually many copies of them"
             )
         return found
+
+    def _would_fit_tiled(self, miss: _NearMiss, needed: int) -> bool:
+        """Whether the step is short of room for copies of the logits, and the rest leaves room for tiles."""
+        pool = self.pool
+        made = (Kind.ACTIVATIONS, Kind.GRADIENTS)
+        sizes = [entry.size for entry in list(pool.ledger.entries.values()) if entry.kind in made]
+        sizes.append(needed - pool.limit + pool.free_bytes)  # the request that was refused
+        copies = sum(size for size in sizes if miss.size / 2 <= size <= 3 * miss.size)
+        return needed - copies + self.room * _TILE_SHARE <= miss.tiled_below
 
     def owns_saved_tensors(self) -> bool:
         """False under a transform or other saved-tensor hooks: a checkpoint's rerun could differ."""

@@ -264,9 +264,13 @@ class RowOperand(Source):
     """An ordinary tensor in an elementwise operator with logits: a scale, a bias, a mask, soft labels."""
 
     def __init__(
-        self, context: TileContext, tensor: Tensor, copy: Tensor | None, rank: int, axis: int
+        self, context: TileContext, tensor: Tensor, copy: Tensor | None, rank: int, axis: int, is_saved: bool
     ) -> None:
+        """`is_saved` says that autograd's own backward would read the tensor, as it is by then."""
         super().__init__(context, [tensor], None if copy is None else [copy])
+        self.is_saved = is_saved
+        if is_saved and copy is not None:
+            context.overwrites.readers.append(self)
         self._shape, self._axis = tensor.shape, axis
         self._padded = (1,) * (rank - tensor.dim()) + tuple(tensor.shape)
         self.row_shape = self._padded[:axis] + self._padded[axis + 1 :]

@@ -81,6 +81,12 @@ def memory_format_of(tensor: Tensor) -> torch.memory_format:
     return order if order and twin.to(memory_format=order) is twin else torch.contiguous_format
 
 
+def convolution_format(call: Call) -> torch.memory_format:
+    """Channels last, if either the input or the weight has them so."""
+    orders = {memory_format_of(call[name]) for name in ("input", "weight")} - {torch.contiguous_format}
+    return orders.pop() if orders else torch.contiguous_format
+
+
 def copies_into(order: torch.memory_format, tensors: list[Tensor]) -> int:
     """Bytes of copies of the tensors that are not contiguous in this memory format."""
     return sum(tensor.nbytes for tensor in tensors if not tensor.is_contiguous(memory_format=order))

@@ -62,6 +62,7 @@ class Footprint:
     signature: int = 0  # as a hash
     is_cached: bool = False  # its sizes follow from the signature, and not from the inputs' values
     is_guess: bool = False  # neither a kernel's source nor a measurement has confirmed the workspace
+    writes_undeclared: bool = False  # a custom operator was seen to write what its schema calls read-only
     is_below_rule: bool = False  # on the CPU, a measurement has lowered the workspace
     knows_outputs: bool = True  # False on an accelerator if `outputs` is only a bound or an estimate
     likeness: Likeness | None = None  # None if sizes depend on values: the footprint is then not cached

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
 from snugfit.runtime.pytorch.tensors import META, map_items, meta_twin, tensors_in
-from snugfit.runtime.sizing.call import Call
+from snugfit.runtime.sizing.call import Call, convolution_format
 from snugfit.runtime.sizing.cuda.shapes import SHAPES
 from snugfit.runtime.sizing.lstm import saved_for_backward
 
@@ -41,6 +41,8 @@ def meta_result(call: Call) -> Any:
     if (shapes := SHAPES.get(call.operator.name)) is not None:
         return shapes(call)
     result = func(*args, **kwargs)
+    if call.operator.name == "convolution":  # its meta kernel ignores the layout, on which later calls depend
+        return result.to(memory_format=convolution_format(call))
     if call.operator.name == "mkldnn_rnn_layer" and torch.is_grad_enabled():
         return (*result[:3], torch.empty(saved_for_backward(call), dtype=torch.uint8, device=META))
     return result

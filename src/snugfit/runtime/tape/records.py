@@ -93,6 +93,7 @@ class Value:
         "__weakref__",
         "checksum",
         "error",
+        "is_fully_written",
         "leaf_pin",
         "node",
         "saved_value",
@@ -131,6 +132,7 @@ class Value:
         self.users: WeakList[Node] = WeakList()  # the nodes that read this value
         self.witness = Witness(version)  # notices unseen writes to the value's current storage
         self.checksum: Checksum | None = None  # what a replay must give, where that is checked
+        self.is_fully_written = False  # it surely has no byte that is left as the allocator gave it
         self.error: Callable[[], Exception] | None = None  # makes the error to raise if it is lost
 
 

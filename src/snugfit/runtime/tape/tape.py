@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from torch import UntypedStorage
 
 from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.checksums import Comparison, are_equal
 from snugfit.runtime.pytorch.weak import WeakList, nothing
 from snugfit.runtime.tape.ledger import Ledger
 from snugfit.runtime.tape.records import Entry, Kind, LeafPin, Node, SavedValue, Value
@@ -94,7 +95,7 @@ class Tape:
             entry.why_kept = why_kept
             self.overwrite(entry, storage, None)
 
-    def trusted_storage(self, value: Value) -> UntypedStorage | None:
+    def trusted_storage(self, value: Value, compare: Comparison = are_equal) -> UntypedStorage | None:
         """The value's storage, or None if it is absent.
 
         A replayable value's storage that may have been written unseen is marked unreplayable, and counts as
@@ -104,7 +105,7 @@ class Tape:
         if storage is None or value.node is None:
             return storage
         # NumPy makes a storage unresizable, and its array may be written at any later time.
-        if not (storage.resizable() and value.witness.is_intact(storage)):
+        if not (storage.resizable() and value.witness.is_intact(storage, True, compare)):
             self.mark_unreplayable(value, _WRITTEN_UNSEEN)
             return None
         if value.witness.checksum is not None and not internals.tensor_count(storage):

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from torch import Tensor, UntypedStorage
 
 from snugfit.runtime.pytorch import checksums, internals
-from snugfit.runtime.pytorch.checksums import Checksum
+from snugfit.runtime.pytorch.checksums import Checksum, Comparison
 from snugfit.runtime.pytorch.tensors import version_counter_of
 from snugfit.runtime.pytorch.weak import nothing
 
@@ -64,7 +64,9 @@ class Witness:
         if self.checksum is None and self._samples is None:
             self._samples = checksums.of_samples(storage)
 
-    def is_intact(self, storage: UntypedStorage, reads_bytes: bool = True) -> bool:
+    def is_intact(
+        self, storage: UntypedStorage, reads_bytes: bool = True, compare: Comparison = checksums.are_equal
+    ) -> bool:
         """Whether the bytes are unchanged. Without `reads_bytes`, they are read only if a counter moved."""
         if self.unwritten > 0:
             return False
@@ -78,7 +80,8 @@ class Witness:
             return checksums.are_equal(self._samples, checksums.of_samples(storage))
         if not (reads_bytes or has_moved):
             return True
-        if not checksums.are_equal(self.checksum, checksums.of_all(storage)):
+        # A counter that has moved makes a change likely, so that comparison is made at once.
+        if not (checksums.are_equal if has_moved else compare)(self.checksum, checksums.of_all(storage)):
             return False
         if reader is not None:
             self.version = internals.version(reader)

@@ -20,7 +20,7 @@ from snugfit.runtime.rowwise.chains import rules
 from snugfit.runtime.rowwise.chains.backward import ChainNodes
 from snugfit.runtime.rowwise.chains.buffers import WideBuffers
 from snugfit.runtime.rowwise.chains.calls import RuledCall
-from snugfit.runtime.rowwise.chains.detect import Detector
+from snugfit.runtime.rowwise.chains.detect import Detector, WholeUse
 from snugfit.runtime.rowwise.chains.evaluate import Evaluator
 from snugfit.runtime.rowwise.chains.inputs import KeptInput, KeptInputs
 from snugfit.runtime.rowwise.chains.lazy_rows import LazyRows, LazyStorage
@@ -38,6 +38,7 @@ from snugfit.runtime.rowwise.chains.terms import (
 from snugfit.runtime.rowwise.context import TileContext
 from snugfit.runtime.rowwise.lazy_tensor import evaluated, layout_of, out_of_place
 
+_FEWEST_PARTS = 8
 _DEEPEST_TERM = 100
 _MOST_WIDE_INPUTS = 2  # a chain with more would hold more than the untiled calls do
 _TILE_BYTES_PER_ROW_ELEMENT = 64  # a tile has some rows of some intermediates, in float32
@@ -83,14 +84,14 @@ class ChainBuilder:
         begins = not call.rule.narrows if reads_buffer else self._begins_chain(call)
         if not (begins and (rows := next(filter(None, call.outputs)).rows)):
             return None
-        may_be_short = self._detector.fits_with_one_activation(operator, args, call.first)
-        if may_be_short and self._short.is_known(call):
+        room = self._detector.whole_use(operator, args, call.first)
+        if room and self._short.is_known(call, room):
             return None
         self._pool.block.interrupt_lane("a wide layer or a mask is computed in tiles")
         with self._context.counted_ops():
             result = self._lazy_result(call, *self._term(call, rows))
-        if may_be_short:
-            self._short.watch(call, result)
+        if room:
+            self._short.watch(call, result, room)
         return result
 
     def _may_expand(self, operator: Operator, args: Args, size: int) -> bool:
@@ -156,6 +157,8 @@ class ChainBuilder:
             for tensor in tensors:
                 if isinstance(tensor, LazyRows) and tensor.lazy_storage.owner is not self:
                     tensor.lazy_storage.owner.force(tensor.lazy_storage)
+            for tensor in tensors:
+                self._end_short_chain_at_part(tensor)
             if not any(map(_is_lazy, tensors)):
                 return None
             if operator.writes:
@@ -164,6 +167,13 @@ class ChainBuilder:
                 return self._buffer(operator, args, kwargs) if _is_differentiating() else None
             call = RuledCall.of(operator, args, kwargs) if self._is_eligible(operator, args, kwargs) else None
             return None if call is None else self._applied(call)
+
+    def _end_short_chain_at_part(self, tensor: Tensor) -> None:
+        """A loop over small parts would pay for a pass at each of them."""
+        if isinstance(tensor, LazyRows) and tensor.lazy_storage.is_lazy and internals.backward_id() < 0:
+            storage = tensor.lazy_storage
+            if _FEWEST_PARTS * tensor.numel() <= storage.numel:
+                self._short.end(storage, WholeUse.PARTS)
 
     def _applied(self, call: RuledCall) -> Any:
         if call.rule.narrows and self._begins_chain(call):

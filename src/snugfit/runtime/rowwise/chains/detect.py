@@ -3,7 +3,7 @@
 A wrong guess costs time or memory, since a lazy tensor can always be evaluated.
 """
 
-import math
+import enum
 
 import torch
 from torch import Tensor
@@ -30,6 +30,14 @@ _BUFFER_COPIES = 16
 _SMALLEST_SHARE = 1 / 32
 
 
+class WholeUse(enum.IntEnum):
+    """What can follow a wide product that is left whole. Each needs more room than the one before."""
+
+    NONE = 0
+    PARTS = 1  # a loop over small parts of it, such as an RNN's over time
+    SHORT_CHAIN = 2  # at most one activation, and a call that narrows it
+
+
 def _left_factor(operator: Operator, args: Args) -> Tensor | None:
     place = 0 if operator.name in rules.PACKED_PRODUCTS else rules.PRODUCTS.get(operator.name)
     return None if place is None else args[place]
@@ -44,7 +52,6 @@ class Detector:
 
     def __init__(self, context: TileContext) -> None:
         self._context = context
-        self.tiled_below = math.inf  # the limit that would tile what this block only just left whole
 
     def smallest_result(self) -> float:
         """In bytes."""
@@ -64,16 +71,18 @@ class Detector:
         """For a call in forward, with a meta tensor like its result."""
         return self._exceeds_room(self._needed_untiled(operator, args, kwargs, result))
 
-    def fits_with_one_activation(self, operator: Operator, args: Args, result: Tensor) -> bool:
-        """For a call that begins a chain: whether it is a product that a short chain would leave whole."""
+    def whole_use(self, operator: Operator, args: Args, result: Tensor) -> WholeUse:
+        """For a call that begins a chain: what it has room for, if it is a product that is left whole."""
         if operator.name not in ("mm", "addmm") or (left := _left_factor(operator, args)) is None:
-            return False
+            return WholeUse.NONE
         if internals.backward_id() >= 0 or not (
             torch.is_grad_enabled() and self._context.owns_saved_tensors()
         ):
-            return False
-        narrow = _NARROW_COPIES * left.numel() * max(4, left.itemsize)
-        return not self._exceeds_room(_COPIES_WITH_ONE_ACTIVATION * result.nbytes + narrow)
+            return WholeUse.NONE
+        wide = _COPIES_WITH_ONE_ACTIVATION * result.nbytes
+        if not self._exceeds_room(wide + _NARROW_COPIES * left.numel() * max(4, left.itemsize)):
+            return WholeUse.SHORT_CHAIN
+        return WholeUse.PARTS if wide <= self._context.room else WholeUse.NONE
 
     def fills_wide_buffer(self, operator: Operator, args: Args, out: Tensor) -> bool:
         """Whether a call with `out=` is a product that widens its rows, and too large for many copies."""
@@ -85,10 +94,7 @@ class Detector:
         return is_wide and self._exceeds_room(_BUFFER_COPIES * out.numel() * max(4, out.itemsize))
 
     def _exceeds_room(self, needed: float) -> bool:
-        room = self._context.room
-        if room / 2 < needed <= room:
-            self.tiled_below = min(self.tiled_below, self._context.pool.limit - room + needed)
-        return needed > max(0, room)
+        return needed > max(0, self._context.room)
 
     def _needed_untiled(self, operator: Operator, args: Args, kwargs: Kwargs, result: Tensor) -> float:
         """The bytes that a step would need with this result whole, or 0 if tiles would not help."""

@@ -19,7 +19,6 @@ from snugfit.runtime.rowwise.chains.evaluate import Evaluator
 from snugfit.runtime.rowwise.chains.lazy_rows import LazyRows
 from snugfit.runtime.rowwise.context import TileContext
 from snugfit.runtime.tape.records import Handle
-from snugfit.sizes import format_size
 
 
 class TiledChains(Extension):
@@ -34,7 +33,7 @@ class TiledChains(Extension):
     @contextmanager
     def installed(self) -> Iterator[None]:
         interceptor, builder = self._context.interceptor, self._builder
-        self._evaluator.forced_at, self._detector.tiled_below = {}, math.inf
+        self._evaluator.forced_at = {}
         self._forget_finished_chains()
         try:
             interceptor.postpone, interceptor.postpones_above = (
@@ -60,11 +59,5 @@ class TiledChains(Extension):
         if type(tensor) is LazyRows:
             self._evaluator.note_saved(tensor, handle)
 
-    def remedies(self) -> list[str]:
-        found = [f"not using a wide intermediate whole, as {line} does" for line in self._evaluator.forced_at]
-        if (limit := self._detector.tiled_below) < math.inf:
-            found.append(
-                f"a limit under {format_size(int(limit))}, at which wide layers, scores or masks are tiled: "
-                "under this one they seemed to fit"
-            )
-        return found
+    def remedies(self, needed: int) -> list[str]:
+        return [f"not using a wide intermediate whole, as {line} does" for line in self._evaluator.forced_at]

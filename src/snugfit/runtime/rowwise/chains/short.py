@@ -15,6 +15,7 @@ from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.weak import WeakList
 from snugfit.runtime.rowwise.chains.backward import ChainNodes
 from snugfit.runtime.rowwise.chains.calls import RuledCall
+from snugfit.runtime.rowwise.chains.detect import WholeUse
 from snugfit.runtime.rowwise.chains.evaluate import Evaluator
 from snugfit.runtime.rowwise.chains.lazy_rows import LazyRows, LazyStorage
 from snugfit.runtime.rowwise.chains.terms import Term, with_ancestors
@@ -33,12 +34,15 @@ _ACTIVATIONS = {
     "tanh",
 }
 
+_NARROWING = {"mm", "addmm", "sum", "mean"}  # their backward makes one wide tensor
+
 
 @dataclass
 class _Beginning:
-    """A wide product that would fit with one activation."""
+    """A wide product that would fit whole, if `room` is enough for what follows it."""
 
     place: Hashable
+    room: WholeUse
     first_node: int
     storages: WeakList[LazyStorage] = field(default_factory=WeakList)
 
@@ -52,14 +56,14 @@ class ShortChains:
 
     def __init__(self, evaluator: Evaluator, nodes: ChainNodes) -> None:
         self._evaluator, self._nodes = evaluator, nodes
-        self._places: set[Hashable] = set()
+        self._uses: dict[Hashable, WholeUse] = {}  # by place
         self._beginnings: weakref.WeakKeyDictionary[Term, _Beginning] = weakref.WeakKeyDictionary()
 
-    def is_known(self, call: RuledCall) -> bool:
-        return _place_of(call) in self._places
+    def is_known(self, call: RuledCall, room: WholeUse) -> bool:
+        return (use := self._uses.get(_place_of(call))) is not None and use <= room
 
-    def watch(self, call: RuledCall, result: LazyRows) -> None:
-        beginning = _Beginning(_place_of(call), internals.next_node_number() - 1)
+    def watch(self, call: RuledCall, result: LazyRows, room: WholeUse) -> None:
+        beginning = _Beginning(_place_of(call), room, internals.next_node_number() - 1)
         self._beginnings[result.lazy_storage.term] = beginning
         self.note_step(result)
 
@@ -82,12 +86,17 @@ class ShortChains:
     def end_at(self, call: RuledCall) -> bool:
         """If this call narrows a short chain, evaluate that whole, and say so."""
         storages = {storage for storage, _ in call.lazy_operands()}
-        if call.operator.name not in ("mm", "addmm") or len(storages) != 1:
+        return (
+            call.operator.name in _NARROWING
+            and len(storages) == 1
+            and self.end(storages.pop(), WholeUse.SHORT_CHAIN)
+        )
+
+    def end(self, storage: LazyStorage, use: WholeUse) -> bool:
+        """Evaluate the storage whole if it is a short chain's with room for this use, and say so."""
+        if (beginning := self._beginning_of(storage)) is None or beginning.room < use:
             return False
-        [storage] = storages
-        if (beginning := self._beginning_of(storage)) is None:
-            return False
-        self._places.add(beginning.place)
+        self._uses[beginning.place] = use
         self._nodes.forget_from(beginning.first_node)
         self._evaluator.run_untiled(storage, list(beginning.storages))
         return True

@@ -13,7 +13,14 @@ from torch.nn.parameter import is_lazy
 
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.modules import members_of
-from snugfit.runtime.pytorch.tensors import PLAIN_TYPES, is_dense, size_in_bytes, unobserved
+from snugfit.runtime.pytorch.tensors import (
+    PLAIN_TYPES,
+    is_dense,
+    map_items,
+    meta_twin,
+    size_in_bytes,
+    unobserved,
+)
 from snugfit.runtime.rowwise.chains.lazy_rows import LazyRows, around_attention
 from snugfit.runtime.rowwise.lazy_tensor import with_memory
 from snugfit.runtime.rowwise.loss.expression import Expression, GradRequested, Selection
@@ -46,6 +53,13 @@ def _has_head_shape(weight: Any, class_dim: int) -> bool:
     if type(weight) not in PLAIN_TYPES or weight.is_nested or len(shape := weight.shape) != 2:
         return False
     return is_head_shaped(shape[class_dim], shape[1 - class_dim]) and is_dense(weight)
+
+
+def _gives_view(func: Any, args: Any, kwargs: Any) -> bool:
+    """Whether PyTorch's own result would be a view, which loses its hooks when it is changed in place."""
+    with unobserved(), torch.no_grad():
+        args, kwargs = map_items((args, kwargs), Tensor, lambda tensor: meta_twin(tensor).float())
+        return internals.is_view(func(*args, **kwargs))
 
 
 class HeadMode(internals.FunctionMode):
@@ -94,7 +108,8 @@ class HeadMode(internals.FunctionMode):
             if _has_head_shape(weight, class_dim):
                 with self._pool.lock:
                     if self._is_head([hidden, weight, bias], class_dim):
-                        return self._defer(hidden, weight, bias, is_transposed=bool(class_dim))
+                        logits = self._defer(hidden, weight, bias, is_transposed=bool(class_dim))
+                        return logits.view_as(logits) if _gives_view(func, args, kwargs) else logits
         if func is scaled_dot_product_attention:
             with around_attention(self._context.room, *args, **kwargs):
                 return func(*args, **kwargs)
@@ -146,7 +161,7 @@ class HeadMode(internals.FunctionMode):
         if slack < 0 or (is_training and held + droppable + _FEWEST_COPIES * logits > self._above_state):
             return True
         if is_rare and slack < most:
-            self._context.tiled_below = min(self._context.tiled_below, self._pool.limit - slack)
+            self._context.note_left_whole(logits, self._pool.limit - slack)
         return False
 
     def _made_in_this_block(self) -> tuple[int, int]:

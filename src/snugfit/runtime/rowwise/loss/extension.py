@@ -42,5 +42,5 @@ class TiledLoss(Extension):
     def before_update(self) -> None:
         self._results.finish()
 
-    def remedies(self) -> list[str]:
-        return self.context.remedies()
+    def remedies(self, needed: int) -> list[str]:
+        return self.context.remedies(needed)

@@ -94,6 +94,12 @@ class ReductionState:
     def discard(self, needed_soon: Collection[Any]) -> None:
         self.prepared = None  # backward recomputes them, bit for bit
 
+    def needs_whole_gradient(self) -> bool:
+        """Tiles have an operand's old values, so a write that autograd's formulas would see needs those."""
+        operands = (each for each in self.reduction.rows.sources if isinstance(each, RowOperand))
+        has_changed = any(each.is_saved and not each.unchanged_originals() for each in operands)
+        return has_changed or any(request.is_set for request in self.grad_requests)
+
     def _buffers_by_source(self, factors: list[list[Tensor]]) -> GradBuffersBySource:
         pairs = zip(self.trained, factors, strict=True)
         return {source: GradBuffers(source.as_factors(own)) for source, own in pairs}
@@ -237,7 +243,7 @@ class Reduce(torch.autograd.Function):
         if grad_output.dim() == state.logits.dim():
             grad_output = grad_output.movedim(state.axis, -1)
         grad_output = grad_output.reshape(state.results.buffers[0].shape)
-        if torch.is_grad_enabled() or any(request.is_set for request in state.grad_requests):
+        if torch.is_grad_enabled() or state.needs_whole_gradient():
             state.prepared = None
             return None, None, state.gradient_of_logits(grad_output), *nothing
         with state.context.internal_ops():

@@ -27,6 +27,7 @@ from snugfit.runtime.rowwise.terms import Rows, SourceRef, Step, numbered
 _MAX_TERM_SIZE = 256
 # These activations are evaluated at once: they follow a wide hidden layer that only looks like a head.
 _ACTIVATIONS = {"gelu", "silu", "mish"}
+_SAVING_NOTHING = {"add", "sub", "rsub"}
 _ALONG_CLASSES = {"_log_softmax": torch.log_softmax, "_softmax": torch.softmax, "cumsum": torch.cumsum}
 _ELEMENTWISE_LOSSES = {"mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits"}
 
@@ -103,14 +104,14 @@ def _elementwise(
             if selection is None or selection.width != width or selection.rows.size >= _MAX_TERM_SIZE:
                 return None
             arg = selection.rows
-        elif isinstance(arg, Tensor) and (arg := _operand(arg, first, like, axis)) is None:
+        elif isinstance(arg, Tensor) and (arg := _operand(operator, arg, first, like, axis)) is None:
             return None
         inputs.append(arg.at(np.broadcast_to(arg.index, shape).ravel()) if isinstance(arg, Rows) else arg)
     step = Step(operator.func, tuple(inputs), kwargs, is_elementwise=True)
     return Selection(numbered(step, shape), axis, width), like
 
 
-def _operand(tensor: Tensor, logits: LazyMatrix, like: Tensor, axis: int) -> Rows | None:
+def _operand(operator: Operator, tensor: Tensor, logits: LazyMatrix, like: Tensor, axis: int) -> Rows | None:
     """Makes a source of an ordinary tensor that meets logits. A small or lazy one is copied at once."""
     is_usable = isinstance(tensor, LazyTensor) or (type(tensor) in PLAIN_TYPES and is_dense(tensor))
     if not is_usable or (tensor.device != logits.device and (tensor.dim() or not tensor.is_cpu)):
@@ -121,7 +122,8 @@ def _operand(tensor: Tensor, logits: LazyMatrix, like: Tensor, axis: int) -> Row
         copy = tensor.clone()  # a mask stays lazy until a tile reads it, so that a chain can still take over
     elif is_small or isinstance(tensor, LazyTensor):
         copy = evaluated(tensor).detach().clone()
-    operand = RowOperand(logits.expression.context, tensor, copy, like.dim(), axis)
+    is_saved = operator.name not in _SAVING_NOTHING and not isinstance(tensor, LazyTensor)
+    operand = RowOperand(logits.expression.context, tensor, copy, like.dim(), axis, is_saved)
     return numbered(SourceRef(operand), operand.row_shape)
 
 

@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from snugfit.runtime.sizing.call import Call, copies_into, memory_format_of, round_up
+from snugfit.runtime.sizing.call import Call, convolution_format, copies_into, round_up
 from snugfit.runtime.sizing.cpu.onednn_kernels import Shape, vector_length
 
 _FLOAT = 4  # bytes
@@ -30,12 +30,6 @@ def is_modelled(call: Call) -> bool:
         and torch.backends.mkldnn.conv.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
         and (weight.dim() > 3 or weight.stride(1) >= weight.shape[2])
     )
-
-
-def _memory_format(call: Call) -> torch.memory_format:
-    """Channels last, if either the input or the weight has them so."""
-    orders = {memory_format_of(call[name]) for name in ("input", "weight")} - {torch.contiguous_format}
-    return orders.pop() if orders else torch.contiguous_format
 
 
 class _Images:
@@ -61,7 +55,7 @@ class Stages:
             x.shape, y.shape, weight.shape[2:], stride, padding, dilation, call["groups"]
         )
         self._threads = torch.get_num_threads()
-        self._is_channels_last = _memory_format(call) != torch.contiguous_format
+        self._is_channels_last = convolution_format(call) != torch.contiguous_format
         is_padded = shape.groups == 1 or shape.is_depthwise  # other groups fill their blocks, or unfold
         self._x, self._y = _Images(x.shape, is_padded), _Images(y.shape, is_padded)
         self._w: int = weight.nbytes
@@ -75,7 +69,7 @@ class Stages:
         call = self._call
         source: Tensor = call["input"]
         given = [source, call["weight"], *([call["grad_output"]] if call.is_backward else [])]
-        copies = copies_into(_memory_format(call), given)
+        copies = copies_into(convolution_format(call), given)
         per_thread = _PER_THREAD + 256 * self._shape.taps + max(self._x.place, self._y.place)
         return int(
             copies

@@ -148,10 +148,15 @@ def test_each_device_has_its_own_generator(monkeypatch):
     assert devices.default_generator(torch.device("cuda")) == "third"
 
 
-def test_a_step_never_waits_for_the_device(device):
-    """Reading a value is what makes the host wait, and neither recording nor replaying reads one."""
+def test_a_step_never_waits_for_the_device(device, general_path):
+    """Reading a value is what makes the host wait. Only the first two steps do that, to verify replays."""
     model = mlp()
-    with torch.profiler.profile() as profile, never_waiting(), snugfit.Budget(8 * MiB, model) as budget:
+    budget = snugfit.Budget(8 * MiB, model)
+    for _ in range(2):
+        with budget:
+            regression(2048)(model)
+        model.zero_grad()
+    with torch.profiler.profile() as profile, never_waiting(), budget:
         regression(2048)(model)
     assert budget.report().dropped_by_module
     assert {"aten::item", "aten::equal"}.isdisjoint(event.key for event in profile.key_averages())

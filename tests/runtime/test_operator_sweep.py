@@ -1,5 +1,6 @@
 """PyTorch's own operator samples, run against the assumptions that the runtime makes about operators."""
 
+import contextlib
 import functools
 import gc
 import itertools
@@ -8,7 +9,7 @@ from bisect import bisect_left, bisect_right
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 import snugfit
 from snugfit.runtime.capture.autograd_quirks import NODES_LARGER_WITHOUT_MODE
@@ -178,12 +179,12 @@ def test_every_node_that_takes_more_without_a_mode_is_known(runnable):
     cases = [(op, sample) for op, sample, plain in runnable(torch.float32) if plain[1]]
     budget = snugfit.Budget("1GiB", torch.nn.Identity(), exact=True)
 
-    def run_all(context):
+    def run_all(has_mode):
         for case in cases:
-            with context:
-                run(*case)
+            with budget, contextlib.ExitStack() as stack:
+                run(*case, lambda: has_mode or stack.enter_context(_disable_current_modes()))
 
-    plain, ours = (list(peaks_of_nodes(lambda c=c: run_all(c))) for c in (torch.enable_grad(), budget))
+    plain, ours = (list(peaks_of_nodes(functools.partial(run_all, has_mode))) for has_mode in (False, True))
     assert [name for name, _ in plain] == [name for name, _ in ours] and len(plain) > 5000
     larger = {name for (name, peak), (_, seen) in zip(plain, ours, strict=True) if peak > seen + SCALARS}
     assert larger and larger <= NODES_LARGER_WITHOUT_MODE, larger - NODES_LARGER_WITHOUT_MODE

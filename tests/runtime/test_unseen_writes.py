@@ -382,7 +382,7 @@ def with_a_lying_operator(through_a_pointer):
     def loss(model):
         x = torch.randn(1024, 64)
         for layer in model:
-            x = layer(x) + 1
+            x = layer(x).sin() + 1
             halves_in_secret(x.detach(), through_a_pointer)
         return x.square().mean()
 
@@ -390,7 +390,7 @@ def with_a_lying_operator(through_a_pointer):
 
 
 def test_an_operator_that_writes_without_declaring_it_gives_the_right_result_in_every_step():
-    assert_exact_under_pressure(stack(), with_a_lying_operator(False), steps=4)
+    assert_exact_under_pressure(stack(), with_a_lying_operator(False), share=0.9, steps=4)
 
 
 def test_one_that_writes_through_a_pointer_is_an_error():

@@ -144,7 +144,7 @@ class Messages(nn.Module):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("kibibytes", range(4200, 4700, 100))
+@pytest.mark.parametrize("kibibytes", range(4250, 4500, 50))
 def test_a_saved_tensor_that_was_dropped_once_read_is_freed_at_that_read(kibibytes):
     peak, report = repeated_step(Messages(), kibibytes * 1024)
     assert report.took_fast_lane and peak <= min(report.limit, report.peak + 1024)

@@ -56,7 +56,8 @@ def test_a_function_that_has_never_written_costs_one_wait_a_step_and_its_first_w
     monkeypatch,
 ):
     model = mlp()
-    scale, budget = torch.rand(64), snugfit.Budget(8 * MiB, model)
+    scale = model.scale = torch.nn.Parameter(torch.rand(64), requires_grad=False)
+    budget = snugfit.Budget(8 * MiB, model)
 
     def gradient(budget):
         model.zero_grad()

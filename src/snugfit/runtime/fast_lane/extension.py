@@ -65,6 +65,7 @@ class FastLane(Extension):
             stack.enter_context(patched(Tensor, "retain_grad", self._retain_grad))
             # Ctrl-C may cut a step's own setup or cleanup short. Each of these runs even if another fails.
             stack.callback(self.resume_collector)
+            stack.callback(self._parts.restore_mode)
             stack.callback(self._parts.disconnect_lane)
             stack.callback(self._end_block)
             self._await_step()

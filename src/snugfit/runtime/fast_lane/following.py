@@ -148,8 +148,7 @@ class Following:
                 error.add_note(_OUT_OF_MEMORY_NOTE)
             raise
         finally:
-            if not interceptor.is_active():
-                internals.push_dispatch_mode(interceptor)
+            self._parts.restore_mode()
             self._end_backward()
 
     def _end_backward(self) -> None:

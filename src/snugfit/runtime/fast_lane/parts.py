@@ -24,6 +24,11 @@ class Parts(NamedTuple):
     saved_tensors: SavedTensorHooks
     planned_policy: PlannedPolicy
 
+    def restore_mode(self) -> None:
+        """Push the dispatch mode again, if a scripted backward has taken it off."""
+        if not self.interceptor.is_active():
+            internals.push_dispatch_mode(self.interceptor)
+
     def disconnect_lane(self) -> None:
         """Give every call, save and read to the general path."""
         interceptor, saved_tensors = self.interceptor, self.saved_tensors

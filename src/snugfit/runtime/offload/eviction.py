@@ -13,6 +13,7 @@ from snugfit.runtime.tape.records import Entry, Kind, Value
 _RECENT_OPERATORS, _RECENT_SHARE = 16, 1 / 2
 # A storage under this share of the limit moves only when nothing larger can.
 _SMALL_SHARE = 1 / 2048
+_MANY_STORAGES, _EXTRA_SHARE = 1000, 1 / 8
 _WRITTEN_BEHIND_SHARE = 1 / 8
 # The CPU draws random numbers on one thread, and about this many times slower than replays are ranked by.
 _SLOWER_DRAWS = 5
@@ -149,10 +150,11 @@ class Evictor:
             self._drain(queue, size, self.held_from)
         self._free_activations(size, spares_recent=False)
         if pool.free_bytes < size:  # small storages, and those that could not move when their turn came
-            for entry in sorted(
-                filter(self._is_movable, self._ledger.entries.values()), key=lambda e: -e.size
-            ):
-                if transfers.send_home(entry) and pool.free_bytes >= size:
+            movable = sorted(filter(self._is_movable, self._ledger.entries.values()), key=lambda e: -e.size)
+            # The search takes time for each storage, so among thousands it frees some more than is asked.
+            extra = pool.limit * _EXTRA_SHARE if len(movable) > _MANY_STORAGES else 0
+            for entry in movable:
+                if transfers.send_home(entry) and pool.free_bytes >= size + extra:
                     return
 
     def _free_activations(self, size: int, spares_recent: bool) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import linecache
 import sys
 import threading
 import tracemalloc
@@ -27,7 +28,9 @@ def interrupting(countdown, file_names):
         nonlocal countdown
         if Path(frame.f_code.co_filename).name not in file_names:
             return None
-        countdown -= event == "line"
+        # A signal cannot come between a `with` body and its exit, where a trace function could.
+        is_with = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+        countdown -= event == "line" and not is_with
         if countdown == 0:
             countdown = -1
             raise KeyboardInterrupt

@@ -37,35 +37,31 @@ def test_more_tiles_bring_no_more_waits(name):
 class Scaling(torch.autograd.Function):
     """It may call kernels of its own, as bitsandbytes' products do, so its tensors get checksums."""
 
-    writes = False
-
     @staticmethod
-    def forward(ctx, x, weight):
+    def forward(ctx, x, weight, writes):
         ctx.weight = weight
-        if Scaling.writes:
+        if writes:
             with unobserved():
                 x.data.mul_(2)
         return x * weight
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient * ctx.weight, None
+        return gradient * ctx.weight, None, None
 
 
-def test_a_function_that_has_never_written_costs_one_wait_a_step_and_its_first_write_is_not_missed(
-    monkeypatch,
-):
+def test_a_function_that_has_never_written_costs_one_wait_a_step_and_its_first_write_is_not_missed():
     model = mlp()
     scale = model.scale = torch.nn.Parameter(torch.rand(64), requires_grad=False)
     budget = snugfit.Budget(8 * MiB, model)
 
-    def gradient(budget):
+    def gradient(budget, writes=False):
         model.zero_grad()
         torch.manual_seed(0)
         with budget:
             x = torch.randn(2048, 64)
             for layer in model:
-                x = Scaling.apply(layer(x) + 1, scale)
+                x = Scaling.apply(layer(x) + 1, scale, writes and layer is model[4])
             x.mean().backward()
         return model[0].weight.grad
 
@@ -73,7 +69,6 @@ def test_a_function_that_has_never_written_costs_one_wait_a_step_and_its_first_w
     with simulated.waits() as found:
         gradient(budget)
     assert len(found) == 1 and budget.report().dropped_by_module
-    monkeypatch.setattr(Scaling, "writes", True)
     with pytest.raises(RuntimeError, match="Scaling wrote a tensor"):
-        gradient(budget)
-    assert torch.equal(gradient(budget), gradient(torch.enable_grad()))
+        gradient(budget, writes=True)
+    assert torch.equal(gradient(budget, writes=True), gradient(torch.enable_grad(), writes=True))

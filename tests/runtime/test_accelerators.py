@@ -1,6 +1,7 @@
 """What only an accelerator does by itself, brought about on the CPU."""
 
 import threading
+import time
 import types
 import weakref
 from dataclasses import replace
@@ -206,3 +207,14 @@ def test_apples_gpu_is_asked_in_its_own_way(monkeypatch):
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 300 * MiB)
     monkeypatch.setattr(devices, "_host_memory", lambda: (900 * MiB, 2000 * MiB))
     assert devices.free_and_total(torch.device("mps")) == (700 * MiB, 1000 * MiB)
+
+
+def test_the_exit_pauses_for_autograds_thread_only_after_a_budget_on_an_accelerator(device, monkeypatch):
+    at_exit = []
+    monkeypatch.setattr(devices, "atexit", types.SimpleNamespace(register=lambda *call: at_exit.append(call)))
+    devices.pause_at_exit.cache_clear()
+    for _ in range(2):
+        with snugfit.Budget("1G", mlp(8, 1)):
+            pass
+    devices.pause_at_exit.cache_clear()
+    assert [function for function, _ in at_exit] == [time.sleep] * (device.type != "cpu")

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import snugfit
+from snugfit.runtime.pytorch import devices
 from snugfit.runtime.sizing import footprint
 from tests import accelerator
 from tests.runtime.rowwise.classifier import Classifier, batch
@@ -80,6 +81,20 @@ def test_a_measured_workspace_that_cannot_fit_is_refused_before_it_runs(guess):
     for message in ("was passed", "was passed", "cannot be met"):
         with pytest.raises(snugfit.BudgetError, match=message):
             run(budget, step, model)
+
+
+def test_an_allocator_that_keeps_no_total_still_measures(guess, monkeypatch):
+    """`cudaMallocAsync` has only the bytes in use and their peak."""
+    counters = devices.allocator_counters
+    monkeypatch.setattr(devices, "allocator_counters", lambda device: counters(device)._replace(ever=0))
+    guess("median", 0)
+    torch.accelerator.reset_peak_memory_stats()
+    with pytest.raises(snugfit.BudgetError, match="was passed: median took 8"):
+        run(snugfit.Budget(6 * MiB, model := mlp()), backward_of(with_scratch), model)
+    guess("median", 9 * MiB)
+    torch.empty(16 * MiB)  # a peak that hides the call's
+    run(budget := snugfit.Budget(64 * MiB, model), backward_of(with_scratch), model)
+    assert budget.report().by_kind["workspace"] >= 9 * MiB
 
 
 @pytest.mark.parametrize("is_first_a_replay", [False, True])

@@ -180,6 +180,8 @@ class Engine:
         self.plans = planned_policy.plans
         self.last_report: Report | None = None
         autograd_quirks.calibrate()
+        if device.type != "cpu":
+            devices.pause_at_exit()
         given.count()
         if isinstance(limit, DeviceShare):
             limit = devices.resolve_share(

@@ -160,3 +160,13 @@ def test_memory_is_registered_only_where_kernels_can_use_its_address(
     monkeypatch.setattr(host_store.platform, "release", lambda: release)
     monkeypatch.setattr(torch.version, "hip", hip)
     assert host_store._can_register(torch.device("cuda")) is registers
+
+
+def test_the_hosts_room_allows_for_the_rounding_of_pinned_memory(accelerator, monkeypatch):
+    monkeypatch.setattr(host_store, "_can_register", lambda _: False)
+    monkeypatch.setattr(host_store.devices, "free_and_total", lambda _: (10_000, 20_000))
+    store = HostStore(torch.empty(0).device)
+    store.begin_block([torch.empty(4097, dtype=torch.uint8).untyped_storage()])
+    store.reserve(4097)
+    with pytest.raises(OSError, match="the host has"):
+        store.reserve(2 * 4097)

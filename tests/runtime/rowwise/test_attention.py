@@ -8,7 +8,9 @@ from torch import nn
 from torch.nn import functional as F
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from tests.runtime.rowwise.layers import WIDTH, Stack, assert_fits
+import snugfit
+from snugfit.runtime.rowwise.chains import lazy_rows
+from tests.runtime.rowwise.layers import WIDTH, Stack, assert_fits, limit_for
 from tests.support import backward_of
 
 pytestmark = pytest.mark.usefixtures("device", "sizes_worked_out_once")
@@ -105,3 +107,15 @@ def test_a_llama(batch, request):
     extra = {"position_ids": positions % 200} if batch == "packed" else {"attention_mask": positions < 500}
     step = backward_of(lambda model: model(input_ids=ids, labels=ids, **extra).loss)
     assert_fits(LlamaForCausalLM(config), SQUARE - 1, step)
+
+
+@pytest.mark.parametrize(("room", "is_fused"), [(3 * SQUARE, True), (SQUARE, False)])
+def test_a_mask_that_fits_keeps_an_accelerators_fused_kernels(accelerator, room, is_fused, monkeypatch):
+    forced, force = [], lazy_rows.sdpa_kernel
+    monkeypatch.setattr(lazy_rows, "sdpa_kernel", lambda backend: (forced.append(backend), force(backend))[1])
+    model = Stack(lambda: Attention(FUSED["packed"]), layers=1, shape=(1, TOKENS))
+    with snugfit.Budget(limit_for(model, room), model), torch.no_grad():
+        assert type(packed()) is lazy_rows.LazyRows
+        query = torch.ones(1, 1, TOKENS, 8)
+        F.scaled_dot_product_attention(query, query, query, packed())
+    assert (not forced) == is_fused

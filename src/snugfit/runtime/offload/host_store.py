@@ -118,9 +118,12 @@ class HostStore(Store):
         self._inward, self._outward = torch.Stream(device), torch.Stream(device)
         self._buffers: defaultdict[int, list[_Buffer]] = defaultdict(list)  # by the bit length of their size
         self._block = self._most_used_bytes = 0
+        self._rounding = 1.0  # pinned bytes for each byte of a home, where PyTorch rounds to powers of two
 
     def begin_block(self, storages: Iterable[UntypedStorage]) -> None:
         self._compute = torch.accelerator.current_stream(self.device)
+        if not _can_register(self.device) and (sizes := [each.nbytes() for each in storages]):
+            self._rounding = sum(1 << (size - 1).bit_length() for size in sizes) / sum(sizes)
 
     def end_block(self) -> None:
         """Keep as many bytes pinned as the greediest block has used, so that evaluation unpins nothing."""
@@ -140,6 +143,7 @@ class HostStore(Store):
         self._block += 1
 
     def reserve(self, size: int) -> None:
+        size = int(size * self._rounding)
         spare = sum(each.bytes.nbytes for own in self._buffers.values() for each in own if not each.home())
         if size > (free := devices.free_and_total(_HOST)[0] + spare):
             raise OffloadError(

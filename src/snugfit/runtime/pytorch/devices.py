@@ -1,7 +1,10 @@
 """What differs between devices: capacity, allocator rounding and counters, speed and random state."""
 
+import atexit
+import functools
 import os
 import re
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -17,6 +20,7 @@ from snugfit.sizes import DeviceShare
 
 # What "auto" leaves free for Python, for libraries and for memory that the allocator holds but cannot use.
 _AUTO_SHARE = 0.85
+_SECONDS_AT_EXIT = 0.05
 _CGROUP = Path("/sys/fs/cgroup")
 # (folder, limit, usage, reclaimable cache in memory.stat) in versions 2 and 1 of Linux control groups.
 _CGROUP_FILES = (
@@ -100,6 +104,16 @@ def has_counters(device: torch.device) -> bool:
 def allocator_counters(device: torch.device) -> Counters:
     stats = internals.allocated_bytes(device)
     return Counters(stats.get("current", 0), stats.get("allocated", 0), stats.get("peak", 0))
+
+
+@functools.cache
+def pause_at_exit() -> None:
+    """Autograd's thread for an accelerator lets go of Python's hooks and modes just after backward returns.
+
+    If Python is exiting by then, the process aborts. Nothing can wait for that thread: a last backward would
+    leave objects of its own there. So the exit gives it time, and the GIL.
+    """
+    atexit.register(time.sleep, _SECONDS_AT_EXIT)
 
 
 def current_stream(device: torch.device) -> torch.Stream | None:

@@ -41,7 +41,8 @@ def _caller(frame):
 
 @contextlib.contextmanager
 def running_on(device):
-    torch.use_deterministic_algorithms(True, warn_only=True)  # or plain PyTorch would not repeat itself
+    # Without this, plain PyTorch would not repeat itself. Under `warn_only`, attention would not either.
+    torch.use_deterministic_algorithms(True, warn_only=device.type == simulated.NAME)
     try:
         allocate_product_workspaces(device)
         with DefaultForTests(device):

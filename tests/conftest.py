@@ -68,6 +68,16 @@ def pytest_collection_modifyitems(config, items):
     items[:] = chosen
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if "does not have a deterministic implementation" in str(error):
+            pytest.skip(f"plain PyTorch would not repeat itself: {error}")
+        raise
+
+
 def pytest_collection_finish():
     gc.freeze()  # every full collection would otherwise walk through all that the libraries define
 

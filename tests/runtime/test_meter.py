@@ -97,6 +97,18 @@ def test_an_allocator_that_keeps_no_total_still_measures(guess, monkeypatch):
     assert budget.report().by_kind["workspace"] >= 9 * MiB
 
 
+@pytest.mark.parametrize(("unsplit", "counted"), [(0, 0), (3 * MiB, 3 * MiB), (100 * MiB, 8 * MiB)])
+def test_weights_count_with_what_the_allocator_has_really_added(monkeypatch, unsplit, counted):
+    monkeypatch.setattr(devices, "bytes_beyond_requests", lambda _: unsplit)
+    weights = nn.ParameterList(torch.ones(MiB) for _ in range(8))
+    with snugfit.Budget(64 * MiB, weights) as budget:
+        pass
+    assert budget.report().peak == 32 * MiB + counted
+    with budget:
+        weights[0].untyped_storage().resize_(8 * MiB)  # a new block, of which nothing is known
+    assert budget.report().by_kind["weights"] >= 37 * MiB
+
+
 @pytest.mark.parametrize("is_first_a_replay", [False, True])
 def test_the_workspace_of_products_is_counted_on_each_thread(device, is_first_a_replay):
     model, limit = mlp().requires_grad_(not is_first_a_replay), 72 * MiB

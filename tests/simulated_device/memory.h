@@ -97,6 +97,7 @@ struct DeviceAllocator : BlockAllocator<c10::DeviceAllocator> {
     std::lock_guard lock(blocks.mutex);
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocated_bytes[0] = stats.active_bytes[0] = stats.reserved_bytes[0] = blocks.bytes;  // 0 is "all"
+    stats.requested_bytes[0] = blocks.bytes;
     return stats;
   }
   void resetAccumulatedStats(c10::DeviceIndex) override {

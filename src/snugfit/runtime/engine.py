@@ -246,6 +246,8 @@ class Engine:
         pool.begin_block(state)
         self._interceptor.begin_block()
         self.given.count(members)
+        if pool.backend.is_real and devices.has_counters(self.device) and self.offload is None:
+            pool.ledger.measure_lasting_blocks()
         if pool.ledger.explains:
             origins.note_weights(pool, self.given.named_modules())
         if self.offload is not None:

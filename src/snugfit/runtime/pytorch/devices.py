@@ -20,6 +20,8 @@ from snugfit.sizes import DeviceShare
 
 # What "auto" leaves free for Python, for libraries and for memory that the allocator holds but cannot use.
 _AUTO_SHARE = 0.85
+# The caching allocator rounds to 512 bytes, and leaves up to this much unsplit on a block that is larger.
+MOST_UNSPLIT = 2**20
 _SECONDS_AT_EXIT = 0.05
 _CGROUP = Path("/sys/fs/cgroup")
 # (folder, limit, usage, reclaimable cache in memory.stat) in versions 2 and 1 of Linux control groups.
@@ -85,8 +87,13 @@ def allocated_size(size: int, device: torch.device) -> int:
     """The most that the device's allocator may charge for a request."""
     if device.type == "cpu":
         return size
-    # The caching allocator rounds to 512 bytes, and leaves up to 1 MiB unsplit on a block above 1 MiB.
-    return -(-size // 512) * 512 + (2**20 if size > 2**20 else 0)
+    return -(-size // 512) * 512 + (MOST_UNSPLIT if size > MOST_UNSPLIT else 0)
+
+
+def bytes_beyond_requests(device: torch.device) -> int:
+    """What the allocator charges now beyond the sizes that were asked of it, for the whole device."""
+    stats = torch.accelerator.memory_stats(device)
+    return int(stats.get("allocated_bytes.all.current", 0) - stats.get("requested_bytes.all.current", 0))
 
 
 class Counters(NamedTuple):

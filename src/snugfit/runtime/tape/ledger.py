@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from snugfit.runtime.pytorch import devices
+from snugfit.runtime.pytorch import devices, internals
 from snugfit.runtime.pytorch.tensors import PLAIN_TYPES, storages_of
 from snugfit.runtime.tape import holders
 from snugfit.runtime.tape.records import Entry, Kind
 from snugfit.runtime.tape.timeline import Timeline
 
 _WORKSPACE = int(Kind.WORKSPACE)
+_LASTING = Kind.WEIGHTS, Kind.OPTIMIZER_STATE
 _MOST_EXPLAINED = 20
 _FEWEST_CHECKED_AT_ONCE = 8
 _size, _role, _layout = attrgetter("size"), attrgetter("kind", "is_parameter"), attrgetter("layout")
@@ -38,6 +39,8 @@ class Ledger:
         self.total = 0
         self.away_by_kind = [0] * len(Kind)
         self._without_entries = [0] * len(Kind)
+        self._measured_blocks: dict[int, tuple[int, int]] = {}  # the address and size of each, by key
+        self._unsplit_bytes = 0  # a bound on what the allocator has added to them
         self.block = 0  # the number of the current block
         self.peak = 0
         self.by_kind_at_peak = list(self.by_kind)
@@ -59,6 +62,7 @@ class Ledger:
             for entry, storage in zip(entries, storages, strict=True):
                 if storage is None:
                     del self.entries[entry.key]
+                    self._measured_blocks.pop(entry.key, None)
                 else:
                     entry.size = self.size_of(storage)
             entries = list(self.entries.values())
@@ -126,7 +130,35 @@ class Ledger:
     def size_of(self, storage: UntypedStorage) -> int:
         if storage.device != self.device:
             return 0
-        return storage.nbytes() if self._is_cpu else devices.allocated_size(storage.nbytes(), self.device)
+        if self._is_cpu:
+            return storage.nbytes()
+        size = devices.allocated_size(storage.nbytes(), self.device)
+        if (block := self._measured_blocks.get(id(storage))) is not None:
+            if block == (internals.address_of(storage), storage.nbytes()):
+                return size - devices.MOST_UNSPLIT
+            del self._measured_blocks[id(storage)]
+        return size
+
+    def measure_lasting_blocks(self) -> None:
+        """Count weights and state with what the allocator has really added to them, in place of the most.
+
+        It tells that only for the whole device, so the sum counts as workspace, and stays if they are freed.
+        """
+        new = [
+            (entry, storage)
+            for entry in list(self.entries.values())
+            if entry.kind in _LASTING and entry.key not in self._measured_blocks
+            if entry.size > 2 * devices.MOST_UNSPLIT and (storage := entry()) is not None
+        ]
+        if not new:
+            return
+        most = (len(self._measured_blocks) + len(new)) * devices.MOST_UNSPLIT
+        unsplit = min(most, devices.bytes_beyond_requests(self.device))
+        self.add(Kind.WORKSPACE, unsplit - self._unsplit_bytes)
+        self._unsplit_bytes = unsplit
+        for entry, storage in new:
+            self._measured_blocks[entry.key] = internals.address_of(storage), storage.nbytes()
+            self.measure(entry, storage)
 
     def charge_for(self, size: int) -> int:
         return devices.allocated_size(size, self.device)
@@ -193,6 +225,7 @@ class Ledger:
     def forget(self, entry: Entry) -> None:
         if self.entries.get(entry.key) is entry:
             del self.entries[entry.key]
+            self._measured_blocks.pop(entry.key, None)
             self._book(entry, -entry.size)
             entry.value = None
             if self._on_free is not None:

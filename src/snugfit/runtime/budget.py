@@ -40,7 +40,7 @@ class Budget:
     exact: give up the tiled loss head, so that results equal plain PyTorch's bit for bit.
     update_in_backward: update each parameter, and drop its gradient, as soon as backward is done with it.
     verify: checksum every tensor, to find writes that snugfit cannot see. It is slow. SNUGFIT_VERIFY=1 in the
-        environment turns it on for every budget.
+        environment turns it on for every budget, and 0 turns off the few checks that are made by default.
     explain: note where every tensor was made, so that a report lists the largest at its peak. It is slow.
     offload: let weights, gradients, optimizer state and activations wait in slower memory. For an accelerator
         that is host memory. For the CPU it is a folder on a disk: the one given, or with True a usual one.

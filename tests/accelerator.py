@@ -4,6 +4,7 @@ import contextlib
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch.nn import functional as F
 from torch.utils._device import DeviceContext
@@ -58,7 +59,7 @@ def allocate_product_workspaces(device):
     weight = torch.ones(8, 8, device=device, requires_grad=True)
     product = F.linear(weight, weight, weight[0]) @ weight  # with a bias, it goes through cuBLASLt
     product.register_hook(lambda slope: F.linear(slope, slope, slope[0]))  # as a replay would
-    product.sum().backward()
+    product.backward(torch.ones_like(product))  # cuBLASLt would not take the expanded gradient of a sum
 
 
 def free_product_workspaces(device):
@@ -67,3 +68,8 @@ def free_product_workspaces(device):
         simulated.free_product_workspaces()
     elif device.type == "cuda":
         torch._C._cuda_clearCublasWorkspaces()
+
+
+def skip_if_cudnn_takes_most(model):
+    if any(isinstance(each, torch.nn.RNNBase) and each.weight_ih_l0.is_cuda for each in model.modules()):
+        pytest.skip("cuDNN's workspace, which cannot be dropped, is most of a small RNN's peak")

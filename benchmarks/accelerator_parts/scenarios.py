@@ -122,7 +122,8 @@ def segmentation(case: Case) -> Step:
     count, width, *sides = pictures.shape
     model = _stack(lambda: Residual(nn.ConvTranspose2d(width, width, 3, padding=1), nn.SiLU()))
     batch = pictures, torch.randint(width, (count, *sides))
-    return Step(model, batch, lambda model, x, labels: functional.cross_entropy(model(x), labels))
+    # Only a deterministic transposed convolution is replayed, so the others' results need room.
+    return Step(model, batch, lambda model, x, labels: functional.cross_entropy(model(x), labels), share=0.8)
 
 
 class Recurrent(nn.Module):

@@ -104,8 +104,9 @@ def test_adagrad_takes_pytorchs_steps(device):
     torch.testing.assert_close(trained(Adagrad), expected)
 
 
-@pytest.mark.parametrize("flags", ["", "--budget 3MiB", "--optimizer sgd --budget 3MiB", "--precision fp16"])
+@pytest.mark.parametrize("flags", ["", "--budget {}", "--optimizer sgd --budget {}", "--precision fp16"])
 def test_gradients_reach_the_optimizer_sparse(cli, device, flags):
+    flags = flags.format("72MiB" if device.type == "cuda" else "3MiB")  # cuBLAS keeps 66 MiB
     seen = []
 
     def note(optimizer, *_):

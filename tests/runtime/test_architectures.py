@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 from torch import nn
 
+from tests.accelerator import skip_if_cudnn_takes_most
 from tests.support import assert_exact_under_pressure, assert_identical, backward_of, in_bf16, train
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -160,6 +161,7 @@ def enable_checkpointing(model, *options):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_three_steps_are_bit_equal_within_the_limit(architecture):
     model, loss = build(architecture)
+    skip_if_cudnn_takes_most(model)
     assert_exact_under_pressure(model, backward_of(loss))
 
 

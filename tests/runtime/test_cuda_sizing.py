@@ -120,6 +120,7 @@ CALLS = {
     "record_stream": (0, aten.record_stream.default, X, torch.Stream("cpu")),
     "mixed types": (0, aten.mul.Tensor, X, single(8192, 4096)),
     "softmax": (0, aten._softmax.default, X, 1, False),
+    "softmax backward": (64, aten._softmax_backward_data.default, X, X, 1, torch.bfloat16),
     "column sums": (132, aten.sum.dim_IntList, X, [0]),
     "column sums of a batch": (132, aten.sum.dim_IntList, X.view(4, 2048, 4096), [0, 1]),
     "few rows": (0, aten.sum.dim_IntList, X[:255], [0]),

@@ -109,6 +109,16 @@ def test_weights_count_with_what_the_allocator_has_really_added(monkeypatch, uns
     assert budget.report().by_kind["weights"] >= 37 * MiB
 
 
+def test_so_do_other_tensors_before_a_step_is_refused(monkeypatch):
+    monkeypatch.setattr(devices, "bytes_beyond_requests", lambda _: 0)
+    budget = snugfit.Budget(35 * MiB, nn.PReLU())
+    with budget:
+        held = [torch.ones(MiB) for _ in range(8)]
+        with pytest.raises(snugfit.BudgetError):
+            torch.ones(MiB)
+    assert len(held) * 4 * MiB <= budget.report().peak <= 35 * MiB
+
+
 @pytest.mark.parametrize("is_first_a_replay", [False, True])
 def test_the_workspace_of_products_is_counted_on_each_thread(device, is_first_a_replay):
     model, limit = mlp().requires_grad_(not is_first_a_replay), 72 * MiB

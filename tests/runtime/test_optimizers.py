@@ -82,7 +82,9 @@ def assert_fits_near_the_plain_peak(model, loss_of, make_optimizer):
 
 
 @pytest.mark.parametrize(("kind", "options"), [*FORMS, (NarrowState, {})])
-def test_a_tenth_above_the_plain_peak_is_enough(kind, options):
+def test_a_tenth_above_the_plain_peak_is_enough(device, kind, options):
+    if kind is torch.optim.Adagrad and options.get("fused") and device.type == "cuda":
+        pytest.skip("PyTorch has no fused Adagrad for CUDA")
     assert_fits_near_the_plain_peak(layers(), dense_loss, lambda parameters: kind(parameters, **options))
 
 
@@ -95,6 +97,7 @@ def test_transformers_adafactor():
     assert_fits_near_the_plain_peak(layers(), dense_loss, pytest.importorskip("transformers").Adafactor)
 
 
+@pytest.mark.cpu_only("CUDA's allocator may round each of these tensors up by more than a tenth")
 @pytest.mark.parametrize("ids", [256, 8192])
 @pytest.mark.parametrize("kind", [torch.optim.SparseAdam, torch.optim.SGD, torch.optim.Adagrad])
 def test_sparse_updates(kind, ids):
@@ -132,6 +135,7 @@ def test_an_update_that_cannot_be_foreseen_is_stopped_at_the_limit():
     assert weight_bytes(model) + measured_peak(work) <= limit
 
 
+@pytest.mark.cpu_only("an estimate leaves more room for cuBLAS than this model takes")
 def test_an_estimate_learns_the_size_of_state_that_cannot_be_rehearsed():
     model, step = layers(), backward_of(dense_loss)
     plain = train(model, step, make_optimizer=lambda model: NarrowState(model.parameters()))

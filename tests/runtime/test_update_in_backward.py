@@ -10,6 +10,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import snugfit
+from tests.accelerator import skip_if_cudnn_takes_most
 from tests.runtime.test_architectures import build, enable_checkpointing, gpt2, language_loss, lstm, resnet
 from tests.runtime.test_limit import OPTIMIZERS, mlp, regression
 from tests.support import (
@@ -55,6 +56,7 @@ def test_it_fits_where_the_gradients_would_not(name):
 @pytest.mark.parametrize("architecture", [gpt2, resnet, lstm])  # GPT-2's head is tied to its embedding
 def test_replays_read_the_old_weights(architecture):
     model, loss = build(architecture)
+    skip_if_cudnn_takes_most(model)
     plain = train(model, backward_of(loss), make_optimizer=sgd)
     limit = int(0.6 * plain.peak)
     ours = train(model, backward_of(loss), limit, make_optimizer=sgd, update_in_backward=True)

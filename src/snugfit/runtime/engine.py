@@ -246,8 +246,11 @@ class Engine:
         pool.begin_block(state)
         self._interceptor.begin_block()
         self.given.count(members)
-        if pool.backend.is_real and devices.has_counters(self.device) and self.offload is None:
-            pool.ledger.measure_lasting_blocks()
+        state.can_measure_blocks = (
+            pool.backend.is_real and devices.has_counters(self.device) and self.offload is None
+        )
+        if state.can_measure_blocks:
+            pool.ledger.measure_blocks((Kind.WEIGHTS, Kind.OPTIMIZER_STATE))
         if pool.ledger.explains:
             origins.note_weights(pool, self.given.named_modules())
         if self.offload is not None:

@@ -146,7 +146,7 @@ DEPARTURES = {
     "retain_grad": (at_layer(12, with_retained_gradient), "retain_grad"),
     "a checkpoint": (
         at_layer(12, lambda stream: checkpoint(torch.sin, stream, use_reentrant=False)),
-        "other tensors",
+        "the recorded step",  # on CUDA, it begins with calls of its own
     ),
     "two forwards": (two_forwards, "calls differ"),
     "an exception": (after_an_exception, "calls differ"),

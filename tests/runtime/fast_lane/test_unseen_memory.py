@@ -1,12 +1,23 @@
 """Autograd allocates more for some nodes once the dispatch mode is gone. The limit holds for those too."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import snugfit
-from tests.support import MiB, measured_peak, never_waiting, weight_bytes
+from snugfit.runtime.capture import autograd_quirks
+from tests.support import (
+    MiB,
+    assert_identical,
+    backward_of,
+    measured_peak,
+    never_waiting,
+    train,
+    weight_bytes,
+)
 
 pytestmark = pytest.mark.usefixtures("device", "sizes_worked_out_once")
 
@@ -45,12 +56,12 @@ class Reduced(nn.Module):
         return self.reduce(self.weight * 2, self.number)
 
 
-def repeated_step(model, limit):
+def repeated_step(model, limit, around=never_waiting):
     """The allocator's peak in a fourth step, with the weights, and that step's report."""
     budget = snugfit.Budget(limit, model)
 
     def step():
-        with budget, never_waiting():
+        with budget, around():
             model().backward()
         model.zero_grad()
 
@@ -65,15 +76,32 @@ def test_a_sum_of_gradients_that_needs_a_third_tensor_is_counted():
 
 
 @pytest.mark.parametrize("limit", [15, 16, 20, 24])
-def test_so_is_a_sum_with_a_gradient_from_after_the_script(limit):
-    peak, report = repeated_step(TiedHead(), limit * MiB)
+def test_so_is_a_sum_with_a_gradient_from_after_the_script(device, limit):
+    peak, report = repeated_step(TiedHead(), limit * MiB, around=nullcontext)  # a tiled loss waits
     assert peak <= min(limit * MiB, report.peak + 1024)
-    assert report.took_fast_lane == (limit >= 20)
+    assert report.took_fast_lane or (device.type != "cpu" and "rounding" in report.why_no_fast_lane)
 
 
-def test_a_limit_with_no_room_for_that_tensor_keeps_the_general_path():
-    peak, report = repeated_step(TiedTable(), 14 * MiB)
-    assert peak <= 14 * MiB and "no room" in str(report)
+def test_without_room_for_that_tensor_the_lane_adds_in_place():
+    model, limit = TiedTable(), 15 * MiB + MiB // 2
+    peak, report = repeated_step(model, limit)
+    assert peak <= min(limit, report.peak + 1024) and report.took_fast_lane
+    step = backward_of(lambda model: model())
+    ours, plain = (train(model, step, each, steps=5, make_optimizer=None) for each in (limit, None))
+    assert_identical(ours, plain)
+
+
+@pytest.mark.cpu_only
+def test_a_step_that_can_no_longer_add_in_place_is_refused(monkeypatch):
+    model = TiedTable()
+    budget = snugfit.Budget(14 * MiB, model)
+    for _ in range(3):
+        with budget:
+            model().backward()
+        model.zero_grad()
+    monkeypatch.setattr(autograd_quirks, "may_run_in_place", lambda *_: False)
+    with pytest.raises(snugfit.BudgetError, match="something holds a gradient"), budget:
+        model().backward()
 
 
 @pytest.mark.cpu_only
@@ -107,7 +135,7 @@ def assert_changing_step_fits(function, usual, changed, shape=(512, 512)):
     budget = snugfit.Budget(2**30, model, exact=True)
     for _ in range(3):
         step(usual, budget)
-    assert budget.report().took_fast_lane
+    assert budget.report().why_no_fast_lane is None
     model.zero_grad()
     assert weight_bytes(model) + measured_peak(lambda: step(changed, budget)) <= budget.report().peak + 1024
     assert torch.equal(model[0].grad, step(changed, torch.enable_grad()))

@@ -56,6 +56,7 @@ def test_with_copies_that_are_slow(accelerator, slow_copies, architecture):
 
 def test_a_store_that_did_not_wait_would_be_caught(accelerator, slow_copies, monkeypatch):
     monkeypatch.setattr(HostStore, "_wait_for", lambda *_: None)
+    monkeypatch.setenv("SNUGFIT_VERIFY", "0")
     with pytest.raises(AssertionError, match="not equal"):
         assert_exact_in_half_the_weights(stack(), stack_step, steps=1)
 

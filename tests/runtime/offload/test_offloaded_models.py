@@ -133,6 +133,7 @@ def test_a_tiled_head_whose_logits_are_read_after_the_update():
     torch.testing.assert_close(kept[1].clone().tolist()[:3], kept[0][:3].tolist(), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.cpu_only("on CUDA, AdamW updates all weights at once, with more temporaries")
 def test_a_loose_limit_moves_nothing_and_one_a_little_short_moves_little():
     model = stack()
     plain = train(model, stack_step, steps=3)

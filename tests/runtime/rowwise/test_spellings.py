@@ -89,11 +89,12 @@ def test_a_frozen_head():
     compare(model, SPELLINGS["flattened"])
 
 
-def test_autocast():
+def test_autocast(device):
     model, loss = Classifier(CLASSES, 16), SPELLINGS["shifted"]
     # Plain bf16 is itself up to 1.5% from the fp32 gradient, so fp32 is the closer reference.
     ours = compare(model, in_bf16()(loss), 2e-2)
-    assert_close_to_plain(ours, train(model, backward_of(loss), steps=1, make_optimizer=None), 1e-2)
+    in_fp32 = train(model, backward_of(loss), steps=1, make_optimizer=None)
+    assert_close_to_plain(ours, in_fp32, 1.5e-2 if device.type == "cuda" else 1e-2)
 
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}

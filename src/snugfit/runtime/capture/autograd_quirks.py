@@ -65,10 +65,12 @@ def may_run_in_place(func: OpOverload, args: Args, ownership: tuple[int, ...], p
     if not (isinstance(addend, Tensor) and addend.shape == total.shape and addend.dtype == total.dtype):
         return False
     entry = pool.ledger.find(total.untyped_storage())
+    # A scripted backward's tensors have no entries. One on NumPy's memory cannot be resized.
+    is_private = total.untyped_storage().resizable() if entry is None else entry.value is None
     is_compact = (
         total.is_contiguous() or total.mT.is_contiguous() if total.dim() > 1 else total.is_contiguous()
     )
-    return is_compact and is_dense(addend) and entry is not None and entry.value is None
+    return is_compact and is_dense(addend) and is_private
 
 
 class _OwnershipProbe(DispatchMode):

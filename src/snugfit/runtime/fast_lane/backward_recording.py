@@ -8,7 +8,8 @@ from torch import Tensor
 
 from snugfit.runtime.capture import autograd_quirks
 from snugfit.runtime.fast_lane.forward_recording import ForwardRecording
-from snugfit.runtime.fast_lane.script import Memory, Read, Replay, Stretch
+from snugfit.runtime.fast_lane.graph import place_of
+from snugfit.runtime.fast_lane.script import Memory, NodePlace, Read, Replay, Stretch
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.operators import Args, Operator
@@ -58,6 +59,8 @@ class BackwardRecording:
         self._replays: list[Replay] = []
         self._thread = threading.get_ident()
         self.operators: dict[Footprint, Operator] = {}  # of backward's calls
+        self.nodes_that_sum_in_place: set[NodePlace] = set()  # where there is no room for a third tensor
+        self.nodes_that_sum_anew: set[NodePlace] = set()
         self.work_before = pool.work
         self.obstacle: str | None = None
 
@@ -78,8 +81,14 @@ class BackwardRecording:
     def note_call(self, operator: Operator, args: Args, footprint: Footprint) -> None:
         self.operators[footprint] = operator
         node = internals.running_node_name()
-        if operator.func is torch.ops.aten.add_.Tensor and self._is_shared_without_mode(args[0], node):
-            self.on_request(footprint.total + size_in_bytes(args[0]))
+        if operator.func is torch.ops.aten.add.Tensor:
+            self.nodes_that_sum_anew.add(place_of(internals.running_node(), self._forward.first_node))
+        elif operator.func is torch.ops.aten.add_.Tensor and self._is_shared_without_mode(args[0], node):
+            size = footprint.total + size_in_bytes(args[0])
+            if self._pool.free_bytes - self._freed_bytes >= size + self._pool.margin // 2:
+                self.on_request(size)
+            else:
+                self.nodes_that_sum_in_place.add(place_of(internals.running_node(), self._forward.first_node))
         if node in autograd_quirks.NODES_LARGER_WITHOUT_MODE:
             self._refuse(f"{node} takes more memory without a dispatch mode")
         elif "::" in operator.name:

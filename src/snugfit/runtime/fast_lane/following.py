@@ -7,12 +7,13 @@ import torch
 from torch import UntypedStorage
 
 from snugfit.runtime.fast_lane.checked_forward import CheckedForward
-from snugfit.runtime.fast_lane.graph import SplitGraph, nodes_from
+from snugfit.runtime.fast_lane.graph import SplitGraph, nodes_from, place_of
 from snugfit.runtime.fast_lane.handover import Handover
 from snugfit.runtime.fast_lane.parts import BackwardCall, Parts
 from snugfit.runtime.fast_lane.script import Script
 from snugfit.runtime.fast_lane.scripted_backward import (
     ScriptedBackward,
+    SumsInPlace,
     growth_beyond_script,
 )
 from snugfit.runtime.fast_lane.scripting import NoScript
@@ -182,6 +183,11 @@ class Following:
         growth = growth_beyond_script(pool, forward)
         if pool.oom_headroom or sum(recorded.peak) + growth > forward.script.most_bytes:
             return "more memory is in use than in the recorded step"
+        if places := recorded.nodes_that_sum_in_place:
+            nodes = [n for n in nodes_from(graph.entrances) if place_of(n, forward.first_node) in places]
+            if len(nodes) != len(places):
+                return "the graph differs from the recorded step's"
+            graph.run_under(SumsInPlace(pool), nodes, and_this_node=internals.running_node() in nodes)
         for value in forward.kept.keys() - recorded.sources:
             del forward.kept[value]
             forward.outside_tensors.pop(value, None)

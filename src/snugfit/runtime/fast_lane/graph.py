@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snugfit.runtime.fast_lane.script import NodePlace
 from snugfit.runtime.fast_lane.smaller import layout_pattern
 from snugfit.runtime.pytorch import hooks, internals
 
@@ -28,6 +29,10 @@ def nodes_from(starts: Iterable[Any], is_wanted: Callable[[Any], bool] = lambda 
                 seen.add(successor)
                 found.append(successor)
     return found
+
+
+def place_of(node: Any, first_number: int) -> NodePlace:
+    return node.name(), internals.node_number(node) - first_number
 
 
 def leaves_of(nodes: Iterable[Any]) -> Iterator[Tensor]:
@@ -75,8 +80,7 @@ class SplitGraph(ExitStack):
                 continue
             if not self._is_later(node):
                 self.entrances[node] = None
-                number = internals.node_number(node) - self._numbers.start
-                exits.append((place, (node.name(), number, argument)))
+                exits.append((place, (place_of(node, self._numbers.start), argument)))
             exits += [
                 (place, self._trained[id(leaf)]) for leaf in leaves_of([node]) if id(leaf) in self._trained
             ]

@@ -15,6 +15,8 @@ from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
 from snugfit.runtime.pytorch.tensors import Geometry, tensors_in
 from snugfit.runtime.sizing.footprint import Footprint
 
+NodePlace = tuple[str, int]  # the name of an autograd node, and its number counted from the script's first
+
 
 class Nesting(NamedTuple):
     """How a call's arguments are laid out as one list of items, in which each tensor has a place."""
@@ -210,6 +212,7 @@ class Backward:
     sources: set[int]  # the values of forward that replays start from
     lasting_slots: set[int]  # those that the peak counts throughout
     peak: list[int]  # bytes by kind
+    nodes_that_sum_in_place: set[NodePlace]  # the peak has no room for their sums in new tensors
     cost: float  # estimated seconds, replays included
     replay_cost: float
 

@@ -2,10 +2,12 @@
 
 from contextlib import nullcontext
 from time import perf_counter
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from snugfit.runtime.capture import autograd_quirks
 from snugfit.runtime.capture.saved_tensors import modified_in_place
 from snugfit.runtime.errors import RecomputeError
 from snugfit.runtime.fast_lane.backward_recording import memory_beside
@@ -15,6 +17,8 @@ from snugfit.runtime.fast_lane.script import Replay, Stretch
 from snugfit.runtime.memory import rng
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.internals import OpOverload
+from snugfit.runtime.pytorch.operators import Args
 from snugfit.runtime.pytorch.tensors import Geometry, tensors_in
 from snugfit.runtime.tape.records import Handle, Kind
 
@@ -34,6 +38,26 @@ def growth_beyond_script(pool: Pool, forward: CheckedForward) -> int:
             if internals.tensor_count(storage) > count or not (count or slot in scheduled):
                 growth += entries[slot].size
     return growth + now.other - recorded.memory.other + max(0, now.gradients - recorded.memory.gradients)
+
+
+class SumsInPlace(internals.DispatchMode):
+    """Has autograd add gradients in place, as on the general path, for the nodes that it is pushed for."""
+
+    def __init__(self, pool: Pool) -> None:
+        super().__init__()
+        self._pool = pool
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.add.Tensor and not torch.is_grad_enabled():  # replays have it enabled
+            ownership = internals.ownership(args[0])
+            if not autograd_quirks.may_run_in_place(func, args, ownership, self._pool):
+                problem = (
+                    "The limit cannot be met: something holds a gradient that earlier steps added to in "
+                    "place, and there is no room for the sum beside it."
+                )
+                raise self._pool.explained(problem, self._pool.limit + args[0].nbytes)
+            func = autograd_quirks.IN_PLACE_VARIANTS[func]
+        return func(*args, **(kwargs or {}))
 
 
 class ScriptedBackward:

@@ -98,6 +98,8 @@ def make_script(
     """`live_slots` had storages when backward was called, and `beginning` starts the fields of `Backward`."""
     if backward.obstacle is not None:
         raise NoScript(backward.obstacle)
+    if pool.block.needed_measured_blocks:
+        raise NoScript("the limit leaves no room for the allocator's rounding")
     operators = backward.operators | {call.footprint: call.operator for call in forward.calls}
     for footprint, operator in operators.items():
         if footprint.device.type != "cpu" and footprint.is_in_doubt:
@@ -110,7 +112,7 @@ def make_script(
     _mark_kept_inputs(forward, sources, live_slots)
     lasting, peak = _with_unread_saves(pool, forward, backward)
     most_bytes = max(pool.highest_request, pool.limit - pool.checksum_workspace - pool.margin // 2)
-    if sum(peak) > most_bytes:
+    if sum(peak) > most_bytes or backward.nodes_that_sum_in_place & backward.nodes_that_sum_anew:
         raise NoScript("the limit leaves no room for the extra tensors of a scripted backward")
     replayed = (forward.calls[replay.call] for read in backward.reads for replay in read.replays)
     return Script(
@@ -131,6 +133,7 @@ def make_script(
             sources,
             lasting,
             peak,
+            backward.nodes_that_sum_in_place,
             cost=pool.work - backward.work_before,
             replay_cost=sum(call.footprint.cost for call in replayed),
         ),

@@ -58,6 +58,8 @@ class BlockState:
     offloader: Offloader | None = None  # these two are set with offload
     staging: Staging | None = None
     lane: Lane | None = None
+    can_measure_blocks: bool = False  # the allocator tells what it has added to the sizes of tensors
+    needed_measured_blocks: bool = False  # a request fitted only by that, which may differ in another step
     unseen_workspace_bytes: int = 0  # for a kernel that is running out of the dispatch mode's sight
     batch_size: int | None = None  # as the model was first called
     replay_seconds: float = 0.0

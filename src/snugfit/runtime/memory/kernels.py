@@ -129,7 +129,8 @@ class KernelRunner:
         self._blas_users.add(user)
         self._ledger.add(Kind.WORKSPACE, size)
         self._ledger.note_peak()
-        pool.make_room(0, "the workspace of cuBLAS", needed_soon)
+        if size:
+            pool.make_room(0, "the workspace of cuBLAS", needed_soon)
 
     def learn(
         self, operator: Operator, footprint: Footprint, made: int, room: int, measurement: Measurement | None

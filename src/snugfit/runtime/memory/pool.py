@@ -42,6 +42,7 @@ class Pool:
     - with offload, whatever else can move
     - the other leaves that only the tape holds and no dropped saved value needs
     - saved values that the running replay needs soon
+    - on an accelerator, the allowance for rounding that the allocator turns out not to have used
     - discardables, whose loss may turn a later read into an error
 
     If the request still does not fit, `make_room` raises `BudgetError`.
@@ -130,6 +131,11 @@ class Pool:
         # A backward outside any block has no limit to keep, so it goes on even without room.
         if self.try_to_make_room(size, needed_soon) or not self.block.is_open:
             return
+        if self.block.can_measure_blocks:
+            self.block.needed_measured_blocks = True
+            self.ledger.measure_blocks(tuple(Kind))
+            if self.try_to_make_room(size, needed_soon):
+                return
         if not self._discard(size, needed_soon):
             raise self.refusal(size, purpose)
 

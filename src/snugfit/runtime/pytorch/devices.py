@@ -124,7 +124,7 @@ def pause_at_exit() -> None:
 
 
 def current_stream(device: torch.device) -> torch.Stream | None:
-    return None if device.type == "cpu" else torch.accelerator.current_stream(device)
+    return None if device.type == "cpu" else torch.accelerator.current_stream(device.index)
 
 
 class Multiprocessors(NamedTuple):

@@ -530,7 +530,7 @@ def compiled_facts(graph: Any) -> CompiledFacts:
         is_training_forward=not (is_backward or options["is_inference"]),
         is_backward=is_backward,
         written=sorted(graph.mutated_input_idxs),
-        has_atomics="atomic_add" in graph.source_code,
+        has_atomics="atomic_add(" in graph.source_code,  # every Triton kernel lists `atomic_add_found`
         names=None if is_opaque else _generated_names(graph.current_callable),
         kernels=_cpp_kernels(graph.source_code),
     )

@@ -140,7 +140,9 @@ class Operator:
             # Between devices, the caller waits before reading or refilling either side, and a replay cannot.
             return all(tensor.device == device for tensor in tensors_in(args))
         if self.name == "convolution" and device.type != "cpu":
-            return not self.argument("transposed", args, kwargs)  # it is a backward kernel, with atomics
+            # A transposed convolution runs a backward kernel, which may use atomics.
+            is_transposed = self.argument("transposed", args, kwargs)
+            return not is_transposed or torch.are_deterministic_algorithms_enabled()
         if self.family in _INDEXED_WRITES:
             # Threads race over repeated indices, which a mask cannot have.
             return all(index.dtype is torch.bool for index in tensors_in(args[1]))

@@ -1,6 +1,6 @@
 """Live bytes, counted per storage and by kind."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from operator import attrgetter, call
 from typing import Any
 
@@ -14,7 +14,6 @@ from snugfit.runtime.tape.records import Entry, Kind
 from snugfit.runtime.tape.timeline import Timeline
 
 _WORKSPACE = int(Kind.WORKSPACE)
-_LASTING = Kind.WEIGHTS, Kind.OPTIMIZER_STATE
 _MOST_EXPLAINED = 20
 _FEWEST_CHECKED_AT_ONCE = 8
 _size, _role, _layout = attrgetter("size"), attrgetter("kind", "is_parameter"), attrgetter("layout")
@@ -41,6 +40,7 @@ class Ledger:
         self._without_entries = [0] * len(Kind)
         self._measured_blocks: dict[int, tuple[int, int]] = {}  # the address and size of each, by key
         self._unsplit_bytes = 0  # a bound on what the allocator has added to them
+        self._most_unsplit_bytes = 0  # what it could have added, when they were measured
         self.block = 0  # the number of the current block
         self.peak = 0
         self.by_kind_at_peak = list(self.by_kind)
@@ -139,23 +139,23 @@ class Ledger:
             del self._measured_blocks[id(storage)]
         return size
 
-    def measure_lasting_blocks(self) -> None:
-        """Count weights and state with what the allocator has really added to them, in place of the most.
+    def measure_blocks(self, kinds: Container[Kind]) -> None:
+        """Count these kinds of tensors with what the allocator has really added to them, not with the most.
 
-        It tells that only for the whole device, so the sum counts as workspace, and stays if they are freed.
+        It tells that only for the whole device, so the sum counts as workspace until the next measurement.
         """
         new = [
             (entry, storage)
             for entry in list(self.entries.values())
-            if entry.kind in _LASTING and entry.key not in self._measured_blocks
+            if entry.kind in kinds and entry.key not in self._measured_blocks
             if entry.size > 2 * devices.MOST_UNSPLIT and (storage := entry()) is not None
         ]
-        if not new:
-            return
         most = (len(self._measured_blocks) + len(new)) * devices.MOST_UNSPLIT
+        if not new and most == self._most_unsplit_bytes:
+            return
         unsplit = min(most, devices.bytes_beyond_requests(self.device))
         self.add(Kind.WORKSPACE, unsplit - self._unsplit_bytes)
-        self._unsplit_bytes = unsplit
+        self._unsplit_bytes, self._most_unsplit_bytes = unsplit, most
         for entry, storage in new:
             self._measured_blocks[entry.key] = internals.address_of(storage), storage.nbytes()
             self.measure(entry, storage)

@@ -19,6 +19,7 @@ from snugfit.runtime.pytorch.tensors import (
     map_items,
     meta_twin,
     size_in_bytes,
+    tensors_in,
     unobserved,
 )
 from snugfit.runtime.rowwise.chains.lazy_rows import LazyRows, around_attention
@@ -55,11 +56,17 @@ def _has_head_shape(weight: Any, class_dim: int) -> bool:
     return is_head_shaped(shape[class_dim], shape[1 - class_dim]) and is_dense(weight)
 
 
+_GIVES_VIEW: dict[tuple[Any, ...], bool] = {}  # a call on meta tensors is slow, and leaves cycles
+
+
 def _gives_view(func: Any, args: Any, kwargs: Any) -> bool:
     """Whether PyTorch's own result would be a view, which loses its hooks when it is changed in place."""
     with unobserved(), torch.no_grad():
-        args, kwargs = map_items((args, kwargs), Tensor, lambda tensor: meta_twin(tensor).float())
-        return internals.is_view(func(*args, **kwargs))
+        layouts = ((tensor.shape, tensor.stride()) for tensor in tensors_in((args, kwargs)))
+        if (key := (func, *kwargs, *layouts)) not in _GIVES_VIEW:
+            args, kwargs = map_items((args, kwargs), Tensor, lambda tensor: meta_twin(tensor).float())
+            _GIVES_VIEW[key] = internals.is_view(func(*args, **kwargs))
+        return _GIVES_VIEW[key]
 
 
 class HeadMode(internals.FunctionMode):

@@ -3,13 +3,24 @@
 cuBLAS's workspace is in no rule, since it is allocated once for each thread and stream: see `KernelRunner`.
 """
 
+import torch
+
 from snugfit.runtime.sizing import workspace
-from snugfit.runtime.sizing.call import Call, Rule, by_family, compact_copies, copies_into, memory_format_of
+from snugfit.runtime.sizing.call import (
+    INDEX,
+    Call,
+    Rule,
+    by_family,
+    compact_copies,
+    copies_into,
+    memory_format_of,
+)
 from snugfit.runtime.sizing.cuda import attention
 from snugfit.runtime.sizing.cuda.reductions import reduction
 from snugfit.runtime.sizing.workspace import conversions, no_workspace
 
 _MANY_ROWS = 64 * 1024  # above this, a norm's weight gradient may be summed in two steps
+_RECURRENT_WORKSPACE = 64 * 2**20  # on an H100, cuDNN takes up to 52 MiB for a tiny LSTM
 
 
 def workspace_of(call: Call) -> tuple[int, bool]:
@@ -30,6 +41,22 @@ def _copy(call: Call) -> int:
     target = call.inputs[0].device if call.operator.writes else call.kwargs.get("device") or source.device
     is_direct = all(t.is_contiguous() and t.dtype == source.dtype for t in (*call.inputs, *call.outputs))
     return 0 if target == source.device or is_direct else max(source.nbytes, call.output_bytes)
+
+
+def _softmax_backward(call: Call) -> int:
+    """The kernel first multiplies the gradient by the result, in a new tensor."""
+    return compact_copies(call) + call.inputs[0].nbytes
+
+
+def _scatter(call: Call) -> int:
+    """The deterministic kernel makes coordinates for each index, and sorts them."""
+    index = call.inputs[1]
+    is_sorted = torch.are_deterministic_algorithms_enabled()
+    return workspace.scatter(call) + (INDEX * index.numel() * (index.dim() + 6) if is_sorted else 0)
+
+
+def _recurrent(call: Call) -> int:
+    return workspace.generous(call) + _RECURRENT_WORKSPACE
 
 
 def _row_norm(call: Call) -> int:
@@ -67,7 +94,8 @@ _KNOWN: dict[str, Rule] = by_family(
         _copy: "copy clone _to_copy",
         conversions: "cat stack",
         compact_copies: """embedding index_select nll_loss_forward nll_loss_backward tril triu
-            _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data""",
+            _softmax _log_softmax _log_softmax_backward_data""",
+        _softmax_backward: "_softmax_backward_data",
         workspace.copies_for_blas: "mm addmm bmm baddbmm mv addmv dot",
         reduction: """sum nansum mean prod amax amin aminmax argmax argmin max min any all linalg_vector_norm
             var std var_mean std_mean""",
@@ -83,4 +111,10 @@ _KNOWN: dict[str, Rule] = by_family(
         attention.efficient_backward: "_scaled_dot_product_efficient_attention_backward",
     }
 )
-_GUESSED: dict[str, Rule] = by_family({_convolution: "convolution convolution_backward"})
+_GUESSED: dict[str, Rule] = by_family(
+    {
+        _convolution: "convolution convolution_backward",
+        _scatter: "scatter scatter_add",
+        _recurrent: "_cudnn_rnn _cudnn_rnn_backward",
+    }
+)

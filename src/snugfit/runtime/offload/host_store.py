@@ -40,7 +40,8 @@ def _can_register(device: torch.device) -> bool:
 
 def _anonymous_memory(size: int) -> mmap.mmap:
     """Pinning touches every page, which is many times quicker with huge pages. Shared memory gets none."""
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise NotImplementedError  # the callers have checked; this tells the type checker
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_DONTFORK)  # a fork, as of a data loader, would copy every pinned page
     with suppress(OSError):  # the kernel may have no huge pages

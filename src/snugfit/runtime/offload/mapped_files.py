@@ -44,7 +44,8 @@ class MappedFile:
 
         Their disk space is allocated now, since a full disk would kill the writer of a mapping.
         """
-        assert sys.platform == "linux"
+        if sys.platform != "linux":
+            raise NotImplementedError  # the callers have checked; this tells the type checker
         start = self._end
         os.posix_fallocate(self.file.fileno(), start, size)
         self._end = round_up(start + size, _FAULT_AROUND)

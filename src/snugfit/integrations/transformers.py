@@ -74,6 +74,7 @@ class _Steps(TrainerCallback):
             "train": self._train,
             "_inner_training_loop": self._attempt,
             "training_step": self._step,
+            "_get_grad_norm": self._logged_norm,
             "prediction_step": self._predict,
         }
         for name, wrapper in wrappers.items():
@@ -126,6 +127,10 @@ class _Steps(TrainerCallback):
         if not (self._is_training and self._trainer.accelerator.sync_gradients):
             self.attachment._close()
         return loss
+
+    def _logged_norm(self, find: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """With `update_in_backward` the gradients are gone by now, and reading them would raise."""
+        return 0.0 if self.attachment._options.get("update_in_backward") else find(*args, **kwargs)
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self.attachment._close()

@@ -82,6 +82,14 @@ def test_so_is_a_sum_with_a_gradient_from_after_the_script(device, limit):
     assert report.took_fast_lane or (device.type != "cpu" and "rounding" in report.why_no_fast_lane)
 
 
+@pytest.mark.cpu_only
+def test_a_tiled_loss_with_no_room_for_early_gradients_stays_in_the_lane():
+    model = TiedHead()
+    model.table.bfloat16()
+    peak, report = repeated_step(model, 12 * MiB)
+    assert peak <= 12 * MiB and report.took_fast_lane
+
+
 def test_without_room_for_that_tensor_the_lane_adds_in_place():
     model, limit = TiedTable(), 15 * MiB + MiB // 2
     peak, report = repeated_step(model, limit)

@@ -128,7 +128,10 @@ class ReductionState:
         if any(getattr(other, "prepared", None) for other in pool.discardables[DiscardCost.TIME]):
             return
         request, by_source = self._request_of_sum(), self._buffers_by_source(self.originals)
-        if pool.try_to_make_room(tile_loop.working_size(request, by_source)):
+        size = tile_loop.working_size(request, by_source)
+        # A request that is sure to fail would still drop every saved tensor, and end a step in the fast lane.
+        may_fit = size <= pool.limit - (0 if pool.block.offloader else pool.fixed_bytes)
+        if may_fit and pool.try_to_make_room(size):
             self.prepared = _accumulate(request, by_source)
             pool.discardables[DiscardCost.TIME].append(self)
             totals = (total for grad_buffers in by_source.values() for total in grad_buffers.totals)

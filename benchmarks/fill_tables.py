@@ -16,6 +16,7 @@ PAGES = {  # each with its files of figures
     "README.md": "performance.json offload.json duel.json",
     "docs/benchmarks/duel.md": "duel.json",
     "docs/benchmarks/fine-tuning.md": "fine_tuning.json",
+    "docs/benchmarks/gpu.md": "gpu.json",
     "docs/benchmarks/long-context.md": "long_context.json",
     "docs/benchmarks/offload.md": "offload.json",
     "docs/benchmarks/performance.md": "performance.json",
@@ -53,6 +54,15 @@ CHAT_RUN = {
 }
 # The tables that show every row of their list: each column's heading, and the format of its cells.
 COLUMNS = {
+    "gpu_race": {
+        "Tokens": "{tokens:,}",
+        "Method": "{method}",
+        "Limit, MiB": "{limit_mib}",
+        "Peak": "{peak_mib}",
+        "Step, ms": "{ms}",
+        "Against plain": "{against_plain}",
+        "Fast lane": "{fast_lane}",
+    },
     "plans": {
         "Workload": "{workload}",
         "Limit, MiB": "{limit_mib:,}",

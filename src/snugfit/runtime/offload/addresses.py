@@ -84,8 +84,11 @@ class Addresses:
         self.forget_freed()
         own, aliased = _by_storage(own_tensors or []), []
         held = [] if own_tensors is None else [each for each in entries if not _is_unshared(own, *each)]
+        has_other_thread = False  # it stays set, since a thread that waits for a processor looks idle
         for _ in range(_MOST_WAITS):  # another thread's operator holds a weight too, but only until it ends
-            if not (any(entry.kind is Kind.WEIGHTS for entry, _ in held) and finish_their_operators()):
+            if not any(entry.kind is Kind.WEIGHTS for entry, _ in held):
+                break
+            if not (has_other_thread := finish_their_operators() or has_other_thread):
                 break
             time.sleep(_SECONDS_TO_MOVE_ON)
             held = [each for each in held if not _is_unshared(own, *each)]

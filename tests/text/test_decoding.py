@@ -42,7 +42,7 @@ def zipped():
 
 
 NOT_TEXT = [
-    (gzip.compress(DATA), "gzip"),
+    (gzip.compress(DATA, mtime=0), "gzip"),
     (bz2.compress(DATA), "bzip2"),
     (lzma.compress(DATA), "xz"),
     (zipped(), "zip archive"),

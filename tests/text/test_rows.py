@@ -106,7 +106,7 @@ GOOD = '{"text": "a"}\n'
         ("a.csv", 'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: .*broken"),
         ("a.csv", "text,text\na,b\n", "two columns"),
         ("a.parquet", "text\na\n", "cannot be read as Parquet"),
-        ("a.jsonl.gz", gzip.compress(GOOD.encode() * 99)[:-9], "cut short"),
+        ("a.jsonl.gz", gzip.compress(GOOD.encode() * 99, mtime=0)[:-9], "cut short"),
         ("a.csv", "text\ncafé\n".encode("cp1252"), "--encoding"),
     ],
 )

@@ -46,7 +46,7 @@ def test_a_long_line_is_read_in_pieces_with_its_words_whole(tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
-        ("cut.gz", gzip.compress(CLEAN.encode())[:-9], "truncated"),
+        ("cut.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], "truncated"),
         ("plain.gz", CLEAN.encode(), "not gzipped"),
         ("latin", CLEAN.encode("latin-1"), "--encoding"),
         ("wide", "the end".encode("utf-16-le"), "NUL"),

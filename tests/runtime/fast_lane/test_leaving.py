@@ -146,7 +146,7 @@ DEPARTURES = {
     "retain_grad": (at_layer(12, with_retained_gradient), "retain_grad"),
     "a checkpoint": (
         at_layer(12, lambda stream: checkpoint(torch.sin, stream, use_reentrant=False)),
-        "the recorded step",  # on CUDA, it begins with calls of its own
+        "other tensors",
     ),
     "two forwards": (two_forwards, "calls differ"),
     "an exception": (after_an_exception, "calls differ"),
@@ -181,8 +181,11 @@ def assert_leaves(departure, reason, limit_share=1.0, usual_step=usual, **option
 
 
 @pytest.mark.parametrize("name", DEPARTURES)
-def test_a_step_that_differs(name):
-    assert_leaves(*DEPARTURES[name])
+def test_a_step_that_differs(device, name):
+    departure, reason, *rest = DEPARTURES[name]
+    if name == "a checkpoint" and device.type == "cuda":
+        reason = "calls differ"  # there, a checkpoint begins with calls of its own
+    assert_leaves(departure, reason, *rest)
 
 
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.view(-1).view(512, 32)], ids=["itself", "a view"])

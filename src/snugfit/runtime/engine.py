@@ -316,7 +316,7 @@ class Engine:
             gradients=self.given.held_gradient_bytes() * stays,
             avoidable_buckets=self.given.avoidable_bucket_bytes * stays,
             holders=holders.holders(list(pool.ledger.entries.values())),
-            request=needed - pool.limit + pool.free_bytes,
+            request=pool.refused_bytes(needed),
             activations=held[Kind.ACTIVATIONS] + held[Kind.GRADIENTS] - self.given.held_gradient_bytes(),
             batch_size=internals.running_batch_size() or pool.block.batch_size,
             is_updating=self.updates.updating is not None,

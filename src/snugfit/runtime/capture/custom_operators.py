@@ -23,7 +23,7 @@ from snugfit.runtime.tape.ledger import Ledger
 
 
 def can_measure(footprint: Footprint, inputs: list[Tensor]) -> bool:
-    """Whether to run the call with the mode inside it. That needs plain tensors, whose device selects it."""
+    """Whether to run the call with the mode inside it. Only a call on plain tensors can be run so."""
     is_ordinary = footprint.is_dense and not footprint.has_lazy_signs and footprint.device.type != "meta"
     return (footprint.writes_undeclared or not footprint.is_measured) and is_ordinary and bool(inputs)
 

@@ -60,7 +60,7 @@ class BackwardRecording:
         self._thread = threading.get_ident()
         self.operators: dict[Footprint, Operator] = {}  # of backward's calls
         self.nodes_that_sum_in_place: set[NodePlace] = set()  # where there is no room for a third tensor
-        self.nodes_that_sum_anew: set[NodePlace] = set()
+        self.nodes_that_sum_anew: set[NodePlace] = set()  # where even the general path made a new tensor
         self.work_before = pool.work
         self.obstacle: str | None = None
 

@@ -38,7 +38,7 @@ class Extension:
         """The optimizer's `step` has raised."""
 
     def remedies(self, needed: int) -> list[str]:
-        """What would help with the activations of a step that is being refused, since it needs that much."""
+        """What would help with the activations of a refused step, which needs a limit of `needed` bytes."""
         return []
 
 
@@ -59,9 +59,9 @@ class BlockState:
     staging: Staging | None = None
     lane: Lane | None = None
     can_measure_blocks: bool = False  # the allocator tells what it has added to the sizes of tensors
-    needed_measured_blocks: bool = False  # a request fitted only by that, which may differ in another step
+    needed_measured_blocks: bool = False  # the ledger had to ask for that, and another step may get more
     unseen_workspace_bytes: int = 0  # for a kernel that is running out of the dispatch mode's sight
-    batch_size: int | None = None  # as the model was first called
+    batch_size: int | None = None  # of the block's first call of a model
     replay_seconds: float = 0.0
     moved_bytes: int = 0  # to and from slower memory
     written_bytes: int = 0  # of those, to it

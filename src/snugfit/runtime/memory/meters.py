@@ -24,7 +24,7 @@ class Meter:
     """The meter of a device on which nothing can be measured, so that every prediction must fit."""
 
     def can_settle(self, operator: Operator, footprint: Footprint) -> bool:
-        """Whether the prediction may be too high, and measuring the call would show it."""
+        """For a call that is in doubt: whether measuring it would show that its prediction is too high."""
         return False
 
     def run(
@@ -41,7 +41,7 @@ class CounterMeter(Meter):
         self._device = device
 
     def can_settle(self, operator: Operator, footprint: Footprint) -> bool:
-        return footprint.is_in_doubt
+        return True
 
     def run(
         self, call: Callable[[], Any], operator: Operator, footprint: Footprint, has_room: bool

@@ -243,6 +243,10 @@ class Pool:
         named = [f"  - {holder}" for holder in largest if holder.size >= self.limit * _SMALLEST_NAMED]
         return self.explained("\n".join((problem, *(["Among them:", *named] if named else []))), needed)
 
+    def refused_bytes(self, needed: int) -> int:
+        """The size of the request that was refused, from the limit that it would have needed."""
+        return needed - self.limit + self.free_bytes
+
     def explained(self, problem: str, needed: int) -> BudgetError:
         """A `BudgetError` that states the problem and lists the remedies that apply."""
         remedies = (f"  - {remedy}" for remedy in (*self.block.advice(needed), "a higher limit"))

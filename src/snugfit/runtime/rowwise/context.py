@@ -91,7 +91,7 @@ class TileContext:
         pool = self.pool
         made = (Kind.ACTIVATIONS, Kind.GRADIENTS)
         sizes = [entry.size for entry in list(pool.ledger.entries.values()) if entry.kind in made]
-        sizes.append(needed - pool.limit + pool.free_bytes)  # the request that was refused
+        sizes.append(pool.refused_bytes(needed))
         copies = sum(size for size in sizes if miss.size / 2 <= size <= 3 * miss.size)
         return needed - copies + self.room * _TILE_SHARE <= miss.tiled_below
 

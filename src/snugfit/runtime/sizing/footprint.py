@@ -36,7 +36,6 @@ _SCALARS = 128
 # Saving and restoring a CPU generator goes through tensors of about 5 KiB.
 _RANDOM_STATES = 2 * 5120
 _STRIDED = torch.strided
-_HALF_PRECISION = torch.float16, torch.bfloat16
 _NOT_TENSORS = {int, float, bool, list, tuple, type(None)}  # isinstance is slow to say no
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # name: position of the left matrix
 
@@ -190,8 +189,7 @@ class Footprints:
             # oneDNN's workspace jumps with the shape, so a measurement on the CPU lowers no other call's.
             workspace = self._measurements.workspace(likeness, is_guess and not is_cpu)
         traffic = call.input_bytes + max(outputs, call.output_bytes)
-        is_half_precision = any(tensor.dtype in _HALF_PRECISION for tensor in inputs)
-        cost = devices.rough_seconds(_flops(call), traffic, self.device, is_half_precision)
+        cost = devices.rough_seconds(_flops(call), traffic, self.device, call.is_half)
         if not self._runs_here(call):
             outputs = workspace = 0
         has_lazy_signs = any(t.is_complex() or t.is_neg() for t in (*inputs, *call.outputs))

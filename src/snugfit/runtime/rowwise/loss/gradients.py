@@ -95,7 +95,10 @@ class ReductionState:
         self.prepared = None  # backward recomputes them, bit for bit
 
     def needs_whole_gradient(self) -> bool:
-        """Tiles have an operand's old values, so a write that autograd's formulas would see needs those."""
+        """Whether the logits' gradient is asked for, or an operand that autograd would read has been written.
+
+        Tiles would use the operand's old values, where plain PyTorch's backward uses the new ones.
+        """
         operands = (each for each in self.reduction.rows.sources if isinstance(each, RowOperand))
         has_changed = any(each.is_saved and not each.unchanged_originals() for each in operands)
         return has_changed or any(request.is_set for request in self.grad_requests)

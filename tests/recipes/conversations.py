@@ -15,6 +15,7 @@ PAIRS = [
     ("night and love", "café"),
     ("of the night", "the war"),
 ]
+START_OF_TURN, END_OF_TURN = 300, 301
 CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -47,10 +48,12 @@ def tiny_llama(**changes):
     return LlamaConfig(**sizes | changes, bos_token_id=0, eos_token_id=0)
 
 
-def save_chat_model(folder, config=None, dtype=torch.bfloat16):
-    """Its turns end with another token than its texts do."""
+def save_chat_model(folder, config=None, dtype=torch.bfloat16, is_base=False):
+    """Its turns end with another token than its texts do. A base model does not stop on that one."""
     save_tiny_model(folder, config or tiny_llama())
-    AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).save_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    model.generation_config.eos_token_id = 0 if is_base else [0, END_OF_TURN]
+    model.save_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(["<|start|>", "<|end|>"], special_tokens=True)
     tokenizer.chat_template = CHATML

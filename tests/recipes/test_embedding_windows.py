@@ -8,7 +8,7 @@ import pytest
 from snugfit.recipes.embeddings import windows
 from snugfit.recipes.embeddings.settings import SHAPE
 from snugfit.recipes.embeddings.vocabulary import Vocabulary
-from snugfit.recipes.embeddings.windows import Epochs, Windows
+from snugfit.recipes.embeddings.windows import WindowEpochs, Windows
 
 VOCABULARY = Vocabulary(map(str, range(90)))
 _chance = random.Random(0)
@@ -23,7 +23,7 @@ def small_pools(monkeypatch):
 
 def epochs_of(sentences, size, shape=SHAPE, padding=True, seed=0):
     pieces = (piece for words in sentences for piece in ((words[:3], False), (words[3:], True)))
-    return Epochs(Windows(pieces, VOCABULARY, shape, padding), size, seed, lambda done, total: None)
+    return WindowEpochs(Windows(pieces, VOCABULARY, shape, padding), size, seed, lambda done, total: None)
 
 
 def spelled(epochs, steps):

@@ -1,13 +1,23 @@
 """`lm train` and `lm sample` on records."""
 
+import json
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from snugfit.recipes.hub import Published
 from tests.commands import assert_same_run, column, config, metrics
-from tests.recipes.conversations import PAIRS, loss_of_replies, records, save_chat_model, turns, write_jsonl
+from tests.recipes.conversations import (
+    CHATML,
+    PAIRS,
+    loss_of_replies,
+    records,
+    save_chat_model,
+    turns,
+    write_jsonl,
+)
 
 
 def published(folder):
@@ -63,9 +73,15 @@ def test_texts_are_learned_whole_with_their_end(chat):
         ("--field reply=a", ["FIELD=NAME", "completion"]),
         ("--field text=a --field prompt=b", ["no one form"]),
         ("--dataset chat.txt", ["--format json", "--format text"]),
-        ("--dataset *.*", ["files of records", "chat.txt"]),
+        ("--dataset *.*", ["files of records", "a quoted glob"]),
         ("--dataset text.txt --pack", ["--pack is for records"]),
         ("--dataset text.txt --field body", ["--field is for records"]),
+        ("--dataset blank.csv", ["prompt has no value in any record", "--field text=completion"]),
+        ("--dataset tools.jsonl", ["tools.jsonl, line 1", "the record's tools", "--chat-template"]),
+        ("--chat-template absent.jinja", ["absent.jinja does not exist"]),
+        ("--chat-template text.txt", ["has no chat template"]),
+        ("--chat-template broken.jinja", ["--chat-template", "endfor"]),
+        ("--dataset text.txt --ignore-field a", ["--ignore-field is for records"]),
         ("--combine 5", ["--combine joins text"]),
         ("--seq-len 4", ["nothing to learn", "--seq-len 4"]),
     ],
@@ -74,6 +90,9 @@ def test_bad_data_gets_one_message_and_leaves_nothing(chat, flags, words):
     write_jsonl("broken.jsonl", [*records(), {"mesages": []}])
     write_jsonl("chat.txt", records())
     Path("other.csv").write_text("Question;Answer\na;b\n")
+    Path("blank.csv").write_text("prompt,completion\n,b\n ,c\n")
+    Path("broken.jinja").write_text("{% for m in messages %}")
+    write_jsonl("tools.jsonl", [records()[0] | {"tools": [{"name": "king"}]}])
     chat.try_train(f"--steps 1 {flags}").assert_refused(*words)
     assert not Path("run").exists()
 
@@ -135,3 +154,47 @@ def test_a_reply_stops_at_the_end_of_its_turn(chat, tiny_model, has_template):
     assert [line.strip() for line in reply.out.splitlines()[1::2]] == [answer] * 2
     assert AutoTokenizer.from_pretrained("run/model").chat_template
     chat.attempt("lm sample run --chat").assert_refused("--prompt")
+
+
+OTHER_TEMPLATE = CHATML.replace("\n{{ m.content", ":\n{{ m.content").replace("assistant\n", "assistant:\n")
+
+
+@pytest.mark.parametrize("given", ["own.jinja", "tokenizer_config.json", "lender"])
+def test_another_template_is_trained_stored_and_exported(chat, monkeypatch, given):
+    Path("own.jinja").write_text(OTHER_TEMPLATE, encoding="utf-8-sig", newline="\r\n")
+    named = [{"name": "default", "template": OTHER_TEMPLATE}]
+    Path("tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    lender = AutoTokenizer.from_pretrained(chat.model)
+    lender.chat_template = OTHER_TEMPLATE
+    lender.save_pretrained("lender")
+    assert "assistant:\n[[love" in chat.train(f"--lora-rank 2 --steps 1 --chat-template {given}").out
+    Path("own.jinja").unlink()
+    assert "assistant:\n[[love" in chat.train("--steps 2").out
+    assert AutoTokenizer.from_pretrained("run/model").get_chat_template() == OTHER_TEMPLATE
+    prompts = []
+    monkeypatch.setattr(
+        "snugfit.recipes.lm.sample.continue_prompts", lambda _, ids, *more: prompts.append(ids) or []
+    )
+    chat.succeed("lm sample run --chat --prompt war")
+    assert lender.decode(prompts[0][0]).endswith("assistant:\n")
+    chat.try_train("--dataset text.txt --chat-template lender --out b").assert_refused("for conversations")
+
+
+def test_a_dry_run_shows_each_kind_of_record_and_touches_nothing(chat, monkeypatch):
+    monkeypatch.delattr(Published, "_load")
+    bad = {"messages": turns("war", "never"), "label": False}
+    write_jsonl("a.jsonl", [*records(), bad, {"messages": turns("1", "2", "3", "4")}])
+    said = chat.train("--dataset a.jsonl --dry-run --epochs 2")
+    assert [line.split()[3] for line in said.out.splitlines() if line.startswith("====")] == list("1237")
+    for words in ("6 examples", "[[2<|end|>]]", "will stop on <|endoftext|>, <|end|>", "to step 4"):
+        assert words in said.out
+    assert "1 record left out, with the label false" in said.err
+    assert "A window" in chat.train("--dataset text.txt --dry-run").out
+    assert not Path("run").exists()
+
+
+def test_a_run_keeps_the_fields_that_it_ignores(chat):
+    write_jsonl("a.jsonl", [each | {"images": ["a.png"]} for each in records()])
+    chat.try_train("--dataset a.jsonl --steps 1").assert_refused("--ignore-field images")
+    chat.train("--dataset a.jsonl --steps 1 --ignore-field images")
+    assert not chat.train("--dataset a.jsonl --steps 2").err

@@ -79,8 +79,8 @@ def test_a_run_keeps_its_vocabulary_and_sizes(pairs):
     pairs.succeed(f"{RNN} --steps 1")
     vocabulary = read("run/model/vocab.sources.txt")
     write("train.de", (f"{line} sechs" for line in read("train.de")))
-    assert "misses 160 of" in pairs.succeed(f"{RNN} --steps 2").out
-    assert read("run/model/vocab.sources.txt") == vocabulary
+    assert "misses 160 of" in pairs.succeed(f"{RNN} --steps 1 --restore_from run --out next").out
+    assert read("next/model/vocab.sources.txt") == vocabulary
     write("vocab", reversed(vocabulary))
     pairs.attempt(f"{RNN} --steps 3 --source-vocab vocab").assert_refused("vocab is not the vocabulary")
     pairs.attempt(f"{RNN} --steps 3 --hidden-size 8").assert_refused("hidden_size is 8", "32")

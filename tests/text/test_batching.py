@@ -29,7 +29,7 @@ def numbers(batcher, steps):
 @pytest.mark.parametrize("size", [TOKENS, BatchSize(count=32, in_tokens=False)])
 def test_each_epoch_has_every_example_once_in_a_new_order(size):
     batcher = Batcher(Spool(numbered_pairs(400)), size, 1, seed=0)
-    steps = batcher.epoch_steps
+    steps = batcher.steps
     first, second = (numbers(batcher, range(start + 1, start + steps + 1)) for start in (0, steps))
     assert first != second
     for epoch in (first, second):
@@ -38,7 +38,7 @@ def test_each_epoch_has_every_example_once_in_a_new_order(size):
 
 def test_the_size_counts_padded_tokens_and_a_longer_example_is_alone():
     batcher = Batcher(Spool(numbered_pairs(400)), TOKENS, 1, seed=0)
-    batches = [batcher.batch(step + 1) for step in range(batcher.epoch_steps)]
+    batches = [batcher.batch(step + 1) for step in range(batcher.steps)]
     padded = [len(batch) * max(len(side) for pair in batch for side in pair) for batch in batches]
     assert sorted(padded)[-2:] == [64, 200]
     assert sum(max(map(len, pair)) for batch in batches for pair in batch) > 0.9 * sum(padded)

@@ -15,7 +15,8 @@ from pyarrow import parquet
 
 from snugfit.errors import InputError
 from snugfit.text import json_rows
-from snugfit.text.conversations import BadRecord, Conversation, RecordReader
+from snugfit.text.conversations import Conversation, RecordReader
+from snugfit.text.fields import BadRecord
 from snugfit.text.rows import format_by_name, read_rows
 from tests.recipes.conversations import FORMS, PAIRS, records, turns
 

@@ -24,7 +24,9 @@ def zero_the_middle(path):
 def test_a_change_to_any_byte_of_a_checkpoint_is_noticed(tmp_path):
     model, path = torch.nn.Linear(2, 2), tmp_path / "checkpoint"
     optimizer = torch.optim.SGD(model.parameters())
-    save_checkpoint(path, model, optimizer, Progress(step=3), {"crc32c": "12345678"}, {}, {"vocab": "a b"})
+    save_checkpoint(
+        path, model, optimizer, Progress(step=3), {"crc32c": "12345678"}, {}, {"vocab": "a b"}, {}
+    )
     whole = path.read_bytes()
     assert Checkpoint.open(path).progress.step == 3
     key = whole.index(b'"crc32c":"') + 1  # with another name, the checksum is absent and the rest is intact

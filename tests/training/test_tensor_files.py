@@ -15,6 +15,7 @@ def tensors(monkeypatch):
     values = torch.randn(5, 7) * 9
     dtypes = [torch.bool, torch.uint8, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.float64]
     dtypes += [torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2]
+    dtypes += [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.complex64]
     shapes = {"é scalar": values[0, 0], "empty": values[:0], "columns": values.T, "last rows": values[2:]}
     return shapes | {str(dtype): values.to(dtype) for dtype in dtypes}
 
@@ -32,3 +33,9 @@ def test_what_the_library_writes_is_read(tensors, tmp_path):
         torch.testing.assert_close({name: file.read(name) for name in file.shapes}, tensors, rtol=0, atol=0)
         file.read_into(transposed := torch.empty(5, 7, dtype=torch.float64).T, "columns")
     assert torch.equal(transposed, tensors["columns"].double())
+
+
+def test_the_scales_of_block_formats_are_stored(tmp_path):
+    save_file({"scales": torch.tensor([0.5, 4]).to(torch.float8_e8m0fnu)}, tmp_path / "file")
+    with open_file(tmp_path / "file") as file:
+        assert file.read("scales").float().tolist() == [0.5, 4]

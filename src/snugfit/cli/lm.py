@@ -82,6 +82,21 @@ def train(
             metavar="FIELD=NAME", help="The records' own name for a field, as in prompt=question. Repeatable."
         ),
     ] = None,
+    ignore_field: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Leave this field out of every record and turn. Repeatable."),
+    ] = None,
+    chat_template: Annotated[
+        str | None,
+        Option(
+            metavar="FILE|MODEL",
+            help="A Jinja template, or a model to borrow it from. It is saved with the result.  "
+            "[default: the model's]",
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show examples and counts, and stop. No weights are loaded.")
+    ] = False,
     pack: Annotated[
         bool, Option("--pack", help="Fill each row with examples, which do not see each other.")
     ] = False,
@@ -228,8 +243,13 @@ def train(
             dataset=dataset,
             val_dataset=val_dataset,
             text=TextSettings(
-                combine=combine, encoding=encoding, format=format, fields=_chosen_fields(field or [])
+                combine=combine,
+                encoding=encoding,
+                format=format,
+                fields=_chosen_fields(field or []),
+                ignored_fields=ignore_field or [],
             ),
+            chat_template=chat_template,
             batching=Batching(
                 seq_len=seq_len,
                 batch_size=batch_size,
@@ -258,9 +278,9 @@ def train(
             sampling=Sampling(length=sample_length, temperature=1.0, top_k=top_k, top_p=top_p),
             sample_num=sample_num,
         )
-        from snugfit.recipes.lm.train import train
+        from snugfit.recipes.lm import train as recipe
 
-        status = train(choice, settings, run, display)
+        status = (recipe.dry_run if dry_run else recipe.train)(choice, settings, run, display)
     raise typer.Exit(status)
 
 
@@ -306,6 +326,9 @@ def sample(
     prompt: Annotated[str, Option(metavar="TEXT", help="Text to continue.", show_default=False)] = "",
     chat: Annotated[bool, Option("--chat", help="Reply to the prompt, through the chat template.")] = False,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system turn of --chat.")] = None,
+    reasoning: Annotated[
+        bool, Option("--reasoning", help="With --chat, have the template leave room for reasoning.")
+    ] = False,
     weights: Annotated[
         str | None,
         Option(help="Hold the weights in this type.  [default: fp32, or the run's]", **one_of(*WEIGHTS)),
@@ -337,8 +360,8 @@ def sample(
         choice = _model_choice(model, model_name, models_dir)
         if chat and not prompt.strip():
             raise InputError("--chat needs a --prompt to reply to")
-        if system is not None and not chat:
-            raise InputError("--system has no effect without --chat")
+        if (system is not None or reasoning) and not chat:
+            raise InputError(f"{'--reasoning' if reasoning else '--system'} has no effect without --chat")
         sampling = Sampling(length=length, temperature=temperature, top_k=top_k, top_p=top_p)
         from snugfit.recipes.lm.sample import sample
 
@@ -346,7 +369,7 @@ def sample(
             choice,
             sampling,
             display,
-            prompt=Prompt(text=prompt, is_chat=chat, system=system),
+            prompt=Prompt(text=prompt, is_chat=chat, system=system, is_for_reasoning=reasoning),
             weights=weights,
             count=nsamples or None,
             batch_size=batch_size,

@@ -86,6 +86,14 @@ class Published:
             raise InputError(f"{self.source} has no tokenizer files")
         return tokenizer
 
+    def without_weights(self, auto_class: Any, dtype: torch.dtype) -> PreTrainedModel:
+        """On the meta device."""
+        with torch.device("meta"), self.loading("layers"):
+            model: PreTrainedModel = auto_class.from_config(
+                deepcopy(self.config), dtype=dtype, trust_remote_code=False
+            )
+        return model
+
     def load_weights(self, auto_class: Any, copies: int = 1) -> PreTrainedModel:
         """Training will keep at least `copies` times the weights' size, with the optimizer's state."""
         if (offloading := active_offloading()) is not None:
@@ -124,6 +132,5 @@ class Published:
     def _require_room_to_convert(self, auto_class: Any, copies: int, offloading: Offloading) -> None:
         """Weights of another type than fp32 cannot stay in their files, and converting them takes long."""
         if self.config.dtype not in (None, torch.float32):
-            with torch.device("meta"), self.loading("layers"):
-                shapes = auto_class.from_config(deepcopy(self.config), trust_remote_code=False)
+            shapes = self.without_weights(auto_class, torch.float32)
             offloading.require_room_for(copies * shapes.num_parameters() * torch.float32.itemsize)

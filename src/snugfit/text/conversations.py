@@ -1,33 +1,23 @@
 """Turns a record, in any of the usual forms, into a text or a conversation in OpenAI's form."""
 
-import ast
-import json
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-Message = dict[str, Any]
+from snugfit.text.fields import BadRecord, as_list, as_object, as_switch, as_text, by_key, is_blank, key_of
+from snugfit.text.turns import USUAL_FIELDS, Message, TurnReader, read_tools
 
+_OF_ANY_CONVERSATION = ("system", "tools", "functions", "label", "chat_template_kwargs")
 # Each form's required fields and its optional ones. A record has the first form whose required ones it has.
 _FORMS = {
-    ("messages",): ("system", "tools"),
-    ("conversations",): ("system", "tools"),
-    ("instruction", "output"): ("input", "system", "history"),
-    ("prompt", "completion"): ("system", "tools"),
+    ("messages",): _OF_ANY_CONVERSATION,
+    ("conversations",): _OF_ANY_CONVERSATION,
+    ("instruction", "output"): ("input", "history", *_OF_ANY_CONVERSATION),
+    ("prompt", "completion"): _OF_ANY_CONVERSATION,
     ("text",): (),
 }
 FIELDS = tuple(dict.fromkeys(name for form in _FORMS.items() for names in form for name in names))
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation"), "tool"),
-}
-_KINDS = {dict: "an object", list: "a list", str: "text", type(None): "null", bytes: "binary"}
-
-
-class BadRecord(ValueError):
-    """Its message goes on from the record's place in its file."""
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
 
 @dataclass(frozen=True)
@@ -35,18 +25,26 @@ class Conversation:
     messages: list[Message]
     trained: list[int]  # the places of the assistant's turns that count in the loss
     tools: list[Any] | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # the record's own variables for the chat template
+    is_bad: bool = False  # its label marks it as an example of what not to write
 
 
 class RecordReader:
     """Reads the records of one data set, and notes which of their fields it has used."""
 
-    def __init__(self, chosen: Mapping[str, str]) -> None:
-        """`chosen` has the data's own name for some of `FIELDS`. If there are any, they decide the form."""
-        self._chosen = {field: _key(name) for field, name in chosen.items()}
+    def __init__(self, chosen: Mapping[str, str], ignored: Collection[str] = ()) -> None:
+        """`chosen` has the data's own name for some of `FIELDS`. If there are any, they decide the form.
+
+        The fields in `ignored` are left out of every record and every turn.
+        """
+        self._chosen = {field: key_of(name) for field, name in chosen.items()}
+        self._ignored = frozenset(map(key_of, ignored))
         self._forms = [form for form, more in _FORMS.items() if set(chosen) <= {*form, *more}]
         self._first_form: tuple[str, ...] | None = None
+        self._has_prompts: bool | None = None  # None until a conversation is read
         self.used: dict[str, None] = {}
         self.unused: dict[str, None] = {}
+        self.other_turn_fields: dict[str, None] = {}  # the template gets these as they are
 
     def _name_of(self, field: str) -> str:
         return self._chosen.get(field, field)
@@ -56,10 +54,12 @@ class RecordReader:
         return next((form for form in self._forms if set(map(self._name_of, form)) <= present), None)
 
     def is_header(self, cells: list[str]) -> bool:
-        return self._form_of(map(_key, cells)) is not None
+        return self._form_of(map(key_of, cells)) is not None
 
-    def read(self, row: Any) -> str | Conversation:
-        record = _by_key(row, "a record")
+    def read(self, row: Any, pads_with_nulls: bool = False) -> str | Conversation:
+        """`pads_with_nulls` says that the row's file gives every object the fields of all the others."""
+        record = {key: value for key, value in by_key(row, "a record").items() if key not in self._ignored}
+        self._refuse_what_cannot_be_trained(record)
         form = self._form_of(key for key in record if record[key] is not None)
         is_first = self._first_form is None
         first = self._first_form = self._first_form or self._form_of(record)
@@ -70,16 +70,62 @@ class RecordReader:
             raise BadRecord(
                 f"this record has no {missing[0]}" if missing else "this is a conversation among texts"
             )
+        # A column that --field gives one meaning has no second one.
+        taken = {name for field, name in self._chosen.items() if field != name}
         names = {field: self._name_of(field) for field in (*form, *_FORMS[form])}
+        names = {field: name for field, name in names.items() if field in self._chosen or name not in taken}
+        if "label" in names and not self._is_verdict(record.get(names["label"])):
+            del names["label"]
         if is_first or form != first:
             for key in row:
-                (self.used if _key(key) in names.values() else self.unused)[key] = None
+                is_used = key_of(key) in names.values() and key_of(key) in record
+                (self.used if is_used else self.unused)[key] = None
         fields = {field: record[name] for field, name in names.items() if record.get(name) is not None}
-        return _text(fields["text"], names["text"]) if "text" in fields else _conversation(fields)
+        if "text" in fields:
+            return as_text(fields["text"], names["text"])
+        conversation = _conversation(fields, self._ignored, pads_with_nulls)
+        for message in conversation.messages:
+            self.other_turn_fields |= dict.fromkeys(key for key in message if key not in USUAL_FIELDS)
+        asks = (each["role"] != "assistant" and each["content"].strip() for each in conversation.messages)
+        self._has_prompts = self._has_prompts or any(asks)
+        return conversation
+
+    def _is_verdict(self, label: Any) -> bool:
+        """A label of 0 may be a class, so it calls a record bad only if --field names the column."""
+        if "label" not in self._chosen:
+            return key_of(str(label)) in ("true", "false")
+        if as_switch(label) is None:
+            raise BadRecord(f"{self._chosen['label']} must be true or false, and is {label!r}")
+        return True
+
+    def _refuse_what_cannot_be_trained(self, record: dict[str, Any]) -> None:
+        unread = {key for key, value in record.items() if not is_blank(value)} - {*self._chosen.values()}
+        if {"chosen", "rejected"} <= unread:
+            raise BadRecord(
+                "this record has chosen and rejected, and lm train does not learn from preferences. To learn "
+                "the chosen replies, give --field prompt=NAME --field completion=chosen, or --field "
+                "messages=chosen if that holds the whole conversation. --ignore-field chosen learns the rest."
+            )
+        if media := sorted(unread.intersection(_MEDIA)):
+            raise BadRecord(
+                f"this record has {media[0]}, and lm train learns only from text. --ignore-field {media[0]} "
+                "trains without them."
+            )
+
+    def require_prompts(self) -> None:
+        """Call this after the last record."""
+        if self._has_prompts is False and self._first_form is not None:
+            prompt, *reply = map(self._name_of, self._first_form)
+            if not reply:
+                raise BadRecord(f"no record's {prompt} has anything but the assistant's turns")
+            raise BadRecord(
+                f"{prompt} has no value in any record. Name the right column with --field, or learn the "
+                f"replies as documents with --field text={reply[0]}."
+            )
 
     def _describe_unknown(self, row: dict[str, Any]) -> str:
         found = f"this record has the fields {', '.join(row)}" if row else "this record has no fields"
-        if absent := [name for name in self._chosen.values() if name not in map(_key, row)]:
+        if absent := [name for name in self._chosen.values() if name not in map(key_of, row)]:
             return f"--field names {absent[0]}, but {found}"
         return (
             f"{found}, and needs {', or '.join(' and '.join(form) for form in self._forms)}. Choose with "
@@ -92,126 +138,49 @@ def is_one_form(fields: Iterable[str]) -> bool:
     return any(set(fields) <= {*required, *optional} for required, optional in _FORMS.items())
 
 
-def _key(name: str) -> str:
-    return name.strip().casefold()
-
-
-def _kind_of(value: Any) -> str:
-    return _KINDS.get(type(value), f"the value {value}")
-
-
-def _by_key(item: Any, what: str) -> dict[str, Any]:
-    if not isinstance(item, dict):
-        raise BadRecord(f"{what} must be an object with named fields, and this is {_kind_of(item)}")
-    keyed = {_key(name): value for name, value in item.items()}
-    if len(keyed) < len(item):
-        raise BadRecord(f"{what} has fields that differ only in letter case: {', '.join(item)}")
-    return keyed
-
-
-def _text(value: Any, name: str) -> str:
-    """A number is the text that a CSV file would have for it."""
-    if isinstance(value, int | float) and value == value:  # pandas writes NaN for a missing value
-        return json.dumps(value)
-    if not isinstance(value, str):
-        raise BadRecord(f"{name} must be text, and is {_kind_of(value)}")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise BadRecord(f"{name} has half of a character: {value[error.start]!a}") from error
-    return value.replace("\r\n", "\n")
-
-
-def _list(value: Any, name: str) -> list[Any]:
-    """A table's cell has a list as JSON, or as pandas writes it: a Python literal."""
-    if isinstance(value, str):
-        try:
-            value = _parsed(value) if value.strip() else []
-        except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError) as error:
-            raise BadRecord(f"{name} must be a list, and is text that is not valid JSON") from error
-    if not isinstance(value, list):
-        raise BadRecord(f"{name} must be a list, and is {_kind_of(value)}")
-    return value
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError:
-        return ast.literal_eval(text.strip())
-
-
-def _conversation(fields: dict[str, Any]) -> Conversation:
-    context: list[Any] = []  # never trained
-    if "instruction" in fields:
-        turns = []
-        for pair in _list(fields.get("history", []), "history"):
-            if not isinstance(pair, list | tuple) or len(pair) != 2:
-                raise BadRecord("history must be a list of pairs: an instruction and its output")
-            turns += [*_turns("user", pair[0], "history"), *_turns("assistant", pair[1], "history")]
-        parts = (_text(fields.get(name, ""), name) for name in ("instruction", "input"))
-        turns += _turns("user", "\n\n".join(part for part in parts if part.strip()), "instruction")
-        turns += _turns("assistant", fields["output"], "output")
-    elif "prompt" in fields:
-        context = _turns("user", fields["prompt"], "prompt")
-        turns = _turns("assistant", fields["completion"], "completion")
-    else:
-        name = "messages" if "messages" in fields else "conversations"
-        turns = _list(fields[name], name)
-    messages = [_message(turn, number) for number, turn in enumerate(context + turns, 1)]
-    system = _text(fields.get("system", ""), "system")
-    if system.strip() and not any(message["role"] == "system" for message in messages):
-        messages.insert(0, {"role": "system", "content": system})
-    weights = [message.pop("weight", 1) for message in messages]
-    trained = [
-        place
-        for place, message in enumerate(messages)
-        if message["role"] == "assistant" and place >= len(messages) - len(turns) and weights[place]
-        if message["content"].strip() or message.get("tool_calls")
+def _conversation(fields: dict[str, Any], ignored: Collection[str], pads_with_nulls: bool) -> Conversation:
+    context, turns = _context_and_turns(fields)
+    tools = [
+        tool
+        for name in ("tools", "functions")
+        for tool in read_tools(fields.get(name), name, pads_with_nulls)
     ]
-    return Conversation(messages, trained, _without_nulls(_list(fields.get("tools", []), "tools")) or None)
+    reader = TurnReader(tools, ignored, pads_with_nulls)
+    for number, turn in enumerate(context + turns, 1):
+        reader.add(turn, f"turn {number}", may_train=number > len(context))
+    messages, trained = reader.messages, reader.trained
+    if not is_blank(fields.get("system")):
+        system = as_text(fields["system"], "system")
+        own = [message["content"].strip() for message in messages if message["role"] == "system"]
+        if not own:
+            messages, trained = [{"role": "system", "content": system}, *messages], [n + 1 for n in trained]
+        elif system.strip() not in own:
+            raise BadRecord("this record has a system turn and another system: give --ignore-field system")
+    options = as_object(fields.get("chat_template_kwargs"), "chat_template_kwargs")
+    options = {name: value for name, value in options.items() if value is not None}
+    is_bad = as_switch(fields.get("label")) is False
+    return Conversation(messages, [] if is_bad else trained, tools or None, options, is_bad)
+
+
+def _context_and_turns(fields: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    """The turns that are never trained, and those that follow them."""
+    if "prompt" in fields:
+        prompt = _turns("user", fields["prompt"], "prompt")
+        return prompt, _turns("assistant", fields["completion"], "completion")
+    if "instruction" not in fields:
+        name = "messages" if "messages" in fields else "conversations"
+        return [], as_list(fields[name], name)
+    turns = []
+    for pair in as_list(fields.get("history"), "history"):
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise BadRecord("history must be a list of pairs: an instruction and its output")
+        turns += [*_turns("user", pair[0], "history"), *_turns("assistant", pair[1], "history")]
+    parts = (as_text(fields.get(name, ""), name) for name in ("instruction", "input"))
+    turns += _turns("user", "\n\n".join(part for part in parts if part.strip()), "instruction")
+    return [], turns + _turns("assistant", fields["output"], "output")
 
 
 def _turns(role: str, value: Any, name: str) -> list[Any]:
-    return value if isinstance(value, list) else [{"role": role, "content": _text(value, name)}]
-
-
-def _message(turn: Any, number: int) -> Message:
-    name = f"turn {number}"
-    message: Message = _without_nulls(_by_key(turn, name))
-    speaker, content = (
-        message.pop(openai, message.pop(sharegpt, None))
-        for openai, sharegpt in (("role", "from"), ("content", "value"))
-    )
-    if speaker is None or (content is None and not message.get("tool_calls")):
-        found = ", ".join(_without_nulls(turn)) or "nothing"
-        raise BadRecord(f"{name} needs role and content, or from and value, and has only {found}")
-    if (role := _ROLES.get(_key(str(speaker)))) is None:
-        raise BadRecord(f"{name} has the role {speaker!r}, which is not one of {', '.join(_ROLES)}")
-    if message.get("weight", 1) not in (0, 1):
-        raise BadRecord(f"{name} has the weight {message['weight']}, which must be 0 or 1")
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and "text" in part for part in content):
-            raise BadRecord(f"{name} has a part that is not text, such as an image")
-        content = "".join(_text(part["text"], name) for part in content)
-    if calls := _list(message.pop("tool_calls", []), "tool_calls"):
-        message["tool_calls"] = list(map(_tool_call, calls))
-    return message | {"role": role, "content": _text("" if content is None else content, name)}
-
-
-def _tool_call(call: Any) -> Any:
-    """OpenAI stores a call's arguments as JSON text, and chat templates take an object."""
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if isinstance(function, dict) and isinstance(function.get("arguments"), str):
-        try:
-            function["arguments"] = json.loads(function["arguments"])
-        except ValueError as error:
-            raise BadRecord(f"a tool call's arguments are not valid JSON ({error})") from error
-    return call
-
-
-def _without_nulls(item: Any) -> Any:
-    """Parquet gives every object the fields of all the others, as nulls."""
-    if isinstance(item, dict):
-        return {name: _without_nulls(value) for name, value in item.items() if value is not None}
-    return list(map(_without_nulls, item)) if isinstance(item, list) else item
+    if isinstance(value, list | dict):
+        return value if isinstance(value, list) else [value]
+    return [{"role": role, "content": as_text(value, name)}]

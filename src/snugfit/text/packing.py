@@ -1,4 +1,4 @@
-"""Deals examples into rows. A step's rows follow from its number, so a run resumes exactly."""
+"""Deals examples into rows, and rows into steps."""
 
 import bisect
 import math
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from snugfit.text.pools import visit_at
+from snugfit.text.epochs import Numbers, PooledEpochs, Visit
 from snugfit.text.spool import Spool
 
 # Examples are shuffled and packed a pool at a time. Pool k has those whose number leaves the remainder k.
@@ -30,7 +30,7 @@ def pack(lengths: Sequence[int], room: int) -> list[Row]:
     return rows
 
 
-class Epochs:
+class RowEpochs(PooledEpochs[list[Row]]):
     """An epoch has each example once, so the last step of a pool may have fewer rows."""
 
     def __init__(self, spool: Spool, rows_in_step: int, packed_length: int | None, seed: int) -> None:
@@ -44,17 +44,16 @@ class Epochs:
             counts.append(len(rows))  # shuffling never changes it
             self.longest_row = max([self.longest_row, *rows], key=self.length_of)
         self.row_count = sum(counts)
-        self._pool_steps = -(-np.array(counts) // rows_in_step)
-        self.steps = int(self._pool_steps.sum())
-        self._steps_at_hand = range(0)
+        super().__init__([math.ceil(count / rows_in_step) for count in counts], len(spool), seed)
 
-    def rows(self, step: int) -> list[Row]:
-        """Steps count from 1."""
-        if step not in self._steps_at_hand:
-            epoch, _, pool, self._steps_at_hand = visit_at(step, self._pool_steps, self._seed)
-            self._at_hand = self._arrange(epoch, pool)
-        start = (step - self._steps_at_hand.start) * self._rows_in_step
-        return self._at_hand[start : start + self._rows_in_step]
+    def _deal(self, visit: Visit) -> list[list[Row]]:
+        done, size = set(visit.done.tolist()), self._rows_in_step
+        left = ([each for each in row if each not in done] for row in self._arrange(visit.epoch, visit.pool))
+        rows = list(filter(None, left))
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def _examples_in(self, steps: Sequence[list[Row]]) -> Numbers:
+        return np.array([number for rows in steps for row in rows for number in row])
 
     def length_of(self, row: Row) -> int:
         return sum(map(self._spool.longer_side, row))

@@ -71,6 +71,7 @@ def save_checkpoint(
     config: dict[str, Any],
     loss_scaler: dict[str, Any],
     files: Mapping[str, str],
+    data: dict[str, Any],
     has_frozen_weights: bool = True,
 ) -> None:
     tensors = _tensors(model, optimizer, has_frozen_weights)
@@ -85,6 +86,7 @@ def save_checkpoint(
         "optimizer": _kind_of(optimizer),
         "config": config,
         "loss_scaler": loss_scaler,
+        "data": data,
     }
     with replacing(path) as partial:
         save_file(tensors, partial, {"snugfit": json.dumps(header), **BLANK_CHECKSUM})
@@ -100,6 +102,7 @@ class Checkpoint:
     loss_scaler: dict[str, Any]  # empty unless the run was in fp16
     files: dict[str, str]
     has_frozen_weights: bool
+    data: dict[str, Any]  # the training data's `fingerprint` and the `position` in it, if they were stored
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -115,10 +118,14 @@ class Checkpoint:
                 if key.startswith(_FILES)
             }
             is_whole = bool(header.get("has_frozen_weights", True))
-            return cls(path, progress, header["optimizer"], dict(header["config"]), scaler, files, is_whole)
+            config, data = dict(header["config"]), dict(header.get("data", {}))
+            return cls(path, progress, header["optimizer"], config, scaler, files, is_whole, data)
 
-    def restore_weights(self, model: Module) -> None:
+    def restore_weights(self, model: Module, new: str | None = None) -> None:
+        """Weights whose names start with `new` keep their values."""
         weights = _weights(model, self.has_frozen_weights)
+        if new is not None:
+            weights = {key: tensor for key, tensor in weights.items() if not key.startswith(f"model/{new}")}
         with _reading(self.path) as file:
             stored = {key: shape for key, shape in file.shapes.items() if key.startswith("model/")}
             wanted = {key: list(tensor.shape) for key, tensor in weights.items()}

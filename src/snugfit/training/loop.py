@@ -27,9 +27,9 @@ from snugfit.training.precision import Precision
 from snugfit.training.preflight import Preflight, refuse_before_loading, report_findings, require_same_batches
 from snugfit.training.ranks import Ranks, joined
 from snugfit.training.reporter import Reporter
-from snugfit.training.restoring import restore_optimizer, share_weights, warn_of_changes
+from snugfit.training.restoring import restore_optimizer, restore_position, share_weights, warn_of_changes
 from snugfit.training.run_folder import RunFolder, Start
-from snugfit.training.settings import RunSettings
+from snugfit.training.settings import EACH_EPOCH, RunSettings
 from snugfit.training.sharding import require_shardable, shard
 from snugfit.training.task import Task
 from snugfit.training.timer import Timer
@@ -38,13 +38,13 @@ from snugfit.training.trainer import Diverged, Tick, Trainer, has_no_weights
 
 def train(
     command: str,
-    make_task: Callable[[Checkpoint | None, int], Task],
+    make_task: Callable[[Start, int], Task],
     settings: RunSettings,
     display: Display,
 ) -> int:
     """Run a recipe, and give the exit status.
 
-    `make_task` is given the checkpoint that the run starts from, if any, and the number of processes.
+    `make_task` is given what the run starts from, and the number of processes.
     """
     require_modules("google_crc32c")  # for the checkpoints
     folder = RunFolder(settings.out)
@@ -58,14 +58,15 @@ def train(
         if settings.offload:
             limit = limit_while_loading(settings, team.device)
             offloading = Offloading(settings.offload_dir, team.device, limit)
-        stored = team.on_rank_zero(partial(folder.find_start, settings.restore_from)).checkpoint
+        start = team.on_rank_zero(partial(folder.find_start, settings.restore_from))
+        resumed = start.checkpoint if start.resumes else None
         torch.manual_seed(settings.seed)
         with between_blocks(offloading):
-            task = make_task(stored, team.size)
-        settings = task.in_steps(settings)
+            task = make_task(start, team.size)
+        settings = settle_steps(task, start, settings, team.size)
         if has_no_weights(task):
             display.show("checking that the budget can be met")
-            if stored is None or settings.steps is None or stored.progress.step < settings.steps:
+            if resumed is None or settings.steps is None or resumed.progress.step < settings.steps:
                 refuse_before_loading(task, settings, team)
             torch.manual_seed(settings.seed)
             with between_blocks(offloading):
@@ -79,6 +80,14 @@ def train(
             stack.callback(run.metrics.close)
         with run.interrupts:
             return run.to_the_end()
+
+
+def settle_steps(task: Task, start: Start, settings: RunSettings, processes: int) -> RunSettings:
+    """Takes the task to where a resumed run stands in its data, and gives the settings with its last step."""
+    if start.checkpoint is not None and start.resumes:
+        present = {"seed": settings.seed, "processes": processes, **task.settings}
+        restore_position(start.checkpoint, task, present)
+    return task.in_steps(settings)
 
 
 class _Run:
@@ -142,10 +151,11 @@ class _Run:
     def _restore_weights(self, start: Start, display: Display) -> None:
         checkpoint, model = start.checkpoint, self._task.model
         if checkpoint is not None:
+            new = None if start.resumes else self._task.new_weights
             display.announce(
                 f"{'Resuming' if start.resumes else 'Taking the weights'} from {checkpoint.path}"
             )
-            self._team.on_rank_zero(partial(checkpoint.restore_weights, model))
+            self._team.on_rank_zero(partial(checkpoint.restore_weights, model, new))
         share_weights(model, self._team)
 
     def _restore_state(self, checkpoint: Checkpoint) -> None:
@@ -222,6 +232,8 @@ class _Run:
         return self._settings.steps is not None and self._progress.step >= self._settings.steps
 
     def _is_due(self, every: int) -> bool:
+        if every == EACH_EPOCH:
+            return self._task.epochs.done_after(self._progress.step).is_integer()
         return every > 0 and self._progress.step % every == 0
 
     def _validates(self) -> bool:
@@ -353,8 +365,17 @@ class _Run:
         self.metrics.sync()
         path = self._folder.checkpoint_path(step)
         scaler = self._precision.scaler.state_dict()
+        data = {"fingerprint": task.data_fingerprint, "position": task.epochs.position_after(step)}
         save_checkpoint(
-            path, task.model, self._optimizer, self._progress, self._config, scaler, task.files, is_whole
+            path,
+            task.model,
+            self._optimizer,
+            self._progress,
+            self._config,
+            scaler,
+            task.files,
+            data,
+            is_whole,
         )
         self._saved_step = step
         self._folder.remove_old_checkpoints(self._settings.keep_checkpoints)

@@ -21,7 +21,7 @@ class Reporter:
     def __init__(
         self, display: Display, task: Task, progress: Progress, steps: int | None, device: torch.device
     ) -> None:
-        self._unit, self._epoch_steps = task.unit, task.epoch_steps
+        self._unit, self._epochs = task.unit, task.epochs
         self._display, self._progress, self._steps, self._device = display, progress, steps, device
         self._recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_TIMED)
         self._loss = self._next_showing = 0.0
@@ -52,9 +52,8 @@ class Reporter:
 
     def _figures(self) -> str:
         targets, seconds = map(sum, zip(*self._recent, strict=True))
-        figures = [f"{targets / seconds:,.0f} {self._unit}/s"]
-        if self._epoch_steps:
-            figures.insert(0, f"epoch {self._progress.step / self._epoch_steps:.2f}")
+        epochs = self._epochs.done_after(self._progress.step)
+        figures = [f"epoch {epochs:.2f}", f"{targets / seconds:,.0f} {self._unit}/s"]
         if self._report is None:
             figures.append(describe_peak(self._device))
         else:

@@ -13,9 +13,10 @@ from snugfit.errors import InputError
 from snugfit.runtime import parameters_of
 from snugfit.runtime.pytorch.tensors import meta_twin, own_tensors
 from snugfit.training.checkpoints import Checkpoint, load_state
-from snugfit.training.display import log
+from snugfit.training.display import counted, log
 from snugfit.training.ranks import Ranks
 from snugfit.training.sharding import is_sharded, scattered
+from snugfit.training.task import Task
 
 # Changing these is an ordinary part of resuming, and changes no step.
 _BOOKKEEPING = {
@@ -23,6 +24,22 @@ _BOOKKEEPING = {
     *("log_every", "save_every", "val_every", "sample_every", "samples_at_end"),
     *("save_seconds", "val_seconds", "examples_limit", "validation_examples"),
 }
+
+
+def restore_position(checkpoint: Checkpoint, task: Task, config: Mapping[str, Any]) -> None:
+    """`config` has the present flags. They stand in for those that a checkpoint is too old to have."""
+    step, stored = checkpoint.progress.step, checkpoint.data
+    if stored.get("fingerprint", task.data_fingerprint) != task.data_fingerprint:
+        run = checkpoint.path.parent.parent
+        raise InputError(
+            f"{run} has been trained for {counted(step, 'step')} on other data than this. To start again, "
+            "give --restore_from fresh, which keeps the earlier run. To go on from its weights, give "
+            f"--restore_from {run} with a new --out."
+        )
+    position = stored.get("position")
+    task.epochs.seek(
+        step, position or task.epochs_under({**config, **checkpoint.config}).position_after(step)
+    )
 
 
 def restore_optimizer(checkpoint: Checkpoint, model: Module, optimizer: Optimizer, team: Ranks) -> None:

@@ -1,6 +1,6 @@
 """What every `train` command can be told. This module loads without torch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 LATEST, FRESH = "latest", "fresh"
@@ -30,16 +30,3 @@ class RunSettings:
     samples_at_end: bool = False
     exports_when_saving: bool = False  # otherwise `model/` is written only at the end
     keep_checkpoints: int = 5
-
-    def in_steps(self, epoch_steps: int | None) -> "RunSettings":
-        """With all that is given in epochs turned into steps."""
-        if epoch_steps is None:
-            return self
-        totals = [total for total in (self.steps, self.epochs and self.epochs * epoch_steps) if total]
-        save, val, sample = (
-            epoch_steps if every == EACH_EPOCH else every
-            for every in (self.save_every, self.val_every, self.sample_every)
-        )
-        return replace(
-            self, steps=min(totals, default=None), save_every=save, val_every=val, sample_every=sample
-        )

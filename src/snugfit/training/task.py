@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from snugfit.text.epochs import Epochs
 from snugfit.training.ranks import Ranks
 from snugfit.training.settings import RunSettings
 
@@ -35,12 +36,15 @@ class Task(ABC):
     model: Module
     validation_batches: list[Batch]
     memory_advice: str  # the flags that make a step smaller
+    epochs: Epochs
+    data_fingerprint: str  # of the training data's contents, so that a run resumes only on the same data
 
     unit = "tokens"  # what a batch's `targets` counts
     files: Mapping[str, str] = {}  # text that gives the weights their meaning, stored in each checkpoint
-    epoch_steps: int | None = None
+    last_step: int | None = None  # set by `in_steps`
     clip_norm = 0.0  # the greatest norm of all gradients together, if positive
     best_by: str | None = None  # the validation figure that picks the model for `best/`
+    new_weights: str | None = None  # the start of the names of weights that the run adds to its checkpoint
     stores_frozen_weights = True  # in its checkpoints
     has_uniform_steps = False  # its batches' shapes decide every call of an update, and every dense size
 
@@ -52,7 +56,13 @@ class Task(ABC):
 
     def in_steps(self, settings: RunSettings) -> RunSettings:
         """With all that is given in epochs, or in a unit of the task's own, turned into steps."""
-        return settings.in_steps(self.epoch_steps)
+        epochs = settings.epochs and max(1, settings.epochs * self.epochs.steps - self.epochs.offset)
+        self.last_step = min(filter(None, (settings.steps, epochs)), default=None)
+        return replace(settings, steps=self.last_step)
+
+    @abstractmethod
+    def epochs_under(self, config: Mapping[str, Any]) -> Epochs:
+        """The data as a stored run's flags dealt it, to find the position of a checkpoint that has none."""
 
     def learning_rate(self, step: int) -> float | None:
         """None leaves the optimizer's own. A parameter group may have a `rate_factor` to multiply it by."""
@@ -62,7 +72,7 @@ class Task(ABC):
     def batches(self, step: int, random: np.random.Generator, processes: int) -> Sequence[Batch]:
         """The batches of one update, an equal number for each process, which take them in turn.
 
-        They may depend on the arguments alone, or a run would not resume.
+        They may depend on the arguments and `epochs` alone, or a run would not resume.
         """
 
     def heaviest_batches(self) -> Sequence[Batch] | None:

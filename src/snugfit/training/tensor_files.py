@@ -28,7 +28,7 @@ _DTYPES = {
     **{"U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8},
     **{"F8_E4M3": torch.float8_e4m3fn, "F8_E4M3FNUZ": torch.float8_e4m3fnuz},
     **{"F8_E5M2": torch.float8_e5m2, "F8_E5M2FNUZ": torch.float8_e5m2fnuz},
-    **{"BOOL": torch.bool, "C64": torch.complex64},
+    **{"F8_E8M0": torch.float8_e8m0fnu, "BOOL": torch.bool, "C64": torch.complex64},
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 

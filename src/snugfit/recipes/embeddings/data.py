@@ -5,7 +5,7 @@ from pathlib import Path
 from snugfit.errors import InputError
 from snugfit.recipes.embeddings.settings import Shape, TrainSettings
 from snugfit.recipes.embeddings.vocabulary import MARKS, Vocabulary
-from snugfit.recipes.embeddings.windows import Epochs, Windows
+from snugfit.recipes.embeddings.windows import WindowEpochs, Windows
 from snugfit.text.files import find_files
 from snugfit.text.sentences import Corpus, count_words
 from snugfit.text.words import read_words
@@ -35,7 +35,9 @@ class Reader:
         counts = count_words(pieces, max(_LEAST_HELD, _HELD_FOR_EACH * settings.vocab_size))
         return Vocabulary.commonest(counts, settings.min_count, settings.vocab_size)
 
-    def epochs(self, corpus: Corpus, vocabulary: Vocabulary, shape: Shape, size: int, seed: int) -> Epochs:
+    def epochs(
+        self, corpus: Corpus, vocabulary: Vocabulary, shape: Shape, size: int, seed: int
+    ) -> WindowEpochs:
         pieces = corpus.pieces(self._display.stage(f"Encoding {corpus.name}"))
         windows = Windows(pieces, vocabulary, shape, self._settings.padding)
         tokens, unknown = windows.tokens, windows.unknown
@@ -53,7 +55,7 @@ class Reader:
             )
             raise InputError(f"{corpus.name}: {coverage} ({unknown / tokens:.0%}). {advice}")
         log.info("%s: %s (%.1f%%)", corpus.name, coverage, 100 * unknown / tokens)
-        epochs = Epochs(windows, size, seed, self._display.stage("Counting its windows"))
+        epochs = WindowEpochs(windows, size, seed, self._display.stage("Counting its windows"))
         if not epochs.count:
             raise InputError(
                 f"{corpus.name} has {counted(tokens, 'token')} and 0 complete windows: its sentences are too "

@@ -1,9 +1,10 @@
 """`embeddings train`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,11 +19,12 @@ from snugfit.recipes.embeddings.stored import VOCABULARY, vocabulary_and_shape
 from snugfit.recipes.embeddings.vector_files import FILE_NAME, write_text
 from snugfit.recipes.embeddings.vectors import Vectors
 from snugfit.recipes.embeddings.vocabulary import MARKS, Vocabulary
-from snugfit.recipes.embeddings.windows import Epochs, Ids
+from snugfit.recipes.embeddings.windows import Ids, WindowEpochs
 from snugfit.training import loop
 from snugfit.training.checkpoints import Checkpoint
 from snugfit.training.display import Display, log
 from snugfit.training.restoring import require_same, require_same_vocabulary
+from snugfit.training.run_folder import Start
 from snugfit.training.settings import RunSettings
 from snugfit.training.task import Batch, Task
 
@@ -33,14 +35,15 @@ _ROWS_WRITTEN_AT_ONCE = 1024
 
 
 def train(settings: TrainSettings, run: RunSettings, display: Display) -> int:
-    def make_task(checkpoint: Checkpoint | None, processes: int) -> Embeddings:
-        return Embeddings(settings, run, checkpoint, processes, display)
+    def make_task(start: Start, processes: int) -> Embeddings:
+        return Embeddings(settings, run, start.checkpoint, processes, display)
 
     return loop.train(f"{RECIPE} train", make_task, run, display)
 
 
 class Embeddings(Task):
     model: WindowRanker
+    epochs: WindowEpochs
     unit = "windows"
     has_uniform_steps = True
     memory_advice = "a higher --budget, or a lower --batch-size, --vocab-size or --word-embedding-size"
@@ -68,10 +71,9 @@ class Embeddings(Task):
         self._words, self.files = vocabulary.words, {VOCABULARY: vocabulary.as_text()}
         self._columns = [*range(shape.left_context + 1 + shape.right_context)]
         self._columns.append(self._columns.pop(shape.left_context))  # the centre comes last
-        self._epochs = reader.epochs(corpus, vocabulary, shape, self._step_windows, run.seed)
-        self.epoch_steps = self._epochs.steps
-        self._noise = ((self._epochs.occurrences + 1.0) ** settings.noise_exponent).cumsum()
-        self._last_step = self.in_steps(run).steps
+        self.epochs = reader.epochs(corpus, vocabulary, shape, self._step_windows, run.seed)
+        self.data_fingerprint = self.epochs.windows.fingerprint
+        self._noise = ((self.epochs.occurrences + 1.0) ** settings.noise_exponent).cumsum()
         self.validation_batches = []
         if held_out is not None:
             self._hold_out(reader.epochs(held_out, vocabulary, shape, settings.batch_size, _VALIDATION_SEED))
@@ -81,7 +83,7 @@ class Embeddings(Task):
         self.settings |= asdict(shape)
         del self.settings["shape"]
 
-    def _hold_out(self, epochs: Epochs) -> None:
+    def _hold_out(self, epochs: WindowEpochs) -> None:
         random = np.random.default_rng(_VALIDATION_SEED)
         steps = min(epochs.steps, math.ceil(_MOST_VALIDATED / self._settings.batch_size))
         self.validation_batches = [self._batch(epochs.batch(step + 1), random) for step in range(steps)]
@@ -93,8 +95,14 @@ class Embeddings(Task):
             examples and math.ceil(examples / self._step_windows)
             for examples in (self._settings.examples_limit, self._settings.validation_examples)
         )
-        steps = min(filter(None, (settings.steps, limit)), default=None)
+        steps = min(
+            filter(None, (settings.steps, limit and max(1, limit - self.epochs.offset))), default=None
+        )
         return super().in_steps(replace(settings, steps=steps, val_every=period or settings.val_every))
+
+    def epochs_under(self, config: Mapping[str, Any]) -> WindowEpochs:
+        size = config["batch_size"] * config["processes"]
+        return WindowEpochs(self.epochs.windows, size, config["seed"], lambda done, total: None)
 
     def make_optimizer(self) -> Optimizer:
         groups = [{"params": [self.model.vectors.weight], "rate_factor": 1.0}]
@@ -106,12 +114,12 @@ class Embeddings(Task):
         return kind(groups, lr=self._settings.learning_rate)
 
     def learning_rate(self, step: int) -> float:
-        if self._settings.linear_decay and self._last_step:
-            return self._settings.learning_rate * (1 - (step - 1) / self._last_step)
+        if self._settings.linear_decay and self.last_step:
+            return self._settings.learning_rate * (1 - (step - 1) / self.last_step)
         return self._settings.learning_rate
 
     def batches(self, step: int, random: np.random.Generator, processes: int) -> list[Batch]:
-        return [self._batch(part, random) for part in np.split(self._epochs.batch(step), processes)]
+        return [self._batch(part, random) for part in np.split(self.epochs.batch(step), processes)]
 
     def _batch(self, windows: Ids, random: np.random.Generator) -> Batch:
         false_centres = self._noise.searchsorted(random.uniform(0, self._noise[-1], (len(windows), 1)))

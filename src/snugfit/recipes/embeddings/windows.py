@@ -1,8 +1,9 @@
-"""A corpus's windows, kept on disk and shuffled a pool at a time. A step's batch follows from its number."""
+"""A corpus's windows, kept on disk and shuffled a pool at a time."""
 
+import hashlib
 import math
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from snugfit.recipes.embeddings.settings import Shape
 from snugfit.recipes.embeddings.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
-from snugfit.text.pools import visit_at
+from snugfit.text.epochs import Numbers, PooledEpochs, Visit
 from snugfit.text.sentences import Piece
 from snugfit.text.temporary import temporary_file, writing_temporary_file
 
@@ -30,6 +31,7 @@ class Windows:
         self.tokens = self.unknown = 0
         self.shape, self.words = shape, len(vocabulary.words)
         gap, is_in_sentence = [PAD] * max(self._left, self._right), False
+        digest = hashlib.sha256()
         with writing_temporary_file():
             self._file.write(array("i", gap))
             for words, ends in pieces:
@@ -39,8 +41,10 @@ class Windows:
                     ids, is_in_sentence = [START, *ids], True
                 if ends and is_in_sentence:
                     ids, is_in_sentence = [*ids, END, *gap], False
-                self._file.write(array("i", ids))
+                self._file.write(encoded := array("i", ids))
+                digest.update(encoded)
             self._file.flush()
+        self.fingerprint = digest.hexdigest()
         self._blocks = math.ceil(self._file.tell() / array("i").itemsize / _BLOCK_IDS)
         self.pools = math.ceil(self._blocks / _POOL_BLOCKS)
 
@@ -60,11 +64,11 @@ class Windows:
         return windows, np.flatnonzero(is_usable)
 
 
-class Epochs:
+class WindowEpochs(PooledEpochs[Numbers]):
     """An epoch has each window once, and a few twice: a pool's last batch is filled up from its first."""
 
     def __init__(self, windows: Windows, size: int, seed: int, advance: Callable[[int, int], None]) -> None:
-        self._windows, self._size, self._seed = windows, size, seed
+        self.windows, self._size = windows, size
         counts = []
         self.occurrences = np.zeros(windows.words, dtype=np.int64)  # of each word, as a centre
         for pool in range(windows.pools):
@@ -72,18 +76,16 @@ class Epochs:
             rows, places = windows.pool(pool)
             counts.append(len(places))
             np.add.at(self.occurrences, rows[places, windows.shape.left_context], 1)
-        self._pool_steps = -(-np.array(counts) // size)
-        self.count, self.steps = sum(counts), int(self._pool_steps.sum())
-        self._steps_at_hand = range(0)
+        self.count = sum(counts)
+        super().__init__([math.ceil(count / size) for count in counts], self.count, seed)
 
     def batch(self, step: int) -> Ids:
-        """Steps count from 1."""
-        if step not in self._steps_at_hand:
-            self._shuffle_pool_of(step)
-        start = (step - self._steps_at_hand.start) * self._size
-        return self._pool[self._order.take(np.arange(start, start + self._size), mode="wrap")]
+        places = self[step]
+        return self._pool[places]
 
-    def _shuffle_pool_of(self, step: int) -> None:
-        epoch, turn, pool, self._steps_at_hand = visit_at(step, self._pool_steps, self._seed)
-        self._pool, self._order = self._windows.pool(pool)
-        np.random.default_rng([self._seed, epoch, turn + 1]).shuffle(self._order)
+    def _deal(self, visit: Visit) -> Sequence[Numbers]:
+        self._pool, order = self.windows.pool(visit.pool)
+        np.random.default_rng([self._seed, visit.epoch, visit.turn + 1]).shuffle(order)
+        left = order[~np.isin(order, visit.done)]
+        filled = np.concatenate([left, np.resize(order, -len(left) % self._size)])
+        return filled.reshape(-1, self._size)  # type: ignore[return-value]

@@ -1,14 +1,20 @@
 """LoRA: freezes a model, and trains a low-rank addition to some of its linear layers."""
 
 import warnings
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from snugfit.errors import InputError, first_line
-from snugfit.recipes.lm.settings import ALL_LINEAR, Tuning
+from snugfit.recipes.lm.parts import idle_parts, name_in, renaming
+from snugfit.recipes.lm.settings import ALL_LINEAR, EVERY_PART, PLAIN_LAYERS, Tuning
+from snugfit.training.tensor_files import open_file, save_file
+
+ADAPTER = "default"  # PEFT's name for the only one
+_IN_WRAPPER = "base_model.model."  # how the names in an adapter's file begin
 
 
 def add_adapters(model: PreTrainedModel, tuning: Tuning) -> Any:
@@ -19,7 +25,7 @@ def add_adapters(model: PreTrainedModel, tuning: Tuning) -> Any:
         r=tuning.lora_rank,
         lora_alpha=tuning.lora_alpha,  # type: ignore[arg-type]
         lora_dropout=tuning.lora_dropout,
-        target_modules=_checked_targets(model, tuning.lora_targets),
+        target_modules=_targets(model, tuning),
         task_type="CAUSAL_LM",
     )
     try:
@@ -30,15 +36,26 @@ def add_adapters(model: PreTrainedModel, tuning: Tuning) -> Any:
         raise InputError(f"--lora-rank does not suit this model: {first_line(error)}") from error
 
 
-def _checked_targets(model: PreTrainedModel, given: str) -> str | list[str]:
-    """PEFT passes over a name that matches nothing, as long as another one matches."""
-    if given == ALL_LINEAR:
-        return given
-    head, modules = model.get_output_embeddings(), dict(model.named_modules())
+def adapted_layers(model: PreTrainedModel) -> dict[str, Any]:
+    from peft.tuners.lora import LoraLayer
+
+    return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+
+
+def has_fused_experts(model: PreTrainedModel) -> bool:
+    return any(weight.dim() == 3 and "expert" in name for name, weight in model.named_parameters())
+
+
+def _targets(model: PreTrainedModel, tuning: Tuning) -> str | list[str]:
+    idle = [] if tuning.lora_scope == EVERY_PART else idle_parts(model)
+    head, within = model.get_output_embeddings(), tuple(f"{part}." for part in idle)
+    modules = {name: each for name, each in model.named_modules() if not f"{name}.".startswith(within)}
     linear = [
         name for name, each in modules.items() if isinstance(each, nn.Linear | Conv1D) and each is not head
     ]
-    for target in (targets := given.split(",")):
+    targets = tuning.lora_targets.split(",")
+    # PEFT passes over a name that matches nothing, as long as another one matches.
+    for target in targets if tuning.lora_targets != ALL_LINEAR else ():
         matches = {name for name in modules if f".{name}".endswith(f".{target}")}
         if not matches or not matches <= set(linear):
             choices = dict.fromkeys(name.rpartition(".")[2] for name in linear)
@@ -46,4 +63,39 @@ def _checked_targets(model: PreTrainedModel, given: str) -> str | list[str]:
                 f"--lora-targets names {target}, which is not one of this model's linear layers below the "
                 f"head: {', '.join(choices)}"
             )
-    return targets
+    if idle or (tuning.lora_scope == PLAIN_LAYERS and has_fused_experts(model)):
+        # A short name would take in towers, experts and their router. A layer's whole name does not.
+        endings = tuple(f".{target}" for target in targets)
+        return [name for name in linear if targets == [ALL_LINEAR] or f".{name}".endswith(endings)]
+    return ALL_LINEAR if targets == [ALL_LINEAR] else targets
+
+
+def save_adapters(
+    wrapper: Any, whole: PreTrainedModel, tokens: list[int], rows: list[Tensor], folder: Path
+) -> None:
+    """Writes PEFT's files, for the class that was trained and for that of `whole`.
+
+    `rows` has the tokens' trained rows of the embeddings, and of the head unless it is tied to them.
+    """
+    trained, config = wrapper.get_base_model(), wrapper.peft_config[ADAPTER]
+    wrapper.save_pretrained(folder, save_embedding_layers=False)
+    if not rows and type(trained) is type(whole):
+        return
+    with open_file(path := folder / "adapter_model.safetensors") as file:
+        tensors = {name.removeprefix(_IN_WRAPPER): file.read(name) for name in file.shapes}
+    if rows:
+        layers = [
+            name_in(trained, each)
+            for each in (trained.get_input_embeddings(), trained.get_output_embeddings())
+        ]
+        config.trainable_token_indices = {layer.rpartition(".")[2]: tokens for layer in layers[: len(rows)]}
+        for layer, each in zip(layers, rows, strict=False):
+            tensors[f"{layer}.token_adapter.trainable_tokens_delta"] = each
+    if type(trained) is not type(whole):
+        # PEFT passes over names that a model lacks, so each tensor is stored under its name in both classes.
+        rename, prefix = renaming(trained, whole), f"{name_in(trained, trained.get_decoder())}."
+        tensors |= {rename(name): tensor for name, tensor in tensors.items()}
+        config.target_modules = {name.removeprefix(prefix) for name in config.target_modules}
+    config.inference_mode = True
+    config.save_pretrained(folder)
+    save_file({_IN_WRAPPER + name: each for name, each in tensors.items()}, path, {"format": "pt"})

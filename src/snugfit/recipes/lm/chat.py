@@ -1,24 +1,26 @@
-"""Puts conversations through a tokenizer's chat template, and finds the assistant's turns in the result.
+"""Turns a conversation into examples: each reply after exactly the prompt that it would get at inference.
 
-Few templates mark those turns, and many rewrite a turn once another follows it. So a turn is found by
-rendering the whole conversation again with a placeholder in its place: what differs is the turn.
+A reply is trained through the token on which the model must stop. Replies share an example as long as the
+next prompt begins with all that came before. Where a template rewrites earlier turns, a new example starts.
 """
 
+from dataclasses import dataclass, field
 from datetime import date
-from os.path import commonprefix
-from types import SimpleNamespace
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers.utils import chat_template_utils
 
-from snugfit.errors import InputError, first_line
+from snugfit.errors import InputError
+from snugfit.recipes.lm.closing import Closings
+from snugfit.recipes.lm.coverage import Coverage
 from snugfit.recipes.lm.pretrained import Pretrained
-from snugfit.text.conversations import BadRecord, Conversation, Message
+from snugfit.recipes.lm.template import QUESTION, REPLY, TEXT, Template
+from snugfit.text.conversations import Conversation
+from snugfit.text.fields import BadRecord
+from snugfit.text.turns import REASONING, Message
 from snugfit.training.display import log
 
-_templates: Any = chat_template_utils
 _DEFAULT_TEMPLATE = (
     "{% for message in messages %}"
     "{{ message.role | capitalize }}: {{ message.content }}"
@@ -26,8 +28,19 @@ _DEFAULT_TEMPLATE = (
     "{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
-_PLACEHOLDER = "\U0010fffd"  # a private character, which no template changes
-_PLACEHOLDER_TURN = {"role": "assistant", "content": _PLACEHOLDER}
+
+Example = tuple[list[int], NDArray[np.bool_]]  # tokens, and which of them are trained
+
+
+@dataclass
+class _Draft:
+    """An example that further replies may join. Its last token is `stop`, which is not in `text`."""
+
+    text: str = ""
+    stop: str = ""
+    ids: list[int] = field(default_factory=list)
+    trained: list[bool] = field(default_factory=list)
+    is_open: bool = True  # tokenizing the whole text gives these ids, as it would for a later prompt
 
 
 class Chat:
@@ -35,96 +48,89 @@ class Chat:
 
     def __init__(self, pretrained: Pretrained, today: date) -> None:
         """`today` is for templates that write the date, which must not change when a run resumes."""
-        self._pretrained, self._clock = pretrained, SimpleNamespace(now=lambda: today)
-        self._tokenizer = tokenizer = pretrained.tokenizer
+        tokenizer, self._encode = pretrained.tokenizer, pretrained.encoder.encode
         if not tokenizer.chat_template:
             _give_default_template(pretrained)
+        self._template = template = Template(tokenizer, today)
         try:
-            question = [{"role": "user", "content": "Hello"}]
-            probe = self._render([*question, _PLACEHOLDER_TURN])
-            self._has_generation_prompt = self._render(question, None, True) != self._render(question)
+            if TEXT not in template.render(Conversation([QUESTION, REPLY], [])):
+                raise BadRecord("the chat template leaves out the assistant's turns: give --chat-template")
         except BadRecord as error:
             raise InputError(f"{pretrained.source}: {error}") from error
-        if _PLACEHOLDER not in probe:
-            raise InputError(f"the chat template of {pretrained.source} leaves out the assistant's turns")
-        after_turn = probe.rpartition(_PLACEHOLDER)[2]
-        added = {text: id for text, id in tokenizer.get_added_vocab().items() if text.strip()}
-        end = min((text for text in added if text in after_turn), key=after_turn.index, default=None)
-        self._closing = after_turn.rstrip() if end is None else after_turn.partition(end)[0] + end
-        # Where no token ends a turn, the end-of-text token ends the conversation, so that a reply can stop.
-        self._ending = (tokenizer.eos_token or "") if end is None else ""
-        self.stop_tokens: set[int] = {id for id in (added.get(end), tokenizer.eos_token_id) if id is not None}
-        self._roles_left_out: set[str] = set()
-
-    def prompt(self, messages: list[Message]) -> list[int]:
-        try:
-            return self._pretrained.encoder.encode(self._render(messages, add_generation_prompt=True))
-        except BadRecord as error:
-            raise InputError(str(error)) from error
-
-    def encode(self, conversation: Conversation) -> tuple[list[int], NDArray[np.bool_]]:
-        """The tokens, and which of them are trained."""
-        messages, tools = conversation.messages, conversation.tools
-        text = self._render(messages, tools)
-        self._warn_of_missing_turns(messages, text)
-        spans = [self._span_of(conversation, place, text) for place in conversation.trained]
-        if spans and self._ending and conversation.trained[-1] == len(messages) - 1:
-            text = text[: spans[-1][1]] + self._ending
-            spans[-1] = spans[-1][0], len(text)
-        ids, offsets = self._pretrained.encode_with_offsets(text)
-        starts, ends = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
-        trained = np.zeros(len(ids), dtype=np.bool_)
-        for start, end in spans:
-            # Some tokenizers give a lone space no width, and put it after itself.
-            trained |= (ends > start) & ((starts < end) | (ends <= end))
-        return ids, trained
-
-    def _span_of(self, conversation: Conversation, place: int, text: str) -> tuple[int, int]:
-        """The characters of a turn, from the generation prompt through the end token."""
-        messages, tools = conversation.messages, conversation.tools
-        other = self._render([*messages[:place], _PLACEHOLDER_TURN, *messages[place + 1 :]], tools)
-        before, found, after = other.rpartition(_PLACEHOLDER)
-        start = _shared_start(before, text)
-        end = len(text) - _shared_start(after[::-1], text[start:][::-1])
-        if not found or start == end:
-            what = "tool calls" if messages[place].get("tool_calls") else "text"
-            raise BadRecord(f"the model's chat template leaves out the {what} of turn {place + 1}")
-        if place and self._has_generation_prompt:
-            prompt = self._render(messages[:place], tools, add_generation_prompt=True)
-            start = min(start, len(prompt)) if text.startswith(prompt) else start
-        return start, end + len(self._closing) * text.startswith(self._closing, end)
-
-    def _warn_of_missing_turns(self, messages: list[Message], text: str) -> None:
-        for message in messages:
-            role, lines = message["role"], message["content"].strip().splitlines()
-            is_missing = role in ("system", "user") and lines and lines[0].strip() not in text
-            if is_missing and role not in self._roles_left_out:
-                self._roles_left_out.add(role)
-                log.warning(
-                    "the chat template leaves out or rewrites %s turns, such as %.60r", role, lines[0]
-                )
-
-    def _render(
-        self, messages: list[Message], tools: list[Any] | None = None, add_generation_prompt: bool = False
-    ) -> str:
-        # transformers offers templates its own clock, and lets no argument replace it.
-        clock, _templates.datetime = _templates.datetime, self._clock
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages,
-                tools=tools,
-                add_generation_prompt=add_generation_prompt,
-                tokenize=False,
+        self._coverage = Coverage(template)
+        self._ids = {text: id for text, id in tokenizer.get_added_vocab().items() if text.strip()}
+        if tokenizer.eos_token is not None:
+            self._ids[tokenizer.eos_token] = tokenizer.eos_token_id
+        self._published = [text for text, id in self._ids.items() if id in pretrained.stop_tokens]
+        self._closings = closings = Closings(template, self._ids, self._published, tokenizer.eos_token or "")
+        self._stops = [*self._published, closings.of_text.stop, closings.of_calls.stop]
+        if not all(self._stops):
+            raise InputError(
+                f"no token ends a turn in the chat template of {pretrained.source}, and it has no "
+                "end-of-text token: give --chat-template"
             )
-        except Exception as error:  # a template raises what it likes, from inside transformers' sandbox
-            raise BadRecord(f"the model's chat template refuses the turns: {first_line(error)}") from error
-        finally:
-            _templates.datetime = clock
-        return text
+        self.stop_tokens = list(
+            dict.fromkeys([*pretrained.stop_tokens, *map(self._ids.__getitem__, self._stops)])
+        )
+        self.switches: dict[
+            str, bool
+        ] = {}  # the template's variables that replies with reasoning have needed
 
+    @cached_property
+    def markup_tokens(self) -> set[int]:
+        """The added tokens that the template writes around turns."""
+        written = self._template.source + self._template.attempt([QUESTION, REPLY])
+        return {id for text, id in self._ids.items() if text in written or text in self._stops}
 
-def _shared_start(one: str, other: str) -> int:
-    return len(commonprefix([one, other]))  # noqa: RUF071 - they are no paths
+    def prompt(self, messages: list[Message], for_reasoning: bool = False) -> list[int]:
+        reply = REPLY | ({REASONING: TEXT} if for_reasoning else {})
+        try:
+            conversation = Conversation([*messages, reply], [len(messages)])
+            self._coverage.require(conversation, exchanges := self._template.exchanges(conversation))
+        except BadRecord as error:
+            raise InputError(str(error).partition(". --")[0]) from error
+        return self._encode(exchanges[0].prompt)
+
+    def encode(self, conversation: Conversation) -> list[Example]:
+        exchanges = self._template.exchanges(conversation)
+        self._coverage.require(conversation, exchanges)
+        drafts: list[_Draft] = []
+        for place, (prompt, reply, switches) in zip(conversation.trained, exchanges, strict=True):
+            self.switches |= switches
+            has_calls = "tool_calls" in conversation.messages[place]
+            closing = self._closings.of_calls if has_calls else self._closings.of_text
+            if not (drafts and self._lead_into(drafts[-1], prompt)):
+                drafts.append(_Draft())
+            self._extend(drafts[-1], prompt, *closing.close(reply, self._stops))
+        return [(draft.ids, np.array(draft.trained)) for draft in drafts]
+
+    def _lead_into(self, draft: _Draft, prompt: str) -> bool:
+        """Whether a prompt goes on from the draft, perhaps after another token that the model stops on."""
+        if draft.is_open and prompt.startswith(draft.text):
+            for stop in (draft.stop, *self._published):
+                if prompt.startswith(stop, len(draft.text)):
+                    draft.stop, draft.ids[-1] = stop, self._ids[stop]
+                    return True
+        return False
+
+    def _extend(self, draft: _Draft, prompt: str, reply: str, stop: str) -> None:
+        """A tokenizer never merges across an added token, so only the text from the last stop is encoded."""
+        new = prompt[len(draft.text) :]
+        seen, whole = self._encode(new), self._encode(new + reply + stop)
+        draft.is_open = whole[: len(seen)] == seen and whole[-1] == self._ids[stop]
+        written = whole[len(seen) :] if draft.is_open else [*self._continuation(reply), self._ids[stop]]
+        seen = seen[1:] if draft.ids else seen
+        draft.ids += seen + written
+        draft.trained += [False] * len(seen) + [True] * len(written)
+        draft.text, draft.stop = prompt + reply, stop
+
+    def _continuation(self, text: str) -> list[int]:
+        """The tokens of a text that follows others, without the space that some tokenizers put first."""
+        for before in "0a":
+            start, whole = self._encode(before), self._encode(before + text)
+            if whole[: len(start)] == start:
+                return whole[len(start) :]
+        return self._encode(text)
 
 
 def _give_default_template(pretrained: Pretrained) -> None:

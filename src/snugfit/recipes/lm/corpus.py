@@ -1,7 +1,10 @@
 """Tells a data set of records from one of text, and reads the second kind as chunks of tokens."""
 
+import hashlib
 from collections.abc import Iterator
 from pathlib import Path
+
+import numpy as np
 
 from snugfit.errors import InputError
 from snugfit.recipes.lm.settings import COMBINE, TextSettings
@@ -14,6 +17,7 @@ from snugfit.text.windows import Windows
 from snugfit.training.display import Display, counted, log
 
 _UNREAD_SUFFIXES = (".yaml", ".yml", ".xml", ".toml")
+_TOKENS_HASHED_AT_ONCE = 2**20
 _AS_PROSE = "--format text learns it as prose"
 
 
@@ -70,7 +74,8 @@ class Corpus:
         )
         return chunks
 
-    def windows(self, length: int, encoder: Encoder, display: Display) -> Windows:
+    def windows(self, length: int, encoder: Encoder, display: Display) -> tuple[Windows, str]:
+        """Also gives a fingerprint of the text, which is the same however its files are joined."""
         chunks = self.chunks(encoder, display)
         windows = Windows(chunks, length)
         remedy = "Lower --seq-len, or " + (
@@ -86,4 +91,9 @@ class Corpus:
                 "%s: %s in %s shorter than an example (%d) will not be used. %s.",
                 *(self.source, counted(sum(unused), "token"), counted(len(unused), "chunk"), length, remedy),
             )
-        return windows
+        digest = hashlib.sha256()
+        for chunk in chunks:
+            for start in range(0, len(chunk), _TOKENS_HASHED_AT_ONCE):
+                part = chunk[start : start + _TOKENS_HASHED_AT_ONCE]
+                digest.update(part[part != encoder.end_of_text].astype(np.int32).tobytes())
+        return windows, digest.hexdigest()

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 from snugfit.recipes.lm.examples import Examples
 from snugfit.recipes.lm.head import NO_LABEL
 from snugfit.recipes.lm.settings import Batching
-from snugfit.text.packing import Epochs, Row
+from snugfit.text.epochs import Epochs
+from snugfit.text.packing import Row, RowEpochs
 from snugfit.text.windows import Windows
 from snugfit.training.display import counted, log
 from snugfit.training.task import Batch
@@ -21,10 +23,14 @@ _WIDTH_MULTIPLE = 8  # each new shape costs a budget some sizing
 
 
 class Data(ABC):
-    epoch_steps: int
+    epochs: Epochs
+    fingerprint: str
     longest: int  # tokens in a row
     least_length = 16  # a refusal advises no lower --seq-len
-    stop_tokens: frozenset[int] = frozenset()  # those that end a sample
+    stop_tokens: Sequence[int] = ()  # those that end a reply
+
+    @abstractmethod
+    def epochs_for(self, batching: Batching, processes: int, seed: int) -> Epochs: ...
 
     @abstractmethod
     def batches(self, step: int, random: np.random.Generator) -> list[Batch]:
@@ -55,12 +61,17 @@ def resized(batch: Batch, rows: int, length: int) -> Batch:
 
 
 class WindowData(Data):
-    def __init__(self, windows: Windows, batching: Batching, processes: int) -> None:
+    def __init__(self, windows: Windows, batching: Batching, processes: int, fingerprint: str) -> None:
         self._windows, self._batching = windows, batching
         self._parts = batching.accumulate_gradients * processes
-        self.longest = windows.length
-        step_tokens = windows.length * batching.batch_size * self._parts
-        self.epoch_steps = math.ceil(sum(map(len, windows.chunks)) / step_tokens)
+        self.longest, self.fingerprint = windows.length, fingerprint
+        self.epochs = self.epochs_for(batching, processes, 0)
+
+    def epochs_for(self, batching: Batching, processes: int, seed: int) -> Epochs:
+        rows = batching.batch_size * batching.accumulate_gradients * processes
+        return Epochs(
+            math.ceil(sum(map(len, self._windows.chunks)) / (rows * (batching.seq_len or self.longest)))
+        )
 
     def batches(self, step: int, random: np.random.Generator) -> list[Batch]:
         tokens = self._windows.draw(self._batching.batch_size * self._parts, random)
@@ -79,35 +90,43 @@ class WindowData(Data):
 
 
 class ExampleData(Data):
+    epochs: RowEpochs
+
     def __init__(
         self, examples: Examples, length: int, batching: Batching, processes: int, seed: int
     ) -> None:
-        self._examples, self._length, self._batching, self._processes = examples, length, batching, processes
-        rows = batching.batch_size * batching.accumulate_gradients * processes
-        self._epochs = epochs = Epochs(examples.spool, rows, length if batching.pack else None, seed)
-        self.epoch_steps, self.longest = epochs.steps, epochs.length_of(epochs.longest_row)
+        self.examples, self._length, self._batching, self._processes = examples, length, batching, processes
+        self.epochs = epochs = self.epochs_for(batching, processes, seed)
+        self.longest, self.fingerprint = epochs.length_of(epochs.longest_row), examples.fingerprint
         self.least_length = max(self.least_length, examples.mean_length)
-        self.stop_tokens = frozenset(examples.chat.stop_tokens if examples.chat else ())
+        self.stop_tokens = examples.chat.stop_tokens if examples.chat else ()
 
-    def describe(self) -> None:
-        self._examples.show_first()
-        packed = f", packed into {counted(self._epochs.row_count, 'row')}" * self._batching.pack
-        log.info("An epoch is %s%s", counted(self.epoch_steps, "step"), packed)
+    def epochs_for(self, batching: Batching, processes: int, seed: int) -> RowEpochs:
+        rows = batching.batch_size * batching.accumulate_gradients * processes
+        return RowEpochs(self.examples.spool, rows, batching.seq_len if batching.pack else None, seed)
+
+    def describe(self, at_length: bool) -> None:
+        if at_length:
+            self.examples.show_each_kind()
+        else:
+            self.examples.show_first()
+        packed = f", packed into {counted(self.epochs.row_count, 'row')}" * self._batching.pack
+        log.info("An epoch is %s%s", counted(self.epochs.steps, "step"), packed)
 
     def batches(self, step: int, random: np.random.Generator) -> list[Batch]:
-        batches = self._in_batches(self._epochs.rows(step), self._batching.batch_size)
+        batches = self._in_batches(self.epochs[step], self._batching.batch_size)
         # In an epoch's last step, a process with nothing left repeats a batch, which counts for nothing.
         return batches + [replace(batches[-1], targets=0)] * (-len(batches) % self._processes)
 
     def heaviest_batch(self, rows: int, length: int) -> Batch:
-        batch = resized(self._padded([self._epochs.longest_row]), min(rows, self._epochs.row_count), length)
+        batch = resized(self._padded([self.epochs.longest_row]), min(rows, self.epochs.row_count), length)
         if self._batching.pack:  # even if the longest row is one example, which needs no mask
             rows, width = batch.tensors["inputs"].shape
             batch.tensors["positions"] = (torch.arange(width) % (width - 1)).repeat(rows, 1)
         return batch
 
     def validation_batches(self) -> list[Batch]:
-        batching, total = self._batching, len(self._examples)
+        batching, total = self._batching, len(self.examples)
         count = min(total, batching.val_batch_size * batching.val_batch_count)
         if count < total:
             log.info(
@@ -118,24 +137,22 @@ class ExampleData(Data):
 
     def prompts(self, count: int, random: np.random.Generator) -> list[list[int]]:
         """Conversations up to their first reply, or the first tokens of texts."""
-        drawn = (
-            self._examples[number] for number in random.integers(len(self._examples), size=count).tolist()
-        )
+        drawn = (self.examples[number] for number in random.integers(len(self.examples), size=count).tolist())
         return [ids[: trained.argmax()] for ids, trained in drawn]
 
     def _in_batches(self, rows: list[Row], size: int) -> list[Batch]:
-        rows = sorted(rows, key=self._epochs.length_of, reverse=True)  # like lengths need less padding
+        rows = sorted(rows, key=self.epochs.length_of, reverse=True)  # like lengths need less padding
         return [self._padded(rows[start : start + size]) for start in range(0, len(rows), size)]
 
     def _padded(self, rows: list[Row]) -> Batch:
         """Padding follows the examples, so a causal model needs no mask for it."""
-        longest = max(map(self._epochs.length_of, rows))
+        longest = max(map(self.epochs.length_of, rows))
         width = min(self._length, longest + -longest % _WIDTH_MULTIPLE)
         tokens, trained = np.zeros((len(rows), width), np.int64), np.zeros((len(rows), width), np.bool_)
         positions = np.tile(np.arange(width), (len(rows), 1))
         for place, row in enumerate(rows):
             start = 0
-            for ids, marks in map(self._examples.__getitem__, row):
+            for ids, marks in map(self.examples.__getitem__, row):
                 tokens[place, start : start + len(ids)], trained[place, start : start + len(ids)] = ids, marks
                 positions[place, start:] = np.arange(width - start)
                 start += len(ids)

@@ -1,6 +1,8 @@
 """Tokenizes a data set's records into a temporary file, and says what will be learned from them."""
 
+import hashlib
 import itertools
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
@@ -9,23 +11,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from snugfit.errors import InputError
-from snugfit.recipes.lm.chat import Chat
+from snugfit.recipes.lm.chat import Chat, Example
 from snugfit.recipes.lm.pretrained import Pretrained
 from snugfit.recipes.lm.settings import TextSettings
 from snugfit.text.chunks import encode_in_pieces
-from snugfit.text.conversations import BadRecord, Conversation, RecordReader
+from snugfit.text.conversations import Conversation, RecordReader
+from snugfit.text.fields import BadRecord
 from snugfit.text.lines import IdPair
 from snugfit.text.rows import read_rows
 from snugfit.text.spool import Spool
+from snugfit.text.turns import REASONING
 from snugfit.training.display import Display, counted, log
 
 _RECORDS_BETWEEN_NEWS = 500
 _LONGEST_SHOWN = 400  # characters of one stretch of an example
-
-Example = tuple[list[int], NDArray[np.bool_]]  # tokens, and which of them are trained
+_FIRST_SHOWN = 3  # records, in a dry run
 
 
 class Tokenizing:
@@ -54,11 +56,16 @@ class Examples:
     def __init__(self, source: str, files: dict[Path, str], tokenizing: Tokenizing, display: Display) -> None:
         """`files` has each one's format."""
         self._source, self._tokenizing = source, tokenizing
-        self._reader = RecordReader(tokenizing.settings.fields)
-        self._cut, self._split, self._empty, self._beyond = (_Occurrences() for _ in range(4))
-        self._records = self._tokens = self._trained = 0
+        self._reader = RecordReader(tokenizing.settings.fields, tokenizing.settings.ignored_fields)
+        self._cut, self._split, self._empty, self._bad, self._beyond = (_Occurrences() for _ in range(5))
+        self._records = self._examples = self._tokens = self._trained = 0
+        self._digest = hashlib.sha256()
+        self._first_of_kind: dict[str, tuple[str, range]] = {}  # a record's place, and its examples
         self.chat: Chat | None = None  # None if the records are texts
+        self.markup_tokens: set[int] = set()  # the template's own tokens that occur in the examples
+        self.closing_tokens: set[int] = set()  # those that end a reply
         self.spool = Spool(self._read(files, display))
+        self.fingerprint = self._digest.hexdigest()
         self._report()
         self.mean_length = self._tokens // len(self)
 
@@ -76,19 +83,26 @@ class Examples:
                 if self._records % _RECORDS_BETWEEN_NEWS == 0:
                     display.show(f"reading {place}")
                 self._records += 1
-                for ids, trained in self._examples_of(row, place):
+                self._digest.update(json.dumps(row, sort_keys=True, default=str).encode())
+                for ids, trained in self._examples_of(row, place, format):
+                    self._examples += 1
                     self._tokens, self._trained = self._tokens + len(ids), self._trained + int(trained.sum())
                     yield ids, np.flatnonzero(np.diff(trained, prepend=False)).tolist()
 
-    def _examples_of(self, row: Any, place: str) -> list[Example]:
+    def _examples_of(self, row: Any, place: str, format: str) -> list[Example]:
         try:
-            record = self._reader.read(row)
+            record = self._reader.read(row, pads_with_nulls=format == "parquet")
             if not (record.strip() if isinstance(record, str) else record.trained):
-                self._empty.add(place)
+                (self._bad if isinstance(record, Conversation) and record.is_bad else self._empty).add(place)
                 return []
-            return self._of_text(record, place) if isinstance(record, str) else self._of_turns(record, place)
+            found = self._of_text(record, place) if isinstance(record, str) else self._of_turns(record, place)
         except BadRecord as error:
             raise InputError(f"{place}: {error}") from error
+        except RecursionError as error:
+            raise InputError(f"{place}: this record is nested too deeply") from error
+        for kind in _kinds_of(record, len(self._first_of_kind)) if found else ():
+            self._first_of_kind.setdefault(kind, (place, range(self._examples, self._examples + len(found))))
+        return found
 
     def _of_text(self, text: str, place: str) -> list[Example]:
         """A long text goes on in further examples, each of which starts with the last token before it."""
@@ -103,25 +117,38 @@ class Examples:
 
     def _of_turns(self, conversation: Conversation, place: str) -> list[Example]:
         self.chat, length = self._tokenizing.chat, self._tokenizing.length
-        ids, trained = self.chat.encode(conversation)
-        trained[:1] = False  # nothing comes before it to predict it from
-        if not (kept := np.flatnonzero(trained[:length])).size:
-            self._beyond.add(place)
-            return []
-        if trained[length:].any():
-            self._cut.add(place)
-        return [(ids[: kept[-1] + 1], trained[: kept[-1] + 1])]
+        examples, is_cut = [], False
+        for ids, trained in self.chat.encode(conversation):
+            trained[:1] = False  # nothing comes before it to predict it from
+            is_cut |= len(ids) > length
+            self.markup_tokens |= self.chat.markup_tokens.intersection(ids)
+            self.closing_tokens.update(np.array(ids)[trained & ~np.append(trained[1:], False)].tolist())
+            if (kept := np.flatnonzero(trained[:length])).size:
+                examples.append((ids[: kept[-1] + 1], trained[: kept[-1] + 1]))
+        if is_cut:
+            (self._cut if examples else self._beyond).add(place)
+        return examples
 
     def _report(self) -> None:
         source, length, reader = self._source, self._tokenizing.length, self._reader
         if not self._records:
             raise InputError(f"{source} is empty: it has 0 records")
-        unused = f", and not {', '.join(reader.unused)}" if reader.unused else ""
+        try:
+            reader.require_prompts()
+        except BadRecord as error:
+            raise InputError(f"{source}: {error}") from error
+        template = str(self._tokenizing.pretrained.tokenizer.chat_template)
+        unread = [
+            *reader.unused,
+            *(f"a turn's {name}" for name in reader.other_turn_fields if name not in template),
+        ]
+        unused = f", and not {', '.join(unread)}" if unread else ""
         log.info(
             "%s: %s, read by %s%s", source, counted(self._records, "record"), ", ".join(reader.used), unused
         )
         remarks = (
             (self._empty, "left out, with no text or no reply to learn"),
+            (self._bad, "left out, with the label false"),
             (self._beyond, f"left out, since no reply starts within --seq-len {length}"),
             (self._cut, f"cut short at --seq-len {length}"),
         )
@@ -140,12 +167,39 @@ class Examples:
         )
         for line in lines:
             log.warning("%s", line)
+        for name in self.chat.switches if self.chat else ():
+            log.info(
+                "Replies with reasoning are trained after the prompt that %s=True gives. Pass that to "
+                "apply_chat_template, or give `lm sample --chat` the flag --reasoning.",
+                name,
+            )
 
     def show_first(self) -> None:
+        log.info(
+            "The first example, with its trained tokens in [[double brackets]]:\n%s",
+            self._marked(0, _LONGEST_SHOWN),
+        )
+
+    def show_each_kind(self) -> None:
+        """The first few records, and the first with several replies, with a call and with reasoning."""
+        for place, numbers in dict(self._first_of_kind.values()).items():
+            for count, number in enumerate(numbers, 1):
+                which = f", example {count} of {len(numbers)}" * (len(numbers) > 1)
+                log.info("======== %s%s ========\n%s", place, which, self._marked(number))
+
+    def _marked(self, number: int, longest: int | None = None) -> str:
         text = ""
-        for is_trained, pairs in itertools.groupby(zip(*self[0], strict=True), key=lambda pair: pair[1]):
+        for is_trained, pairs in itertools.groupby(zip(*self[number], strict=True), key=lambda pair: pair[1]):
             stretch = self._tokenizing.pretrained.tokenizer.decode([id for id, _ in pairs])
-            if len(stretch) > _LONGEST_SHOWN:
-                stretch = f"{stretch[: _LONGEST_SHOWN // 2]} (...) {stretch[-_LONGEST_SHOWN // 2 :]}"
+            if longest and len(stretch) > longest:
+                stretch = f"{stretch[: longest // 2]} (...) {stretch[-longest // 2 :]}"
             text += f"[[{stretch}]]" if is_trained else stretch
-        log.info("The first example, with its trained tokens in [[double brackets]]:\n%s", text)
+        return text
+
+
+def _kinds_of(record: str | Conversation, kinds_seen: int) -> Iterator[str]:
+    if kinds_seen < _FIRST_SHOWN:
+        yield f"record {kinds_seen}"
+    if isinstance(record, Conversation):
+        yield from ["several replies"] * (len(record.trained) > 1)
+        yield from (key for key in ("tool_calls", REASONING) if any(key in each for each in record.messages))

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from snugfit.recipes.lm.frozen import FrozenLinear, computing_dtype, frozen_linear
+from snugfit.recipes.lm.token_rows import TokenRows
 from snugfit.runtime.pytorch.internals import version
 
 NO_LABEL = -100
@@ -59,12 +60,21 @@ class FrozenHead(FrozenLinear):
             logits = logits_of_model()
         return len(results) == 1 and logits is results[0][0] and version(logits) == results[0][1]
 
-    def cross_entropy(self, hidden: Tensor, labels: Tensor) -> Tensor:
+    def cross_entropy(self, hidden: Tensor, labels: Tensor, trained: TokenRows | None) -> Tensor:
         """The mean over the rows that have a label."""
         rows = (labels != NO_LABEL).nonzero().squeeze(1)
         hidden, labels = hidden.index_select(0, rows), labels.index_select(0, rows)
-        totals = torch.stack([logits.float().logsumexp(1) for logits in self._slices_of_logits(hidden)])
         wanted = (hidden.float() * self.stored[0].index_select(0, labels).float()).sum(1)
         if self.bias is not None:
             wanted = wanted + self.bias.index_select(0, labels)
-        return torch.mean(totals.logsumexp(0) - wanted)
+        if trained is not None:
+            changes = functional.linear(hidden, trained.of_head)
+            wanted = wanted + (changes * trained.one_hot.index_select(0, labels)).sum(1)
+        totals, start = [], 0
+        for logits in self._slices_of_logits(hidden):
+            words = range(start, start := start + logits.shape[1])
+            if trained is not None and any(token in words for token in trained.tokens):
+                logits = logits + functional.linear(changes, trained.one_hot[words.start : words.stop])
+            totals.append(logits.float().logsumexp(1))
+            del logits  # it would last while the next slice is computed
+        return torch.mean(torch.stack(totals).logsumexp(0) - wanted)

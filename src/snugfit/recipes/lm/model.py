@@ -1,24 +1,26 @@
 """A causal language model as a run trains it: with its adapters, its frozen weights and its loss."""
 
 import zlib
-from copy import deepcopy
+from collections.abc import Collection
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList, functional
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from snugfit.errors import CommandError, InputError
-from snugfit.recipes.hub import save_published
-from snugfit.recipes.lm.adapters import add_adapters
+from snugfit.errors import InputError
+from snugfit.recipes.lm.adapters import adapted_layers, add_adapters, has_fused_experts
 from snugfit.recipes.lm.head import FrozenHead
 from snugfit.recipes.lm.holding import hold_frozen_weights
-from snugfit.recipes.lm.merging import adapted_layers, save_merged
+from snugfit.recipes.lm.own_terms import run_with_own_terms
+from snugfit.recipes.lm.parts import idle_parts
 from snugfit.recipes.lm.pretrained import Architecture
-from snugfit.recipes.lm.settings import Tuning
+from snugfit.recipes.lm.settings import ALL_LINEAR, PLAIN_LAYERS, Tuning
+from snugfit.recipes.lm.token_rows import TokenRows, untrained_among
 from snugfit.runtime.pytorch.pages import bytes_of
 from snugfit.sizes import format_size
 from snugfit.training.checkpoints import Checkpoint
@@ -27,6 +29,8 @@ from snugfit.training.pieces import release
 
 _FINGERPRINTED = 1024  # of each weight's elements
 _SHARE_WORTH_A_WARNING = 0.1
+_PROBED_TOKENS = 8
+_SHARE_OF_RANGE = 0.5  # other texts give larger results than the probe does
 
 
 class TunedModel:
@@ -35,43 +39,71 @@ class TunedModel:
         self.parameter_count = model.num_parameters()
         self.fingerprint: int | None = None  # of the published weights, where they stay frozen
         if tuning.lora_rank and model.device.type != "meta":
-            self.fingerprint = _fingerprint(model)
+            self.fingerprint = fingerprint_of(model)
         # Otherwise a refusal would advise turning off a cache that `loss` never asks for.
         self._publishes_cache = getattr(model.config, "use_cache", False)
-        self._set_cache(False)
+        self.set_cache(False)
         if tuning.only_train_transformer_layers:
             _freeze_all_but_layers(model)
-        self._adapters = add_adapters(model, tuning) if tuning.lora_rank else None
+        for part in idle_parts(model):
+            model.get_submodule(part).requires_grad_(False)
+        self.token_rows = None
+        if tuning.trained_tokens:
+            layers = model.get_input_embeddings(), model.get_output_embeddings()
+            self.token_rows = TokenRows(tuning.trained_tokens, *(layer.weight for layer in layers))  # type: ignore[arg-type]
+        self.adapters = add_adapters(model, tuning) if tuning.lora_rank else None
         self._in_bf16: list[Tensor] = []
         if tuning.weights != "fp32":
-            if self._adapters is None:  # it only writes text
+            if self.adapters is None:  # it only writes text
                 model.requires_grad_(False)
             else:
                 self._require_plain_layers()
             self._in_bf16 = hold_frozen_weights(model, tuning.weights)
+        if self.token_rows is not None:
+            self.token_rows.attach(model)
+        # Only real weights can be probed. Without them, the usual switch stands in for an estimate.
+        self._has_own_terms = bool(getattr(architecture.text_config, "output_router_logits", False))
+        self._own_terms_read_logits = False
 
     @classmethod
     def without_weights(cls, architecture: Architecture, tuning: Tuning) -> Self:
         """On the meta device, for estimates."""
-        config = deepcopy(architecture.config)
-        dtype = (tuning.weights != "fp32" and config.dtype) or torch.float32
+        dtype = (tuning.weights != "fp32" and architecture.config.dtype) or torch.float32
         with torch.device("meta"):
-            with architecture.loading("layers"):
-                model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
-            return cls(architecture, model, tuning)
+            return cls(architecture, architecture.without_weights(AutoModelForCausalLM, dtype), tuning)
 
     @classmethod
-    def load(cls, architecture: Architecture, tuning: Tuning, copies: int = 1) -> Self:
-        """Training will keep `copies` times the weights' size, with the optimizer's state."""
+    def load(
+        cls,
+        architecture: Architecture,
+        tuning: Tuning,
+        copies: int = 1,
+        maybe_untrained: Collection[int] = (),
+    ) -> Self:
+        """Training will keep `copies` times the weights' size, with the optimizer's state.
+
+        The tokens in `maybe_untrained` join the tuning's `trained_tokens` if their rows prove to be so.
+        """
         if tuning.weights == "fp32":
-            tuned = cls(architecture, architecture.load_weights(AutoModelForCausalLM, copies), tuning)
+            model = architecture.load_weights(AutoModelForCausalLM, copies)
         else:
-            tuned = cls(architecture, architecture.map_weights(AutoModelForCausalLM), tuning)
+            model = architecture.map_weights(AutoModelForCausalLM)
+        if maybe_untrained:
+            found = untrained_among(maybe_untrained, model.get_output_embeddings().weight)
+            tuning = replace(tuning, trained_tokens=tuple(sorted({*tuning.trained_tokens, *found})))
+        if (
+            tuning.lora_scope == PLAIN_LAYERS
+            and tuning.lora_targets == ALL_LINEAR
+            and has_fused_experts(model)
+        ):
+            log.info("The experts and their router get no adapters: those need fp32 weights and no dropout")
+        tuned = cls(architecture, model, tuning)
         tuned._warn_of_unquantized_weights()
         if tuned._looks_ahead():
             raise InputError(
                 f"{architecture.source} is not a causal language model: its outputs depend on later tokens"
             )
+        tuned._find_own_terms()
         tuned._sliced_head  # noqa: B018 - its probe runs now, so that no step differs from the others
         return tuned
 
@@ -94,23 +126,47 @@ class TunedModel:
                 *(format_size(count * torch.bfloat16.itemsize), self.tuning.weights),
             )
 
-    def _set_cache(self, is_on: bool) -> None:
+    def set_cache(self, is_on: bool) -> None:
         if self._publishes_cache:
             self.model.config.use_cache = is_on
 
-    def _logits(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
-        more = {} if positions is None else {"position_ids": positions}
-        logits: Tensor = self.model(input_ids=inputs, use_cache=False, **more).logits
-        return logits
+    def _run(self, inputs: Tensor, positions: Tensor | None = None, labels: Tensor | None = None) -> Any:
+        """With labels, the output's `loss` has what the model adds to the cross-entropy."""
+        given: dict[str, Any] = {"input_ids": inputs, "use_cache": False}
+        given |= {} if positions is None else {"position_ids": positions}
+        return self.model(**given) if labels is None else run_with_own_terms(self.model, labels, **given)
 
     @torch.no_grad()
     def _probe(self, inputs: list[list[int]], positions: list[list[int]] | None = None) -> Tensor:
         given = (each and torch.tensor(each, device=self.model.device) for each in (inputs, positions))
-        return self._logits(*given)  # type: ignore[arg-type]
+        return self._run(*given).logits  # type: ignore[arg-type,no-any-return]
 
     def _looks_ahead(self) -> bool:
         """transformers loads encoders such as BERT as causal models, which would learn to copy answers."""
         return _differ(*self._probe([[1, 2], [1, 3]])[:, 0])
+
+    @torch.no_grad()
+    def _find_own_terms(self) -> None:
+        ids = torch.tensor([[1, 2, 3]], device=self.model.device)
+        output = self._run(ids, labels=ids)
+        self._has_own_terms = output.loss is not None and bool(output.loss != 0)
+        self._own_terms_read_logits = self._has_own_terms and output.get("aux_loss") is None
+
+    def overflows(self, dtype: torch.dtype) -> bool:
+        """Whether a layer's result for a short text comes near the largest number of this type."""
+        largest = [0.0]
+
+        def note(_: Module, __: Any, result: Any) -> None:
+            first = result[0] if isinstance(result, tuple) else result
+            if isinstance(first, Tensor) and first.is_floating_point() and first.numel():
+                largest.append(float(first.abs().max()))
+
+        start = getattr(self._architecture.text_config, "bos_token_id", None)
+        with ExitStack() as hooks:
+            for module in self.model.modules():
+                hooks.enter_context(module.register_forward_hook(note))
+            self._probe([[1 if start is None else start, *range(2, _PROBED_TOKENS)]])
+        return max(largest) > _SHARE_OF_RANGE * torch.finfo(dtype).max
 
     def require_packable(self) -> None:
         """An example must give the same logits after another one as alone. Some models ignore positions."""
@@ -133,13 +189,18 @@ class TunedModel:
     def loss(self, inputs: Tensor, labels: Tensor, positions: Tensor | None = None) -> Tensor:
         """Not the model's own loss: some architectures shift the labels and some expect them shifted."""
         head = self._sliced_head
-        if head is None or not head.is_narrower_than(torch.empty(0, device=inputs.device)):
-            return functional.cross_entropy(
-                self._logits(inputs, positions).flatten(0, 1).float(), labels.flatten()
-            )
-        with head.bypassed():
-            hidden = self._logits(inputs, positions)
-        return head.cross_entropy(hidden.flatten(0, 1), labels.flatten())
+        is_narrower = head is not None and head.is_narrower_than(torch.empty(0, device=inputs.device))
+        head = head if is_narrower and not self._own_terms_read_logits else None
+        with nullcontext() if head is None else head.bypassed():
+            output = self._run(inputs, positions, labels if self._has_own_terms else None)
+        rows, own_terms = output.logits.flatten(0, 1), output.get("loss")
+        del output
+        if head is None:
+            rows = rows.float()  # logits of a narrower type are freed
+            loss = functional.cross_entropy(rows, labels.flatten())
+        else:
+            loss = head.cross_entropy(rows, labels.flatten(), self.token_rows)
+        return loss if own_terms is None else loss + own_terms
 
     def require_base_of(self, checkpoint: Checkpoint) -> None:
         if not checkpoint.has_frozen_weights and checkpoint.config.get("fingerprint") != self.fingerprint:
@@ -149,30 +210,12 @@ class TunedModel:
                 "on from the run's merged model: give its folder as --model, with a new --out."
             )
 
-    def export(self, folder: Path) -> None:
-        """With LoRA, this writes the adapters and then the merged model, which ends the training."""
-        self._set_cache(True)
-        if self._adapters is not None:
-            self._adapters.save_pretrained(folder / "adapter", save_embedding_layers=False)
-        if self.tuning.weights == "fp32":
-            if self._adapters is not None:
-                self._adapters.merge_and_unload()
-            save_published(self.model, folder)
-            return
-        published = self._architecture.map_weights(AutoModelForCausalLM)
-        if _fingerprint(published) != self.fingerprint:
-            raise CommandError(
-                f"{self._architecture.source} has changed since the run began, so the adapters cannot be "
-                "merged into it. They are in the checkpoint: put the model back and run this again."
-            )
-        save_merged(published, self.model, folder)
-
 
 def _differ(one: Tensor, other: Tensor) -> bool:
     return bool((one - other).abs().max() > 1e-4 * one.abs().max())
 
 
-def _fingerprint(model: Module) -> int:
+def fingerprint_of(model: Module) -> int:
     """A checksum of the start of each weight, in bf16 so that it is the same however they were loaded."""
     checksum = 0
     for weight in model.parameters():

@@ -1,6 +1,8 @@
 """Finds a causal language model, and loads its configuration and tokenizer."""
 
+from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
 import transformers
 
@@ -59,6 +61,15 @@ class Architecture(Published):
         ):
             raise InputError(f"{source} is a {self.config.model_type} model, not a causal language model")
 
+    @property
+    def whole_class(self) -> Any:
+        """The class that loads the whole checkpoint. The causal one may leave out a vision tower."""
+        has_towers = type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+        if has_towers and causal.config_class is not type(self.config):
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModelForCausalLM
+
 
 def window_length(architecture: Architecture, wanted: int | None) -> int:
     context = architecture.context
@@ -74,9 +85,10 @@ def window_length(architecture: Architecture, wanted: int | None) -> int:
 class Pretrained(Architecture):
     """The configuration and tokenizer load at once. The weights wait, so that bad data is refused quickly."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, chat_template: str | dict[str, str] | None = None) -> None:
         super().__init__(source)
         self.tokenizer = self.load_tokenizer()
+        self.tokenizer.chat_template = chat_template or self.tokenizer.chat_template
         self.encoder = Encoder(self._encode, self.tokenizer.eos_token_id, self.text_config.vocab_size)
 
     @cached_property
@@ -85,17 +97,19 @@ class Pretrained(Architecture):
         start = self.tokenizer.bos_token_id
         return [start] * (self.tokenizer.encode("a")[:1] == [start] != self._encode("a")[:1])
 
+    @cached_property
+    def stop_tokens(self) -> list[int]:
+        """Those on which the model stops as it was published."""
+        stated = [getattr(each, "eos_token_id", None) for each in (self.config, self.text_config)]
+        with self.loading("generation settings"), suppress(OSError):  # it may have none
+            stated = [transformers.GenerationConfig.from_pretrained(self.source).eos_token_id]
+        lists = (
+            each if isinstance(each, list) else [each] for each in (*stated, self.tokenizer.eos_token_id)
+        )
+        return list(dict.fromkeys(id for ids in lists for id in ids if id is not None))
+
     def _encode(self, text: str) -> list[int]:
-        return self._checked(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """The tokens, and where each starts and ends in the text."""
-        if not self.tokenizer.is_fast:
-            raise InputError(f"conversations need a tokenizer.json, and {self.source} has none")
-        found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        return self._checked(found["input_ids"]), found["offset_mapping"]
-
-    def _checked(self, ids: list[int]) -> list[int]:
+        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         if ids and max(ids) >= self.encoder.vocabulary_size:
             raise InputError(
                 f"the tokenizer of {self.source} gives the id {max(ids)}, but the model has only "

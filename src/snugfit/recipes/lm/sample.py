@@ -14,6 +14,7 @@ from snugfit.recipes.lm.generation import continue_prompts, sample_length
 from snugfit.recipes.lm.model import TunedModel
 from snugfit.recipes.lm.pretrained import Pretrained, find_model
 from snugfit.recipes.lm.settings import COMMAND, ModelChoice, Prompt, Sampling, Tuning
+from snugfit.recipes.lm.template_choice import choose_template
 from snugfit.recipes.lm.tuning import settle_tuning
 from snugfit.training.checkpoints import Checkpoint
 from snugfit.training.devices import choose_device
@@ -37,7 +38,7 @@ def sample(
     chosen_device = choose_device(device)
     source, checkpoint = _find_weights(choice)
     display.announce(f"Loading {checkpoint.path if checkpoint else source}")
-    pretrained = Pretrained(source)
+    pretrained = Pretrained(source, choose_template(None, checkpoint))
     context, shown, stop_tokens = (_encode_turn if prompt.is_chat else _encode_text)(pretrained, prompt)
     length = sample_length(pretrained, sampling.length, len(context), "--length")
     model = _load(pretrained, checkpoint, weights).model
@@ -92,22 +93,24 @@ def _find_weights(choice: ModelChoice) -> tuple[str, Checkpoint | None]:
     return base, checkpoint
 
 
-def _encode_turn(pretrained: Pretrained, prompt: Prompt) -> tuple[list[int], list[int], set[int]]:
+def _encode_turn(pretrained: Pretrained, prompt: Prompt) -> tuple[list[int], list[int], list[int]]:
     """What the model reads, the part of that to print, and the tokens that end a sample."""
     chat = Chat(pretrained, date.today())
     turns = (("system", prompt.system), ("user", prompt.text))
     return (
-        chat.prompt([{"role": role, "content": text} for role, text in turns if text]),
+        chat.prompt(
+            [{"role": role, "content": text} for role, text in turns if text], prompt.is_for_reasoning
+        ),
         [],
         chat.stop_tokens,
     )
 
 
-def _encode_text(pretrained: Pretrained, prompt: Prompt) -> tuple[list[int], list[int], set[int]]:
+def _encode_text(pretrained: Pretrained, prompt: Prompt) -> tuple[list[int], list[int], list[int]]:
     tokenizer, start = pretrained.tokenizer, pretrained.start_tokens
     if shown := pretrained.encoder.encode(prompt.text):
-        return start * (shown[:1] != start) + shown, shown, set()
+        return start * (shown[:1] != start) + shown, shown, []
     first = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     if first is None:
         raise InputError(f"{pretrained.source} has no token that starts a text: give a --prompt")
-    return [first], [], set()
+    return [first], [], []

@@ -8,6 +8,8 @@ COMBINE = 50000  # characters
 FORMATS = ("auto", "text", "json", "csv", "parquet")
 WEIGHTS = ("fp32", "bf16", "int8", "nf4")  # from the largest to the smallest
 ALL_LINEAR = "all-linear"
+# Where adapters may go: on the language model; there, but not on fused experts; or on its towers too.
+LANGUAGE_MODEL, PLAIN_LAYERS, EVERY_PART = "language model", "plain layers", "every part"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,7 @@ class TextSettings:
     encoding: str
     format: str | None = None  # None keeps that of the run
     fields: dict[str, str] = field(default_factory=dict)  # the data's own name for each field that is chosen
+    ignored_fields: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +38,9 @@ class Tuning:
     lora_dropout: float = 0.0
     weights: str = "fp32"
     only_train_transformer_layers: bool = False
+    # No flag sets these. They are settled when a run begins, and it keeps them.
+    lora_scope: str | None = None
+    trained_tokens: tuple[int, ...] = ()  # LoRA trains their rows of the embeddings and the head too
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +76,7 @@ class Prompt:
     text: str
     is_chat: bool  # the text is a user's turn, for the chat template
     system: str | None
+    is_for_reasoning: bool  # the template is asked to leave room for reasoning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +84,7 @@ class TrainSettings:
     dataset: str
     val_dataset: str | None
     text: TextSettings
+    chat_template: str | None  # a file, or a model to borrow it from
     batching: Batching
     tuning: dict[str, object]  # the fields of `Tuning` that are given; the others keep the run's values
     updates: Updates

@@ -2,8 +2,9 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, fields, replace
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -15,39 +16,65 @@ from torch.optim import Optimizer
 
 from snugfit.errors import InputError
 from snugfit.recipes.hub import ADAM_COPIES
-from snugfit.recipes.lm import updates
+from snugfit.recipes.lm import token_rows, updates
 from snugfit.recipes.lm.corpus import Corpus
 from snugfit.recipes.lm.data import Data, ExampleData, WindowData, resized, with_noise
 from snugfit.recipes.lm.examples import Examples, Tokenizing
+from snugfit.recipes.lm.export import export
 from snugfit.recipes.lm.generation import continue_prompts, sample_length
 from snugfit.recipes.lm.model import TunedModel
 from snugfit.recipes.lm.pretrained import Pretrained, find_model, window_length
 from snugfit.recipes.lm.remedies import Variant, remedies
-from snugfit.recipes.lm.settings import COMBINE, COMMAND, ModelChoice, TextSettings, TrainSettings
+from snugfit.recipes.lm.settings import COMBINE, COMMAND, Batching, ModelChoice, TextSettings, TrainSettings
+from snugfit.recipes.lm.template_choice import STORED_NAME, choose_template
 from snugfit.recipes.lm.tuning import settle_tuning
+from snugfit.text.epochs import Epochs
 from snugfit.text.rows import format_by_name
 from snugfit.training import loop
-from snugfit.training.checkpoints import Checkpoint
 from snugfit.training.devices import choose_device
-from snugfit.training.display import Display, log
+from snugfit.training.display import Display, counted, log
+from snugfit.training.run_folder import RunFolder, Start
 from snugfit.training.settings import RunSettings
 from snugfit.training.task import Batch, Remedy, Task
 
 
 def train(choice: ModelChoice, settings: TrainSettings, run: RunSettings, display: Display) -> int:
-    def make_task(checkpoint: Checkpoint | None, processes: int) -> NextToken:
-        stored = checkpoint.config if checkpoint else {}
-        settled = replace(settings, text=_settle_format(settings, stored))
-        return NextToken(
-            find_model(choice, stored.get("model")), settled, run, checkpoint, processes, display
-        )
+    return loop.train(COMMAND, functools.partial(_make_task, choice, settings, run, display), run, display)
 
-    return loop.train(COMMAND, make_task, run, display)
+
+def dry_run(choice: ModelChoice, settings: TrainSettings, run: RunSettings, display: Display) -> int:
+    """Shows what `train` would learn from. It loads no weights and writes nothing."""
+    folder = RunFolder(run.out)
+    folder.require_usable_by(COMMAND)
+    start = folder.find_start(run.restore_from)
+    task = _make_task(choice, settings, run, display, start, 1, at_length=True)
+    steps = loop.settle_steps(task, start, run, 1).steps
+    until = "until Ctrl-C" if steps is None else f"to step {steps}"
+    log.info("Without --dry-run, this would train %s", until)
+    return 0
+
+
+def _make_task(
+    choice: ModelChoice,
+    settings: TrainSettings,
+    run: RunSettings,
+    display: Display,
+    start: Start,
+    processes: int,
+    at_length: bool = False,
+) -> "NextToken":
+    stored = start.checkpoint.config if start.checkpoint else {}
+    settled = replace(settings, text=_settle_format(settings, stored))
+    task = NextToken(find_model(choice, stored.get("model")), settled, run, start, processes, display)
+    task.describe(at_length)
+    return task
 
 
 def _settle_format(settings: TrainSettings, stored: dict[str, Any]) -> TextSettings:
     """The same data keeps its format and fields. Runs that stored no format read every file as text."""
     text = settings.text
+    if stored.get("dataset") == settings.dataset:
+        text = replace(text, ignored_fields=sorted({*stored.get("ignored_fields", []), *text.ignored_fields}))
     if text.format is None and stored.get("dataset") == settings.dataset and not text.fields:
         if "format" not in stored and format_by_name(Path(settings.dataset)):
             log.warning(
@@ -70,10 +97,11 @@ class NextToken(Task):
         source: str,
         settings: TrainSettings,
         run: RunSettings,
-        checkpoint: Checkpoint | None,
+        start: Start,
         processes: int,
         display: Display,
     ) -> None:
+        checkpoint = start.checkpoint
         self._settings, self._checkpoint, self._processes = settings, checkpoint, processes
         self._tuning, self._display = settle_tuning(settings.tuning, checkpoint), display
         self._updates, self.clip_norm = settings.updates, settings.updates.clip_norm
@@ -83,7 +111,9 @@ class NextToken(Task):
         corpora = [Corpus(name, settings.text, excluding=run.out) for name in names]
         _require_flags_to_suit(corpora, settings)
         display.announce(f"Loading {source}")
-        self._pretrained = pretrained = Pretrained(source)
+        template = choose_template(settings.chat_template, checkpoint)
+        self.files = {STORED_NAME: json.dumps(template)} if template else {}
+        self._pretrained = pretrained = Pretrained(source, template)
         length = window_length(pretrained, settings.batching.seq_len)
         self._batching = replace(settings.batching, seq_len=length)
         self._sample_length = sample_length(pretrained, settings.sampling.length, 1, "--sample_length")
@@ -91,10 +121,12 @@ class NextToken(Task):
         began = (checkpoint.config if checkpoint else {}).get("began", date.today().isoformat())
         tokenizing = Tokenizing(pretrained, length, settings.text, date.fromisoformat(began))
         self._data, *held_out = (self._read(corpus, tokenizing, run.seed) for corpus in corpora)
-        if isinstance(self._data, ExampleData):
-            self._data.describe()
-        if run.epochs or isinstance(self._data, ExampleData):
-            self.epoch_steps = self._data.epoch_steps
+        if settings.chat_template is not None and not any(
+            data.stop_tokens for data in (self._data, *held_out)
+        ):
+            raise InputError(f"--chat-template is for conversations, and {settings.dataset} has none")
+        self.epochs, self.data_fingerprint = self._data.epochs, self._data.fingerprint
+        self._choose_token_rows(start)
         validated = held_out or [self._data] * bool(run.val_every)
         self.validation_batches: list[Batch] = [
             batch for data in validated for batch in data.validation_batches()
@@ -107,6 +139,7 @@ class NextToken(Task):
             "combine": COMBINE if settings.text.combine is None else settings.text.combine,
             **asdict(self._batching),
             **asdict(self._tuning),
+            "trained_tokens": list(self._tuning.trained_tokens),
             **asdict(self._updates),
             "sample_length": self._sample_length,
             "top_k": settings.sampling.top_k,
@@ -124,11 +157,42 @@ class NextToken(Task):
         )
         self.stores_frozen_weights = self._needs_whole_checkpoints or not self._tuning.lora_rank
 
+    def _choose_token_rows(self, start: Start) -> None:
+        """A model that does not stop at the end of a turn has not been trained on the template's tokens."""
+        self._maybe_untrained: set[int] = set()
+        if start.resumes or self._tuning.trained_tokens or not self._tuning.lora_rank:
+            return
+        if isinstance(self._data, ExampleData):
+            examples, published = self._data.examples, self._pretrained.stop_tokens
+            self._maybe_untrained, self.new_weights = examples.markup_tokens, f"{token_rows.NAME}."
+            if examples.closing_tokens.difference(published):
+                tokens = examples.markup_tokens.difference(published, self._pretrained.start_tokens)
+                self._tuning = replace(self._tuning, trained_tokens=tuple(sorted(tokens)))
+                self._take(TunedModel.without_weights(self._pretrained, self._tuning))
+
+    def describe(self, at_length: bool) -> None:
+        data, tokenizer = self._data, self._pretrained.tokenizer
+        if isinstance(data, ExampleData):
+            data.describe(at_length)
+        elif at_length:
+            [first, *_] = data.batches(1, np.random.default_rng(0))
+            log.info("A window, all of which is trained:\n%s", tokenizer.decode(first.tensors["inputs"][0]))
+            log.info("An epoch is %s", counted(data.epochs.steps, "step"))
+        if at_length and data.stop_tokens:
+            log.info("The model will stop on %s", self._spelled(data.stop_tokens))
+
+    def _spelled(self, tokens: Iterable[int]) -> str:
+        return ", ".join(self._pretrained.tokenizer.convert_ids_to_tokens(list(tokens)))
+
+    def epochs_under(self, config: Mapping[str, Any]) -> Epochs:
+        batching = Batching(**{each.name: config[each.name] for each in fields(Batching)})
+        return self._data.epochs_for(batching, config["processes"], config["seed"])
+
     def _read(self, corpus: Corpus, tokenizing: Tokenizing, seed: int) -> Data:
         length = tokenizing.length
         if not corpus.record_files:
-            windows = corpus.windows(length, self._pretrained.encoder, self._display)
-            return WindowData(windows, self._batching, self._processes)
+            windows, fingerprint = corpus.windows(length, self._pretrained.encoder, self._display)
+            return WindowData(windows, self._batching, self._processes, fingerprint)
         examples = Examples(corpus.source, corpus.record_files, tokenizing, self._display)
         return ExampleData(examples, length, self._batching, self._processes, seed)
 
@@ -140,7 +204,14 @@ class NextToken(Task):
         tuning = self._tuning
         trains_all = not (tuning.lora_rank or tuning.only_train_transformer_layers)
         copies = ADAM_COPIES if trains_all and self._updates.optimizer in ("adam", "adamw") else 1
-        self._take(TunedModel.load(self._pretrained, tuning, copies))
+        self._take(TunedModel.load(self._pretrained, tuning, copies, self._maybe_untrained))
+        self._tuning = self._tuned.tuning
+        self.settings["trained_tokens"] = tokens = list(self._tuning.trained_tokens)
+        if tokens and self._maybe_untrained:
+            log.info(
+                "The model has not learned %s, so their embeddings are trained too", self._spelled(tokens)
+            )
+        self._maybe_untrained = set()
         if self._checkpoint is not None:
             self._tuned.require_base_of(self._checkpoint)
         if self._batching.pack:
@@ -150,18 +221,18 @@ class NextToken(Task):
 
     def in_steps(self, settings: RunSettings) -> RunSettings:
         settings = super().in_steps(settings)
-        self._total, warmup = settings.steps, self._updates.warmup_steps
+        total, warmup = self.last_step, self._updates.warmup_steps
         if self._updates.schedule != "constant":
-            self.settings["schedule_steps"] = self._total
-        if self._total is not None and warmup > self._total:
-            log.warning("the run ends at step %d, within its %d steps of warm-up", self._total, warmup)
+            self.settings["schedule_steps"] = total
+        if total is not None and warmup > total:
+            log.warning("the run ends at step %d, within its %d steps of warm-up", total, warmup)
         return settings
 
     def make_optimizer(self) -> Optimizer:
         return updates.make_optimizer(self.model, self._updates, self._device)
 
     def learning_rate(self, step: int) -> float | None:
-        return updates.learning_rate(self._updates, step, self._total)
+        return updates.learning_rate(self._updates, step, self.last_step)
 
     def batches(self, step: int, random: np.random.Generator, processes: int) -> list[Batch]:
         batches = self._data.batches(step, random)
@@ -208,7 +279,7 @@ class NextToken(Task):
         return samples
 
     def export(self, folder: Path) -> None:
-        self._tuned.export(folder)
+        export(self._tuned, self._pretrained, list(self._data.stop_tokens), folder)
         self._pretrained.tokenizer.save_pretrained(folder)
 
 
@@ -220,5 +291,7 @@ def _require_flags_to_suit(corpora: list[Corpus], settings: TrainSettings) -> No
         )
     if settings.text.fields and not any(are_records):
         raise InputError(f"--field is for records, and {source} is read as text: give --format json or csv")
+    if settings.text.ignored_fields and not any(are_records):
+        raise InputError(f"--ignore-field is for records, and {source} is read as text")
     if settings.text.combine is not None and all(are_records):
         raise InputError(f"--combine joins text files, and {source} has records: --pack joins those")

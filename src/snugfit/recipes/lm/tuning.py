@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from snugfit.errors import InputError
-from snugfit.recipes.lm.settings import Tuning
+from snugfit.recipes.lm.settings import EVERY_PART, LANGUAGE_MODEL, PLAIN_LAYERS, Tuning
 from snugfit.training.checkpoints import Checkpoint
 
 _LASTING = ("lora_rank", "lora_alpha", "lora_targets")  # these give the stored adapters their meaning
@@ -44,4 +44,9 @@ def settle_tuning(given: dict[str, Any], checkpoint: Checkpoint | None) -> Tunin
             f"{checkpoint.path} holds its frozen weights in fp32. For --weights {tuning.weights}, give the "
             "run's folder as --model, with a new --out."
         )
-    return tuning
+    # PEFT's adapters for fused experts need them in fp32, and take no dropout.
+    scope = LANGUAGE_MODEL if tuning.weights == "fp32" and not tuning.lora_dropout else PLAIN_LAYERS
+    scope = tuning.lora_scope or (EVERY_PART if checkpoint else scope)  # an older checkpoint names none
+    return replace(
+        tuning, lora_scope=scope if tuning.lora_rank else None, trained_tokens=tuple(tuning.trained_tokens)
+    )

@@ -12,24 +12,24 @@ from snugfit.errors import InputError
 from snugfit.packages import require_modules
 from snugfit.recipes.seq2seq.settings import RECIPE, SIZES, Sizes, TrainSettings
 from snugfit.recipes.seq2seq.translator import SOURCE_VOCABULARY, TARGET_VOCABULARY, WordTranslator
-from snugfit.recipes.translation.examples import Lengths, encoded, prepare
+from snugfit.recipes.translation.examples import Examples, Lengths, encoded, prepare
 from snugfit.recipes.translation.stored import Stored
 from snugfit.recipes.translation.task import SAMPLE_CHOICES, Data, Translation
 from snugfit.recipes.translation.texts import aligned, written
 from snugfit.text.batching import BatchSize
 from snugfit.text.lines import AlignedFiles
 from snugfit.text.scores import BLEU_MODULE, bleu
-from snugfit.text.spool import Spool
 from snugfit.text.words import UNK, Words
 from snugfit.training import loop
-from snugfit.training.checkpoints import Checkpoint
 from snugfit.training.display import Display, counted, log
 from snugfit.training.restoring import require_same, require_same_vocabulary
+from snugfit.training.run_folder import Start
 from snugfit.training.settings import RunSettings
 
 
 def train(settings: TrainSettings, run: RunSettings, display: Display) -> int:
-    def make_task(checkpoint: Checkpoint | None, processes: int) -> Seq2Seq:
+    def make_task(start: Start, processes: int) -> Seq2Seq:
+        checkpoint = start.checkpoint
         display.show("reading the data")
         return Seq2Seq(settings, Stored.of(checkpoint, RECIPE) if checkpoint else None, processes, run.seed)
 
@@ -62,14 +62,14 @@ class Seq2Seq(Translation):
         targets = _vocabulary(training, 1, files.target_vocab, settings, stored)
         translator = WordTranslator(sizes, sources, targets, settings.dropout)
 
-        def spool(texts: AlignedFiles) -> Spool:
+        def examples(texts: AlignedFiles) -> Examples:
             return prepare(
                 str(texts), encoded(texts, translator), translator, Lengths(most=settings.max_length)
             )
 
         data = Data(
-            training=spool(training),
-            validation=spool(validation) if validation else None,
+            training=examples(training),
+            validation=examples(validation) if validation else None,
             batch_size=BatchSize(count=settings.batch_size, in_tokens=False),
             scored={
                 name: list(written(part)) for name, part in (("val", validation), ("test", test)) if part
@@ -85,7 +85,7 @@ class Seq2Seq(Translation):
         return torch.optim.Adam(self.model.parameters(), fused=True)
 
     def learning_rate(self, step: int) -> float:
-        epochs = (step - 1) / self._batcher.epoch_steps
+        epochs = self.epochs.done_after(step - 1)
         return self._settings.learning_rate / (1 + self._settings.learning_rate_decay * epochs)
 
     def _score(self, outputs: list[str], references: list[str]) -> dict[str, float]:

@@ -14,7 +14,7 @@ from snugfit.recipes.transformer.hparams import DecodeHparams
 from snugfit.recipes.transformer.problem import Problem, Shards
 from snugfit.recipes.transformer.settings import RECIPE, TrainSettings
 from snugfit.recipes.transformer.translator import SubwordTranslator, stored_subwords
-from snugfit.recipes.translation.examples import Lengths, encoded, prepare
+from snugfit.recipes.translation.examples import Examples, Lengths, encoded, prepare
 from snugfit.recipes.translation.stored import Stored
 from snugfit.recipes.translation.task import SAMPLE_CHOICES, Data, Translation
 from snugfit.recipes.translation.texts import written
@@ -22,19 +22,19 @@ from snugfit.recipes.translation.translator import Translator
 from snugfit.text.batching import BatchSize
 from snugfit.text.lines import AlignedFiles
 from snugfit.text.scores import BLEU_MODULE, ROUGE_MODULE, bleu, rouge
-from snugfit.text.spool import Spool
 from snugfit.text.subwords import Subwords
 from snugfit.training import loop
-from snugfit.training.checkpoints import Checkpoint
 from snugfit.training.display import Display, log
 from snugfit.training.restoring import require_same_vocabulary
+from snugfit.training.run_folder import Start
 from snugfit.training.settings import RunSettings
 
 _Pairs = AlignedFiles | Shards
 
 
 def train(settings: TrainSettings, run: RunSettings, display: Display) -> int:
-    def make_task(checkpoint: Checkpoint | None, processes: int) -> TransformerTask:
+    def make_task(start: Start, processes: int) -> TransformerTask:
+        checkpoint = start.checkpoint
         if settings.worker_gpu not in (None, processes):
             raise InputError(
                 f"--worker_gpu {settings.worker_gpu} needs a process for each, and there are {processes}: "
@@ -78,7 +78,7 @@ class TransformerTask(Translation):
             least=hparams.min_length, most=hparams.max_length, target_cut=min(filter(None, cuts), default=0)
         )
 
-        def spool(pairs: _Pairs) -> Spool:
+        def examples(pairs: _Pairs) -> Examples:
             display.show(f"reading {pairs}")
             if isinstance(pairs, Shards) and choice.pretrained is None:
                 return prepare(str(pairs), pairs.ids(), translator, lengths)
@@ -88,8 +88,8 @@ class TransformerTask(Translation):
         if validation is not None and settings.eval_run_autoregressive:
             scored["val"] = list(islice(written(validation), settings.eval_steps * decoding.batch_size))
         data = Data(
-            training=spool(training),
-            validation=spool(validation) if validation else None,
+            training=examples(training),
+            validation=examples(validation) if validation else None,
             batch_size=BatchSize(
                 count=hparams.batch_size,
                 in_tokens=True,
@@ -102,7 +102,6 @@ class TransformerTask(Translation):
         )
         super().__init__(translator, data, decoding, processes, run.seed)
         self.clip_norm = hparams.clip_grad_norm
-        self._last_step = run.in_steps(self.epoch_steps).steps or 0
         self.settings = {
             "model": choice.pretrained or RECIPE,
             "training_data": str(training),
@@ -122,7 +121,7 @@ class TransformerTask(Translation):
         )
 
     def learning_rate(self, step: int) -> float:
-        return self._hparams.learning_rate(step, self._last_step)
+        return self._hparams.learning_rate(step, self.last_step or 0)
 
     def _score(self, outputs: list[str], references: list[str]) -> dict[str, float]:
         return {"bleu": bleu(outputs, references, "13a"), **rouge(outputs, references)}

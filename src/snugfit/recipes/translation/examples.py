@@ -1,8 +1,11 @@
 """Turns a data set into the examples that are trained on, and says what it drops or cuts."""
 
+import hashlib
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from snugfit.recipes.translation.texts import BLANK, counted_aloud
 from snugfit.recipes.translation.translator import Translator
@@ -19,6 +22,11 @@ class Lengths:
     target_cut: int = 0
 
 
+class Examples(NamedTuple):
+    spool: Spool
+    fingerprint: str  # of all the pairs, before any is dropped or cut
+
+
 def encoded(texts: Iterable[TextPair], translator: Translator) -> Iterator[IdPair | None]:
     """None stands for a pair with a blank side."""
     for source, target in texts:
@@ -29,11 +37,14 @@ def encoded(texts: Iterable[TextPair], translator: Translator) -> Iterator[IdPai
         )
 
 
-def prepare(name: str, pairs: Iterable[IdPair | None], translator: Translator, lengths: Lengths) -> Spool:
+def prepare(name: str, pairs: Iterable[IdPair | None], translator: Translator, lengths: Lengths) -> Examples:
     tally: Counter[str] = Counter()
+    digest = hashlib.sha256()
 
     def kept() -> Iterator[IdPair]:
         for pair in pairs:
+            if pair is not None:
+                digest.update(array("i", [len(pair[0]), len(pair[1]), *pair[0], *pair[1]]))
             fate = BLANK if pair is None else _fit(pair, translator, lengths)
             if isinstance(fate, str):
                 tally[fate] += 1
@@ -41,7 +52,7 @@ def prepare(name: str, pairs: Iterable[IdPair | None], translator: Translator, l
             tally.update(fate[1])
             yield fate[0]
 
-    return counted_aloud(name, Spool(kept()), tally)
+    return Examples(counted_aloud(name, Spool(kept()), tally), digest.hexdigest())
 
 
 def _fit(pair: IdPair, translator: Translator, lengths: Lengths) -> tuple[IdPair, list[str]] | str:

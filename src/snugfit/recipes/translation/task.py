@@ -5,15 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from snugfit.recipes.translation.examples import Examples
 from snugfit.recipes.translation.outputs import find_outputs, line_of
 from snugfit.recipes.translation.settings import Decoding
 from snugfit.recipes.translation.translator import Translator
 from snugfit.text.batching import Batcher, BatchSize
 from snugfit.text.lines import IdPair, TextPair
-from snugfit.text.spool import Spool
 from snugfit.training.ranks import Ranks
 from snugfit.training.task import Batch, Guard, Task
 
@@ -25,8 +26,8 @@ _VALIDATION_SEED = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Data:
-    training: Spool
-    validation: Spool | None
+    training: Examples
+    validation: Examples | None
     batch_size: BatchSize
     most_validation_batches: int | None = None
     scored: Mapping[str, Sequence[TextPair]]  # by the prefix of their figures' names
@@ -34,26 +35,32 @@ class Data:
 
 
 class Translation(Task):
+    epochs: Batcher
+
     def __init__(
         self, translator: Translator, data: Data, decoding: Decoding, processes: int, seed: int
     ) -> None:
         self._translator, self._data, self._decoding, self._processes = translator, data, decoding, processes
         self.model, self.files = translator.model, translator.files
-        self._batcher = Batcher(data.training, data.batch_size, processes, seed)
-        self.epoch_steps = self._batcher.epoch_steps
+        self.epochs = Batcher(data.training.spool, data.batch_size, processes, seed)
+        self.data_fingerprint = data.training.fingerprint
         self.validation_batches = []
         if data.validation is not None:
-            batcher = Batcher(data.validation, data.batch_size, 1, _VALIDATION_SEED)
-            count = min(batcher.epoch_steps, data.most_validation_batches or batcher.epoch_steps)
+            batcher = Batcher(data.validation.spool, data.batch_size, 1, _VALIDATION_SEED)
+            count = min(batcher.steps, data.most_validation_batches or batcher.steps)
             batches = (translator.batch(batcher.batch(n + 1), is_training=False) for n in range(count))
             # The first is the one that a budget is tried on.
             self.validation_batches = sorted(batches, key=_size, reverse=True)
 
+    def epochs_under(self, config: Mapping[str, Any]) -> Batcher:
+        size = replace(self._data.batch_size, count=config["batch_size"])
+        return Batcher(self._data.training.spool, size, config["processes"], config["seed"])
+
     def batches(self, step: int, random: np.random.Generator, processes: int) -> list[Batch]:
-        return self._split(self._batcher.batch(step))
+        return self._split(self.epochs.batch(step))
 
     def heaviest_batches(self) -> list[Batch]:
-        return self._split(self._batcher.heaviest())
+        return self._split(self.epochs.heaviest())
 
     def _split(self, pairs: list[IdPair]) -> list[Batch]:
         parts = [pairs[rank :: self._processes] for rank in range(self._processes)]

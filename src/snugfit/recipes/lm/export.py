@@ -1,0 +1,211 @@
+"""Writes a trained model in the class that it was published in, with its adapters folded into the weights.
+
+The published weights are read from their mapped files. Those that change go to files too, a few rows at a
+time, so the export takes no memory for them.
+"""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.utils import cached_file
+
+from snugfit.errors import CommandError
+from snugfit.recipes.hub import save_published
+from snugfit.recipes.lm.adapters import ADAPTER, adapted_layers, save_adapters
+from snugfit.recipes.lm.model import TunedModel, fingerprint_of
+from snugfit.recipes.lm.parts import renaming
+from snugfit.recipes.lm.pretrained import Architecture
+from snugfit.runtime.pytorch.pages import bytes_of
+from snugfit.training.display import log
+from snugfit.training.pieces import pieces, release
+
+_ELEMENTS_AT_ONCE = 2**20
+_LEAST_KEPT = 0.95  # of the update, after rounding
+_TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+_PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+
+
+class _Update(NamedTuple):
+    """What training has added to a matrix is `scale * left @ right`."""
+
+    left: Tensor
+    right: Tensor
+    scale: float = 1.0
+
+    def parts(self, weight: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Some rows of the weight in fp32, and their part of the update."""
+        height = max(1, _ELEMENTS_AT_ONCE // weight.shape[1])
+        left, right = self.left.detach().cpu(), self.right.detach().cpu()
+        for rows, factor in zip(weight.detach().split(height), left.split(height), strict=True):
+            yield rows.float(), factor @ right * self.scale
+            release(rows)
+
+
+def export(tuned: TunedModel, architecture: Architecture, stop_tokens: list[int], folder: Path) -> None:
+    """With LoRA, this ends the training. `generate` will stop on `stop_tokens`, if there are any."""
+    tuned.set_cache(True)
+    is_narrow = tuned.tuning.weights != "fp32"
+    model = _unchanged_base(tuned, architecture) if is_narrow else tuned.model
+    is_whole = type(model.config) is type(architecture.config)
+    whole = model if is_whole else architecture.map_weights(architecture.whole_class)
+    if tuned.adapters is not None:
+        tokens, rows = _trained_rows(tuned, model)
+        save_adapters(tuned.adapters, whole, tokens, rows, folder / "adapter")
+    if not is_narrow:
+        _merge_in_place(tuned)
+    if stop_tokens:
+        whole.generation_config.eos_token_id = stop_tokens
+    if whole is tuned.model:
+        save_published(whole, folder)
+    else:
+        with _scratch(folder.parent) as scratch:
+            (_add_updates if is_narrow else _take_weights)(tuned, whole, scratch)
+            save_published(whole, folder)
+    if architecture.text_config is not architecture.config:
+        for name in _PROCESSOR_FILES:
+            if path := cached_file(architecture.source, name, _raise_exceptions_for_missing_entries=False):
+                shutil.copyfile(path, folder / name)
+
+
+def _unchanged_base(tuned: TunedModel, architecture: Architecture) -> PreTrainedModel:
+    base = architecture.map_weights(AutoModelForCausalLM)
+    if fingerprint_of(base) != tuned.fingerprint:
+        raise CommandError(
+            f"{architecture.source} has changed since the run began, so the adapters cannot be "
+            "merged into it. They are in the checkpoint: put the model back and run this again."
+        )
+    return base
+
+
+def _changed_rows(tuned: TunedModel, model: PreTrainedModel) -> list[tuple[Tensor, Tensor]]:
+    """The model's embeddings and its head, unless it is tied, each with the change to its trained rows."""
+    if (rows := tuned.token_rows) is None:
+        return []
+    layers = (model.get_input_embeddings(), rows.of_inputs), (model.get_output_embeddings(), rows.of_head)
+    return [(layer.weight, change.detach()) for layer, change in layers[: 2 - rows.is_tied]]  # type: ignore[misc]
+
+
+def _trained_rows(tuned: TunedModel, model: PreTrainedModel) -> tuple[list[int], list[Tensor]]:
+    tokens = list(tuned.tuning.trained_tokens)
+    return tokens, [
+        weight.detach()[tokens].cpu() + change.cpu() for weight, change in _changed_rows(tuned, model)
+    ]
+
+
+def _merge_in_place(tuned: TunedModel) -> None:
+    if tuned.adapters is not None:
+        tuned.adapters.merge_and_unload()
+    if tuned.token_rows is not None:
+        for weight, change in _changed_rows(tuned, tuned.model):
+            weight.detach().index_add_(0, tuned.token_rows.ids, change)
+        tuned.token_rows.detach_from(tuned.model)
+
+
+class _Scratch:
+    """Gives weights new values, in mapped files."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.weights: list[Tensor] = []
+
+    def rewrite(self, weight: Tensor, dtype: torch.dtype, update: _Update | None = None) -> None:
+        path = self._folder / str(len(self.weights))
+        with path.open("wb") as file:
+            for part in (
+                (rows + change for rows, change in update.parts(weight)) if update else pieces(weight)
+            ):
+                values = part.to(dtype, copy=True, memory_format=torch.contiguous_format)
+                file.write(bytes_of(values.untyped_storage()))
+        self.weights.append(weight)
+        weight.data = torch.from_file(str(path), size=weight.numel(), dtype=dtype).view(weight.shape)
+
+
+@contextmanager
+def _scratch(parent: Path) -> Iterator[_Scratch]:
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        scratch = _Scratch(Path(folder))
+        try:
+            yield scratch
+        finally:
+            for weight in scratch.weights:  # Windows cannot delete a mapped file
+                weight.data = weight.new_empty(0)
+
+
+def _take_weights(tuned: TunedModel, whole: PreTrainedModel, scratch: _Scratch) -> None:
+    """Puts the language model that was trained in fp32 back among the parts that were not loaded."""
+    rename = renaming(tuned.model, whole)
+    state = {rename(name): tensor for name, tensor in tuned.model.state_dict().items()}
+    for name, weight in whole.named_parameters():
+        if name not in state and weight.is_floating_point() and weight.dtype != torch.float32:
+            scratch.rewrite(weight, torch.float32)
+    if strays := whole.load_state_dict(state, strict=False, assign=True).unexpected_keys:
+        raise RuntimeError(f"{type(whole).__name__} has no place for {strays[0]}")
+    whole.tie_weights()
+    _state_type(whole, torch.float32)
+
+
+def _add_updates(tuned: TunedModel, whole: PreTrainedModel, scratch: _Scratch) -> None:
+    rename, of_adapters = renaming(tuned.model, whole), {}
+    for name, layer in adapted_layers(tuned.model).items():
+        up, down = layer.lora_B[ADAPTER].weight, layer.lora_A[ADAPTER].weight
+        left, right = (down.t(), up.t()) if layer.fan_in_fan_out else (up, down)
+        of_adapters[whole.get_parameter(rename(f"{name}.weight"))] = _Update(
+            left, right, layer.scaling[ADAPTER]
+        )
+    of_rows = {
+        weight: _Update(tuned.token_rows.one_hot, change)  # type: ignore[union-attr]
+        for weight, change in _changed_rows(tuned, whole)
+    }
+    published, updates = whole.dtype, of_adapters | of_rows
+    dtype = _choose_type(tuned, published, [of_adapters, of_rows])  # type: ignore[list-item]
+    for weight in whole.parameters():
+        if weight in updates or weight.dtype == published != dtype:
+            scratch.rewrite(weight, dtype if weight.dtype == published else weight.dtype, updates.get(weight))
+    _state_type(whole, dtype)
+
+
+def _state_type(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """transformers loads each part of a model in the type that its own configuration names."""
+    for config in (model.config, *(getattr(model.config, name) for name in model.config.sub_configs)):
+        if config is not None:
+            config.dtype = dtype
+
+
+def _choose_type(
+    tuned: TunedModel, published: torch.dtype, groups: list[dict[Tensor, _Update]]
+) -> torch.dtype:
+    """The published type if rounding to it keeps the update, and otherwise the narrowest that does."""
+    reasons = []
+    for dtype in dict.fromkeys((published, torch.float16, torch.float32)):
+        kept = 1.0 if dtype.itemsize >= torch.float32.itemsize else min(_share_kept(g, dtype) for g in groups)
+        name = _TYPE_NAMES.get(dtype, str(dtype))
+        if not kept >= _LEAST_KEPT:
+            reasons.append(f"{name} would keep {kept:.1%} of the update")
+        elif dtype == torch.float16 != published and tuned.overflows(dtype):
+            reasons.append(f"the model's values are too large for {name}")
+        else:
+            break
+    why = (
+        f", since {' and '.join(reasons)}"
+        if reasons
+        else f" as published, which keeps {kept:.1%} of the update"
+    )
+    log.info("The merged model is in %s%s", name, why)
+    return dtype
+
+
+def _share_kept(updates: dict[Tensor, _Update], dtype: torch.dtype) -> float:
+    """How far the rounded weights have moved along the update, as a share of its length."""
+    moved = whole = 0.0
+    for weight, update in updates.items():
+        for rows, change in update.parts(weight):
+            moved += float(((rows + change).to(dtype).float() - rows).mul_(change).sum())
+            whole += float(change.square().sum())
+    return moved / whole if whole else 1.0

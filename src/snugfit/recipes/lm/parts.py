@@ -1,0 +1,47 @@
+"""Tells the language model apart from the rest of a checkpoint that also takes images or sound."""
+
+from collections.abc import Callable
+
+from torch.nn import Module
+from transformers import PreTrainedModel
+
+
+def name_in(model: Module, part: Module) -> str:
+    return str(next(name for name, module in model.named_modules() if module is part))
+
+
+def idle_parts(model: PreTrainedModel) -> list[str]:
+    """The names of the towers and projectors that text never passes through."""
+    decoder = model.get_decoder()
+    if model.config.get_text_config() is model.config or decoder is model:
+        return []
+    used = [f"{name_in(model, part)}." for part in (decoder, model.get_output_embeddings())]
+
+    def outside(module: Module, prefix: str) -> list[str]:
+        found = []
+        for name, child in module.named_children():
+            if (path := f"{prefix}{name}.") not in used:
+                leads_to_used = any(each.startswith(path) for each in used)
+                found += outside(child, path) if leads_to_used else [prefix + name]
+        return found
+
+    return outside(model, "")
+
+
+def renaming(trained: PreTrainedModel, published: PreTrainedModel) -> Callable[[str], str]:
+    """Gives the name that a module or weight of the trained model has in the class that was published."""
+    if type(trained) is type(published):
+        return str
+    prefixes = {
+        f"{name_in(trained, own)}.": f"{name_in(published, other)}."
+        for own, other in (
+            (trained.get_decoder(), published.get_decoder()),
+            (trained.get_output_embeddings(), published.get_output_embeddings()),
+        )
+    }
+
+    def rename(name: str) -> str:
+        own = next((prefix for prefix in prefixes if name.startswith(prefix)), "")
+        return prefixes.get(own, "") + name.removeprefix(own)
+
+    return rename

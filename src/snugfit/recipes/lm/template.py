@@ -1,0 +1,323 @@
+"""Renders conversations with a chat template, in the form that this template understands.
+
+Templates disagree on where reasoning goes, whether a call's arguments are an object or JSON text, and more.
+Each such question is settled by rendering a small conversation of markers, and seeing where they appear.
+"""
+
+import inspect
+import itertools
+import json
+import re
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from transformers.utils import chat_template_utils
+
+from snugfit.errors import first_line
+from snugfit.text.conversations import Conversation
+from snugfit.text.fields import BadRecord
+from snugfit.text.turns import REASONING, REASONING_NAMES, Message, short_id
+
+_templates: Any = chat_template_utils
+_OPEN, _CLOSE = "<think>", "</think>"
+_HIDDEN_CLOSE = "\U0010fffd"  # a private character, so that a template cannot cut a reply at its `</think>`
+_THINKING = re.compile(f"\\s*({_OPEN})?(.*?){_CLOSE}\\s*", re.DOTALL)
+_PIECES = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)  # a tag, a word or one character
+# The variables that turn reasoning on, where a template's prompt leaves no room for it by default.
+_THINKING_SWITCHES: tuple[dict[str, bool], ...] = ({}, {"enable_thinking": True}, {"thinking": True})
+
+
+def marker(name: object) -> str:
+    """A text that no record has, and that no template escapes."""
+    return f"Zq7{name}Xj4"
+
+
+TEXT, _THOUGHT, _END = marker("text"), marker("thought"), marker("end")
+QUESTION: Message = {"role": "user", "content": marker("question")}
+REPLY: Message = {"role": "assistant", "content": TEXT}
+_FUNCTION = {"name": "function", "arguments": {"key": TEXT}}
+CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": "call_with_a_long_id", "type": "function", "function": _FUNCTION}],
+}
+_KEY = {"key": {"type": "string", "description": "A key."}}
+_PARAMETERS = {"type": "object", "properties": _KEY, "required": ["key"]}
+_TOOL = {
+    "type": "function",
+    "function": {"name": "function", "description": "A tool.", "parameters": _PARAMETERS},
+}
+
+
+class _CallForm(NamedTuple):
+    has_short_ids: bool = False
+    has_json_arguments: bool = False
+    no_text: str | None = ""  # the content of a turn that has only calls
+
+
+@dataclass(frozen=True)
+class _ReasoningForm:
+    """The template takes reasoning in `field` or as a part of the content, or else we write it in `tags`."""
+
+    switches: dict[str, bool]
+    field: str | None = None
+    tags: tuple[str, str] | None = None
+
+
+class Exchange(NamedTuple):
+    prompt: str  # what the model is given at inference
+    reply: str  # what it must write, and whatever the template puts at the end of a conversation
+    switches: dict[str, bool]  # the variables that had to be set to make room for reasoning
+
+
+class Template:
+    def __init__(self, tokenizer: Any, today: date) -> None:
+        """`today` is for templates that write the date, which must not change when a run resumes."""
+        self._tokenizer, self._clock = tokenizer, SimpleNamespace(now=lambda: today)
+        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
+        self.source = str(tokenizer.chat_template)
+        self._takes_parts = False
+        self._takes_parts = TEXT not in self.attempt([QUESTION, REPLY])
+        self._reasoning_forms: dict[bool, _ReasoningForm | None] = {}
+
+    def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
+        return self._render(self._spelled(conversation), add_generation_prompt)
+
+    def attempt(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
+        """The rendered messages, or nothing if the template refuses them."""
+        try:
+            return self.render(Conversation(messages, [], _tools_for(messages)), add_generation_prompt)
+        except BadRecord:
+            return ""
+
+    def exchanges(self, conversation: Conversation) -> list[Exchange]:
+        """One for each trained turn."""
+        spelled = self._spelled(conversation)
+        return [self._exchange(spelled, place, conversation.messages[place]) for place in spelled.trained]
+
+    def texts_of(self, reply: Message) -> tuple[str, str]:
+        """A reply's reasoning and its answer, with the reasoning taken from the content if it is there."""
+        content: str = reply["content"]
+        if REASONING in reply or _CLOSE not in content:
+            return reply.get(REASONING, ""), content
+        found = _THINKING.match(content)
+        # A template that cuts a reply at `</think>` takes what is before it for reasoning, opened or not.
+        if found and (found[1] or _CLOSE in self.source) and self._reasoning_form(reply):
+            return found[2].strip(), content[found.end() :]
+        return "", content
+
+    def _exchange(self, spelled: Conversation, place: int, message: Message) -> Exchange:
+        reasoning, answer = self.texts_of(message)
+        form = self._reasoning_form(message) if reasoning or answer != message["content"] else None
+        block = _block(message, answer, form)
+        switches = form.switches if form and (reasoning or block) else {}
+        hidden = message | {"content": answer.replace(_CLOSE, _HIDDEN_CLOSE), REASONING: reasoning}
+        last = self._spell(hidden, None if block else form)
+        prompt, rest = self._split(
+            [*spelled.messages[:place], last], spelled.tools, switches | spelled.options
+        )
+        if reasoning and form and prompt.rstrip().endswith(_CLOSE):
+            raise BadRecord(
+                f"turn {place + 1} has reasoning, and its chat_template_kwargs leave no room for any: give "
+                "--ignore-field chat_template_kwargs, or --ignore-field reasoning"
+            )
+        return Exchange(prompt, _after_prompt(prompt, block, rest).replace(_HIDDEN_CLOSE, _CLOSE), switches)
+
+    def _split(self, messages: list[Message], tools: Any, options: dict[str, Any]) -> tuple[str, str]:
+        """The prompt for the last of these spelled messages, and the text of that message after it."""
+
+        def render(messages: list[Message], add_generation_prompt: bool = False) -> str:
+            return self._render(Conversation(messages, [], tools, options), add_generation_prompt)
+
+        context, whole = messages[:-1], render(messages)
+        # With no turns before it, a reply's prompt is whatever the template puts before its text.
+        prompt = render(context, True) if context else render([self._spell(REPLY, None)]).partition(TEXT)[0]
+        if context and not whole.startswith(prompt):
+            # Earlier turns may change once a reply is added, so only the text after them is compared.
+            context[-1] = context[-1] | {"content": self._content(_END)}
+            marked = render(context, True), render([*context, messages[-1]])
+            if all(_END in text for text in marked):
+                return prompt, _beyond(*(text.rpartition(_END)[2] for text in marked))
+        return prompt, _beyond(prompt, whole)
+
+    def _spelled(self, conversation: Conversation) -> Conversation:
+        return replace(conversation, messages=list(map(self._spell_as_history, conversation.messages)))
+
+    def _spell_as_history(self, message: Message) -> Message:
+        """The template decides whether the model sees the reasoning of an earlier turn again."""
+        if message["role"] != "assistant":
+            return self._spell(message, None)
+        reasoning, answer = self.texts_of(message)
+        form = self._reasoning_form(message) if reasoning or answer != message["content"] else None
+        if block := _block(message, answer, form):
+            return self._spell(message | {"content": block + answer}, None)
+        return self._spell(message | {"content": answer, REASONING: reasoning}, form)
+
+    def _spell(
+        self, message: Message, form: _ReasoningForm | None, calls: _CallForm | None = None
+    ) -> Message:
+        spelled = message | {"content": self._content(message["content"])}
+        if "tool_calls" in message:
+            calls = calls or self._call_form
+            spelled["tool_calls"] = [_spell_call(call, calls) for call in message["tool_calls"]]
+            spelled["content"] = spelled["content"] if message["content"].strip() else calls.no_text
+        if "tool_call_id" in message and self._call_form.has_short_ids:
+            spelled["tool_call_id"] = _shortened(str(message["tool_call_id"]))
+        if (reasoning := spelled.pop(REASONING, "")) and form is not None:
+            if form.field is not None:
+                spelled[form.field] = reasoning
+            else:
+                answer = [{"type": "text", "text": message["content"]}] * bool(message["content"])
+                spelled["content"] = [{"type": "thinking", "thinking": reasoning}, *answer]
+        return spelled
+
+    def _content(self, text: str) -> Any:
+        return [{"type": "text", "text": text}] if self._takes_parts else text
+
+    def _probe(self, reply: Message, switches: dict[str, bool]) -> tuple[str, str]:
+        """The prompt for a spelled reply to a question, and the whole. Both are empty if it is refused."""
+        question, tools = [self._spell(QUESTION, None)], _tools_for([reply])
+        try:
+            prompt = self._render(Conversation(question, [], tools, switches), add_generation_prompt=True)
+            return prompt, self._render(Conversation([*question, reply], [], tools, switches))
+        except BadRecord:
+            return "", ""
+
+    @cached_property
+    def _call_form(self) -> _CallForm:
+        for has_short_ids, has_json_arguments in itertools.product((False, True), repeat=2):
+            forms = (_CallForm(has_short_ids, has_json_arguments, no_text) for no_text in ("", None))
+            written = {form: self._probe(self._spell(CALL, None, form), {})[1] for form in forms}
+            python = repr(_FUNCTION["arguments"])  # a template that expects JSON text prints an object so
+            if sound := [form for form, text in written.items() if TEXT in text and python not in text]:
+                # The best form puts no markup for an empty text before the call.
+                return min(sound, key=lambda form: written[form].rindex(TEXT))
+        return _CallForm()
+
+    def _reasoning_form(self, reply: Message) -> _ReasoningForm | None:
+        """None if the template has no place for reasoning."""
+        has_calls = "tool_calls" in reply
+        if has_calls not in self._reasoning_forms:
+            self._reasoning_forms[has_calls] = (
+                self._own_form(CALL if has_calls else REPLY) or self._tag_form()
+            )
+        return self._reasoning_forms[has_calls]
+
+    def _own_form(self, reply: Message) -> _ReasoningForm | None:
+        for field, switches in itertools.product((*REASONING_NAMES, None), _THINKING_SWITCHES):
+            form = _ReasoningForm(switches, field)
+            prompt, whole = self._probe(self._spell(reply | {REASONING: _THOUGHT}, form), switches)
+            rest = whole.removeprefix(prompt.rstrip())
+            is_dumped = re.search("[\"']thinking[\"']", rest)  # the template wrote the parts as JSON
+            if rest != whole and _THOUGHT in rest and not is_dumped:
+                return form
+        return None
+
+    def _tag_form(self) -> _ReasoningForm | None:
+        """For a template that knows of reasoning, but never writes it, or writes it only before a call."""
+        own_tags = self._tags_before_a_call()
+        for switches in (
+            _THINKING_SWITCHES if own_tags or _OPEN in self.source or _CLOSE in self.source else ()
+        ):
+            prompt = self._probe(self._spell(REPLY, None), switches)[0]
+            tags = own_tags or _think_tags("" if prompt.endswith(_OPEN) else "\n")
+            if not prompt.rstrip().endswith(tags[1].strip()):
+                return _ReasoningForm(switches, tags=tags)
+        return None
+
+    def _tags_before_a_call(self) -> tuple[str, str] | None:
+        if (form := self._own_form(CALL)) is None:
+            return None
+        reasoned, bare = (
+            _beyond(*self._probe(self._spell(CALL | {REASONING: thought}, form), form.switches))
+            for thought in (_THOUGHT, "")
+        )
+        opening, _, closing = reasoned.partition(_THOUGHT)
+        return (opening, closing.removesuffix(bare)) if closing.endswith(bare) else None
+
+    def _render(self, spelled: Conversation, add_generation_prompt: bool = False) -> str:
+        if reserved := self._reserved.intersection(spelled.options):
+            raise BadRecord(f"chat_template_kwargs has {min(reserved)}, which is no variable of a template")
+        # transformers offers templates its own clock, and lets no argument replace it.
+        clock, _templates.datetime = _templates.datetime, self._clock
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                spelled.messages,
+                tools=spelled.tools,
+                add_generation_prompt=add_generation_prompt,
+                tokenize=False,
+                **spelled.options,
+            )
+        except Exception as error:  # a template raises what it likes, from inside transformers' sandbox
+            raise BadRecord(
+                f"the chat template refuses the turns ({first_line(error)}). --chat-template gives another."
+            ) from error
+        finally:
+            _templates.datetime = clock
+        return text
+
+
+def shared_start(one: str, other: str) -> str:
+    """The longest start that two texts share, without half of a tag or of a word."""
+    pairs = zip(_PIECES.findall(one), _PIECES.findall(other), strict=False)
+    return "".join(piece for piece, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _tools_for(probe: list[Message]) -> list[Any] | None:
+    """A tokenizer may have a second template, which transformers takes when there are tools."""
+    return [_TOOL] if any("tool_calls" in message for message in probe) else None
+
+
+def _beyond(prompt: str, whole: str) -> str:
+    """What a conversation has after its prompt, which may end with something that the conversation lacks."""
+    if whole.startswith(prompt):
+        return whole[len(prompt) :]
+    shared = len(shared_start(prompt, whole))
+    return _without_overlap(prompt[shared:], whole[shared:])
+
+
+def _without_overlap(prompt: str, text: str) -> str:
+    """The model does not write again what the prompt has begun for it."""
+    starts = itertools.accumulate(_PIECES.findall(text[: len(prompt) + 1]), initial="")
+    return text.removeprefix(max(filter(prompt.endswith, starts), key=len))
+
+
+def _block(reply: Message, answer: str, form: _ReasoningForm | None) -> str:
+    """The reasoning in its tags, if it is for us to write them. Tags that a record has stay as they are."""
+    if form is None or form.tags is None:
+        return ""
+    if REASONING in reply:
+        return str(reply[REASONING]).strip().join(form.tags)
+    written: str = reply["content"].removesuffix(answer).lstrip()
+    if form.tags[0].strip() != _OPEN:
+        return written.removeprefix(_OPEN).rpartition(_CLOSE)[0].strip().join(form.tags)
+    return written if written.startswith(_OPEN) else _OPEN + written
+
+
+def _think_tags(spacing: str) -> tuple[str, str]:
+    return _OPEN + spacing, spacing + _CLOSE + spacing * 2
+
+
+def _after_prompt(prompt: str, block: str, rest: str) -> str:
+    """A prompt may open the reasoning itself. The model must then close it, even if it has none."""
+    is_open, spacing = prompt.rstrip().endswith(_OPEN), prompt[len(prompt.rstrip()) :]
+    if block:
+        block = block.removeprefix(_OPEN).removeprefix(spacing) if is_open else block
+        return block + rest.removeprefix(_CLOSE)
+    return _think_tags(spacing)[1] + rest if is_open and _CLOSE not in rest else rest
+
+
+def _spell_call(call: dict[str, Any], form: _CallForm) -> dict[str, Any]:
+    function = call["function"]
+    if form.has_json_arguments:
+        function = function | {
+            "arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)
+        }
+    return call | {"function": function, "id": _shortened(call["id"]) if form.has_short_ids else call["id"]}
+
+
+def _shortened(call_id: str) -> str:
+    return call_id if len(call_id) == len(short := short_id(call_id)) and call_id.isalnum() else short

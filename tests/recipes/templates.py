@@ -1,0 +1,64 @@
+"""The chat templates that TRL ships, each with a tokenizer that has its markup as tokens."""
+
+import functools
+import importlib.util
+import itertools
+import re
+from datetime import date
+from pathlib import Path
+from types import SimpleNamespace
+
+from tokenizers import ByteLevelBPETokenizer
+from transformers import PreTrainedTokenizerFast
+
+from snugfit.recipes.lm.chat import Chat
+from snugfit.text.conversations import RecordReader
+from tests.commands import TEXT
+
+FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
+_MARKUP = re.compile(r"""<[^<>\s'"{}+]+>|\[/?[A-Z_]{4,}\]""")
+_BUILT_FROM_ROLES = ["<|user|>", "<|assistant|>", "<|system|>"]
+# These write their model's end-of-text token as a literal.
+_END_OF_TEXT = "<｜end▁of▁sentence｜>"  # noqa: RUF001
+
+
+def source_of(name):
+    return (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+@functools.cache
+def _vocabulary():
+    trained = ByteLevelBPETokenizer()
+    trained.train_from_iterator([TEXT], vocab_size=300, show_progress=False)
+    return trained._tokenizer
+
+
+def chat_for(template, stops=(), markup=None):
+    """`stops` are the tokens, besides the end of a text, on which the model stops as it is published."""
+    end = _END_OF_TEXT if _END_OF_TEXT in template else "<eos>"
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=_vocabulary(), eos_token=end, bos_token="<bos>")
+    tokenizer.add_tokens(markup or sorted({*_MARKUP.findall(template), *_BUILT_FROM_ROLES}))
+    tokenizer.chat_template = template
+    model = SimpleNamespace(
+        source="the model",
+        tokenizer=tokenizer,
+        encoder=SimpleNamespace(encode=functools.partial(tokenizer.encode, add_special_tokens=False)),
+        stop_tokens=tokenizer.convert_tokens_to_ids([end, *stops]),
+    )
+    return Chat(model, date.today()), tokenizer
+
+
+def stretches(tokenizer, ids, trained):
+    """Each run of tokens as text, after whether it is trained."""
+    runs = itertools.groupby(zip(ids, map(bool, trained), strict=True), key=lambda pair: pair[1])
+    return [(is_trained, tokenizer.decode([id for id, _ in pairs])) for is_trained, pairs in runs]
+
+
+def marked(chat, tokenizer, record):
+    """Each example of a record, with its trained tokens in double brackets."""
+    record = {"messages": record} if isinstance(record, list) else record
+    return [
+        "".join(f"[[{text}]]" if is_trained else text for is_trained, text in stretches(tokenizer, *example))
+        for example in chat.encode(RecordReader({}).read(record))
+    ]

@@ -103,10 +103,13 @@ def test_packed_examples_of_a_mixture_stay_apart(chat):
         ("qwen3_moe", "--weights bf16"),
         ("qwen3_moe", "--lora-dropout 0.1"),
         ("qwen2_moe", "--weights bf16"),  # its shared expert's layers have the names of the fused ones
+        ("phimoe", "--weights bf16"),  # its router is a linear layer that returns a tuple
     ],
 )
 def test_all_linear_suits_a_mixture(chat, kind, flags):
-    more = {"shared_expert_intermediate_size": 16} if kind == "qwen2_moe" else {}
+    more = {"qwen2_moe": {"shared_expert_intermediate_size": 16}, "phimoe": {"num_local_experts": 4}}.get(
+        kind, {}
+    )
     save_chat_model("mixture", AutoConfig.for_model(kind, **EXPERTS, **more))
     said = chat.train(f"{LORA} --model mixture --steps 3 --val_every 3 {flags}")
     assert ("experts and their router get no adapters" in said.out) == bool(flags)
@@ -136,6 +139,12 @@ def test_lora_on_a_base_model_trains_the_rows_of_the_templates_tokens(chat, mode
         before, after = (getattr(loaded(folder), layer)().weight for folder in ("base", "run/model"))
         changed = ((after - before).abs().amax(1) > 1e-4).nonzero().flatten().tolist()
         assert changed == [START_OF_TURN, END_OF_TURN]
+
+
+def test_a_model_that_makes_some_weights_outside_the_meta_device_is_loaded(chat):
+    save_chat_model("base", AutoConfig.for_model("diffllama", **SIZES))
+    chat.train("--model base --steps 1")
+    assert column("loss") == pytest.approx([loss_of_replies(loaded("base"), "base").item()], rel=1e-5)
 
 
 def test_a_base_model_learns_to_stop_although_its_closing_token_has_twins(chat):

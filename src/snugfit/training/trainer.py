@@ -272,7 +272,7 @@ class Trainer:
 
 
 def has_no_weights(task: Task) -> bool:
-    return all(weight.is_meta for weight in task.model.parameters())
+    return any(weight.is_meta for weight in task.model.parameters())
 
 
 def describe_fixed_memory(task: Task, optimizer: Optimizer, updates_in_backward: bool, offloads: bool) -> str:

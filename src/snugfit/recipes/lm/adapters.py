@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from snugfit.errors import InputError, first_line
-from snugfit.recipes.lm.parts import idle_parts, name_in, renaming
+from snugfit.recipes.lm.parts import idle_parts, language_prefix, renaming
 from snugfit.recipes.lm.settings import ALL_LINEAR, EVERY_PART, PLAIN_LAYERS, Tuning
 from snugfit.training.tensor_files import open_file, save_file
 
@@ -33,7 +33,9 @@ def add_adapters(model: PreTrainedModel, tuning: Tuning) -> Any:
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # GPT-2 stores its matrices transposed
             return peft.get_peft_model(model, config).train(model.training)
     except ValueError as error:
-        raise InputError(f"--lora-rank does not suit this model: {first_line(error)}") from error
+        raise InputError(
+            f"PEFT cannot adapt these layers ({first_line(error)}). Name others with --lora-targets."
+        ) from error
 
 
 def adapted_layers(model: PreTrainedModel) -> dict[str, Any]:
@@ -53,6 +55,8 @@ def _targets(model: PreTrainedModel, tuning: Tuning) -> str | list[str]:
     linear = [
         name for name, each in modules.items() if isinstance(each, nn.Linear | Conv1D) and each is not head
     ]
+    routers = [name for name in linear if "Router" in type(modules[name]).__name__]  # they return tuples
+    linear = [name for name in linear if name not in routers]
     targets = tuning.lora_targets.split(",")
     # PEFT passes over a name that matches nothing, as long as another one matches.
     for target in targets if tuning.lora_targets != ALL_LINEAR else ():
@@ -63,7 +67,7 @@ def _targets(model: PreTrainedModel, tuning: Tuning) -> str | list[str]:
                 f"--lora-targets names {target}, which is not one of this model's linear layers below the "
                 f"head: {', '.join(choices)}"
             )
-    if idle or (tuning.lora_scope == PLAIN_LAYERS and has_fused_experts(model)):
+    if idle or routers or (tuning.lora_scope == PLAIN_LAYERS and has_fused_experts(model)):
         # A short name would take in towers, experts and their router. A layer's whole name does not.
         endings = tuple(f".{target}" for target in targets)
         return [name for name in linear if targets == [ALL_LINEAR] or f".{name}".endswith(endings)]
@@ -71,11 +75,11 @@ def _targets(model: PreTrainedModel, tuning: Tuning) -> str | list[str]:
 
 
 def save_adapters(
-    wrapper: Any, whole: PreTrainedModel, tokens: list[int], rows: list[Tensor], folder: Path
+    wrapper: Any, whole: PreTrainedModel, tokens: list[int], rows: dict[str, Tensor], folder: Path
 ) -> None:
     """Writes PEFT's files, for the class that was trained and for that of `whole`.
 
-    `rows` has the tokens' trained rows of the embeddings, and of the head unless it is tied to them.
+    `rows` has the tokens' trained rows, by the name of their layer.
     """
     trained, config = wrapper.get_base_model(), wrapper.peft_config[ADAPTER]
     wrapper.save_pretrained(folder, save_embedding_layers=False)
@@ -83,19 +87,14 @@ def save_adapters(
         return
     with open_file(path := folder / "adapter_model.safetensors") as file:
         tensors = {name.removeprefix(_IN_WRAPPER): file.read(name) for name in file.shapes}
-    if rows:
-        layers = [
-            name_in(trained, each)
-            for each in (trained.get_input_embeddings(), trained.get_output_embeddings())
-        ]
-        config.trainable_token_indices = {layer.rpartition(".")[2]: tokens for layer in layers[: len(rows)]}
-        for layer, each in zip(layers, rows, strict=False):
-            tensors[f"{layer}.token_adapter.trainable_tokens_delta"] = each
+    tensors |= {f"{layer}.token_adapter.trainable_tokens_delta": each for layer, each in rows.items()}
+    prefix = ""
     if type(trained) is not type(whole):
         # PEFT passes over names that a model lacks, so each tensor is stored under its name in both classes.
-        rename, prefix = renaming(trained, whole), f"{name_in(trained, trained.get_decoder())}."
+        rename, prefix = renaming(trained, whole), language_prefix(trained)
         tensors |= {rename(name): tensor for name, tensor in tensors.items()}
         config.target_modules = {name.removeprefix(prefix) for name in config.target_modules}
+    config.trainable_token_indices = {layer.removeprefix(prefix): tokens for layer in rows} or None
     config.inference_mode = True
     config.save_pretrained(folder)
     save_file({_IN_WRAPPER + name: each for name, each in tensors.items()}, path, {"format": "pt"})

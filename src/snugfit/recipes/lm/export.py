@@ -20,7 +20,7 @@ from snugfit.errors import CommandError
 from snugfit.recipes.hub import save_published
 from snugfit.recipes.lm.adapters import ADAPTER, adapted_layers, save_adapters
 from snugfit.recipes.lm.model import TunedModel, fingerprint_of
-from snugfit.recipes.lm.parts import renaming
+from snugfit.recipes.lm.parts import name_in, renaming
 from snugfit.recipes.lm.pretrained import Architecture
 from snugfit.runtime.pytorch.pages import bytes_of
 from snugfit.training.display import log
@@ -56,10 +56,16 @@ def export(tuned: TunedModel, architecture: Architecture, stop_tokens: list[int]
     is_whole = type(model.config) is type(architecture.config)
     whole = model if is_whole else architecture.map_weights(architecture.whole_class)
     if tuned.adapters is not None:
-        tokens, rows = _trained_rows(tuned, model)
+        tokens = list(tuned.tuning.trained_tokens)
+        rows = {
+            name_in(model, layer): layer.weight.detach()[tokens].cpu() + change.cpu()
+            for layer, change in (tuned.token_rows.changes_to(model) if tuned.token_rows else {}).items()
+        }
         save_adapters(tuned.adapters, whole, tokens, rows, folder / "adapter")
-    if not is_narrow:
-        _merge_in_place(tuned)
+        if not is_narrow:
+            tuned.adapters.merge_and_unload()
+            if tuned.token_rows is not None:
+                tuned.token_rows.merge_into(model)
     if stop_tokens:
         whole.generation_config.eos_token_id = stop_tokens
     if whole is tuned.model:
@@ -82,30 +88,6 @@ def _unchanged_base(tuned: TunedModel, architecture: Architecture) -> PreTrained
             "merged into it. They are in the checkpoint: put the model back and run this again."
         )
     return base
-
-
-def _changed_rows(tuned: TunedModel, model: PreTrainedModel) -> list[tuple[Tensor, Tensor]]:
-    """The model's embeddings and its head, unless it is tied, each with the change to its trained rows."""
-    if (rows := tuned.token_rows) is None:
-        return []
-    layers = (model.get_input_embeddings(), rows.of_inputs), (model.get_output_embeddings(), rows.of_head)
-    return [(layer.weight, change.detach()) for layer, change in layers[: 2 - rows.is_tied]]  # type: ignore[misc]
-
-
-def _trained_rows(tuned: TunedModel, model: PreTrainedModel) -> tuple[list[int], list[Tensor]]:
-    tokens = list(tuned.tuning.trained_tokens)
-    return tokens, [
-        weight.detach()[tokens].cpu() + change.cpu() for weight, change in _changed_rows(tuned, model)
-    ]
-
-
-def _merge_in_place(tuned: TunedModel) -> None:
-    if tuned.adapters is not None:
-        tuned.adapters.merge_and_unload()
-    if tuned.token_rows is not None:
-        for weight, change in _changed_rows(tuned, tuned.model):
-            weight.detach().index_add_(0, tuned.token_rows.ids, change)
-        tuned.token_rows.detach_from(tuned.model)
 
 
 class _Scratch:
@@ -159,12 +141,12 @@ def _add_updates(tuned: TunedModel, whole: PreTrainedModel, scratch: _Scratch) -
         of_adapters[whole.get_parameter(rename(f"{name}.weight"))] = _Update(
             left, right, layer.scaling[ADAPTER]
         )
-    of_rows = {
-        weight: _Update(tuned.token_rows.one_hot, change)  # type: ignore[union-attr]
-        for weight, change in _changed_rows(tuned, whole)
-    }
+    of_rows = {}
+    if (rows := tuned.token_rows) is not None:
+        for layer, change in rows.changes_to(whole).items():
+            of_rows[layer.weight] = _Update(rows.spread_over(len(layer.weight)), change)
     published, updates = whole.dtype, of_adapters | of_rows
-    dtype = _choose_type(tuned, published, [of_adapters, of_rows])  # type: ignore[list-item]
+    dtype = _choose_type(tuned, published, [of_adapters, of_rows])
     for weight in whole.parameters():
         if weight in updates or weight.dtype == published != dtype:
             scratch.rewrite(weight, dtype if weight.dtype == published else weight.dtype, updates.get(weight))

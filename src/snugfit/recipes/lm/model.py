@@ -47,10 +47,7 @@ class TunedModel:
             _freeze_all_but_layers(model)
         for part in idle_parts(model):
             model.get_submodule(part).requires_grad_(False)
-        self.token_rows = None
-        if tuning.trained_tokens:
-            layers = model.get_input_embeddings(), model.get_output_embeddings()
-            self.token_rows = TokenRows(tuning.trained_tokens, *(layer.weight for layer in layers))  # type: ignore[arg-type]
+        self.token_rows = TokenRows(tuning.trained_tokens, model) if tuning.trained_tokens else None
         self.adapters = add_adapters(model, tuning) if tuning.lora_rank else None
         self._in_bf16: list[Tensor] = []
         if tuning.weights != "fp32":
@@ -148,7 +145,10 @@ class TunedModel:
     @torch.no_grad()
     def _find_own_terms(self) -> None:
         ids = torch.tensor([[1, 2, 3]], device=self.model.device)
-        output = self._run(ids, labels=ids)
+        try:
+            output = self._run(ids, labels=ids)
+        except (RuntimeError, TypeError, ValueError):  # it has no loss of its own that works
+            return
         self._has_own_terms = output.loss is not None and bool(output.loss != 0)
         self._own_terms_read_logits = self._has_own_terms and output.get("aux_loss") is None
 

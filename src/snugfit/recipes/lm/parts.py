@@ -28,17 +28,17 @@ def idle_parts(model: PreTrainedModel) -> list[str]:
     return outside(model, "")
 
 
+def language_prefix(model: PreTrainedModel) -> str:
+    """How the names of the language model's layers begin."""
+    return "".join(name_in(model, model.get_input_embeddings()).rpartition(".")[:2])
+
+
 def renaming(trained: PreTrainedModel, published: PreTrainedModel) -> Callable[[str], str]:
     """Gives the name that a module or weight of the trained model has in the class that was published."""
     if type(trained) is type(published):
         return str
-    prefixes = {
-        f"{name_in(trained, own)}.": f"{name_in(published, other)}."
-        for own, other in (
-            (trained.get_decoder(), published.get_decoder()),
-            (trained.get_output_embeddings(), published.get_output_embeddings()),
-        )
-    }
+    own_head, head = (f"{name_in(each, each.get_output_embeddings())}." for each in (trained, published))
+    prefixes = {own_head: head, language_prefix(trained): language_prefix(published)}
 
     def rename(name: str) -> str:
         own = next((prefix for prefix in prefixes if name.startswith(prefix)), "")

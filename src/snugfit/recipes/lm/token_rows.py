@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
+from snugfit.errors import InputError
 from snugfit.training.pieces import release
 
-NAME = "token_rows"  # of the module, in the model that it is attached to
+_NAME = "token_rows"  # of the module, in the model that it is attached to
+PREFIX = f"{_NAME}."  # of its weights' names there
 _ELEMENTS_AT_ONCE = 2**20
 # A row is untrained if another one, or the origin, is nearer than this share of its median distance to the
 # others. The end of a turn in SmolLM2-135M has 0.016, and in its instruction-tuned version 0.15.
@@ -41,31 +43,55 @@ class TokenRows(nn.Module):
     ids: Tensor
     one_hot: Tensor
 
-    def __init__(self, ids: Sequence[int], embedding: Tensor, head: Tensor) -> None:
+    def __init__(self, tokens: Sequence[int], model: PreTrainedModel) -> None:
         super().__init__()
-        self.tokens, self.is_tied = list(ids), head is embedding
-        self.of_inputs = nn.Parameter(torch.zeros(len(ids), embedding.shape[1]))
-        self.of_head = self.of_inputs if self.is_tied else nn.Parameter(torch.zeros(len(ids), head.shape[1]))
+        embedding: Any = model.get_input_embeddings()
+        head = model.get_output_embeddings().weight
+        self.tokens, self._is_tied = list(tokens), head is embedding.weight
+        # A change to the result is a change to the rows only if the layer at most multiplies them.
+        is_linear = type(embedding).forward is nn.Embedding.forward or hasattr(embedding, "embed_scale")
+        if self._is_tied and not is_linear:
+            raise InputError(
+                "the model has not learned the chat template's tokens, and LoRA cannot train their rows in "
+                f"a {type(embedding).__name__}: give --lora-rank 0, or a --chat-template that it knows"
+            )
+        self.of_head = nn.Parameter(torch.zeros(len(tokens), head.shape[1]))
+        self.of_inputs: nn.Parameter | None = self.of_head if self._is_tied else None
+        if is_linear and not self._is_tied:
+            self.of_inputs = nn.Parameter(torch.zeros(len(tokens), embedding.weight.shape[1]))
         self.register_buffer("ids", torch.tensor(self.tokens), persistent=False)
-        self.register_buffer(
-            "one_hot", (torch.arange(len(head))[:, None] == self.ids).float(), persistent=False
-        )
+        self.register_buffer("one_hot", self.spread_over(len(head)), persistent=False)
+
+    def spread_over(self, rows: int) -> Tensor:
+        """The matrix that puts each token's change in its row."""
+        return (torch.arange(rows)[:, None] == torch.tensor(self.tokens)).float()
+
+    def changes_to(self, model: PreTrainedModel) -> dict[Any, Tensor]:
+        """The change for each layer that has a weight of its own."""
+        changes = {} if self.of_inputs is None else {model.get_input_embeddings(): self.of_inputs}
+        changes |= {} if self._is_tied else {model.get_output_embeddings(): self.of_head}
+        return {layer: change.detach() for layer, change in changes.items()}
 
     def attach(self, model: PreTrainedModel) -> None:
-        model.add_module(NAME, self)
-        self._hooks = [
-            model.get_input_embeddings().register_forward_hook(self._change_vectors),
-            model.get_output_embeddings().register_forward_hook(self._change_logits),
-        ]
+        model.add_module(_NAME, self)
+        self._hooks = [model.get_output_embeddings().register_forward_hook(self._change_logits)]
+        if self.of_inputs is not None:
+            self._hooks.append(model.get_input_embeddings().register_forward_hook(self._change_vectors))
 
-    def detach_from(self, model: PreTrainedModel) -> None:
-        delattr(model, NAME)
+    def merge_into(self, model: PreTrainedModel) -> None:
+        for layer, change in self.changes_to(model).items():
+            layer.weight.detach().index_add_(0, self.ids, change)
+        delattr(model, _NAME)
         for hook in self._hooks:
             hook.remove()
 
     def _change_vectors(self, embedding: nn.Module, inputs: tuple[Tensor], vectors: Tensor) -> Tensor:
-        scale: Any = getattr(embedding, "embed_scale", 1)  # some embeddings multiply their rows
-        return vectors + (inputs[0][..., None] == self.ids).float() @ (self.of_inputs * scale)  # type: ignore[no-any-return]
+        scale: Any = getattr(embedding, "embed_scale", 1)
+        matches = inputs[0][..., None] == self.ids
+        # Other tokens' gradients stay out, since that of a padding row of zeros can be NaN.
+        return vectors + torch.where(
+            matches.any(-1, keepdim=True), matches.float() @ (self.of_inputs * scale), 0
+        )
 
     def _change_logits(self, head: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
         if logits is inputs[0]:  # the head is bypassed, and adds the change when it computes the loss

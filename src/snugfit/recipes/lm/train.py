@@ -164,7 +164,7 @@ class NextToken(Task):
             return
         if isinstance(self._data, ExampleData):
             examples, published = self._data.examples, self._pretrained.stop_tokens
-            self._maybe_untrained, self.new_weights = examples.markup_tokens, f"{token_rows.NAME}."
+            self._maybe_untrained, self.new_weights = examples.markup_tokens, token_rows.PREFIX
             if examples.closing_tokens.difference(published):
                 tokens = examples.markup_tokens.difference(published, self._pretrained.start_tokens)
                 self._tuning = replace(self._tuning, trained_tokens=tuple(sorted(tokens)))

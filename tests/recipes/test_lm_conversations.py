@@ -81,7 +81,8 @@ def test_texts_are_learned_whole_with_their_end(chat):
         ("--chat-template absent.jinja", ["absent.jinja does not exist"]),
         ("--chat-template text.txt", ["has no chat template"]),
         ("--chat-template broken.jinja", ["--chat-template", "endfor"]),
-        ("--dataset text.txt --ignore-field a", ["--ignore-field is for records"]),
+        ("--dataset text.txt --ignore-field a", ["--ignore-field names a"]),
+        ("--ignore-field sytem", ["--ignore-field names sytem, which no record"]),
         ("--combine 5", ["--combine joins text"]),
         ("--seq-len 4", ["nothing to learn", "--seq-len 4"]),
     ],
@@ -90,7 +91,7 @@ def test_bad_data_gets_one_message_and_leaves_nothing(chat, flags, words):
     write_jsonl("broken.jsonl", [*records(), {"mesages": []}])
     write_jsonl("chat.txt", records())
     Path("other.csv").write_text("Question;Answer\na;b\n")
-    Path("blank.csv").write_text("prompt,completion\n,b\n ,c\n")
+    Path("blank.csv").write_text("system,prompt,completion\ns,,b\ns, ,c\n")
     Path("broken.jinja").write_text("{% for m in messages %}")
     write_jsonl("tools.jsonl", [records()[0] | {"tools": [{"name": "king"}]}])
     chat.try_train(f"--steps 1 {flags}").assert_refused(*words)

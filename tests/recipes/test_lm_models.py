@@ -7,7 +7,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from snugfit.recipes.lm import tuning
@@ -256,6 +256,14 @@ def test_a_checkpoint_keeps_its_tower_and_its_class(chat, kind, flags):
     else:
         assert loss_of_replies(after, "whole").item() == pytest.approx(metrics()[-1]["val_loss"], rel=1e-5)
     assert "SAMPLE" in chat.succeed("lm sample run --chat --prompt war --length 2").out
+
+
+def test_a_checkpoint_whose_tower_was_removed_is_exported_without_one(chat):
+    save_with_tower(chat, "qwen3_5")
+    kept = {name: each for name, each in weights("whole").items() if "visual" not in name}
+    save_file(kept, "whole/model.safetensors")
+    assert "only the language model" in chat.train(f"{LORA} --model whole --steps 3 --val_every 3").err
+    assert_exports_what_it_trained("whole")
 
 
 def test_a_stored_run_with_adapters_on_its_tower_resumes(chat, monkeypatch):

@@ -278,9 +278,9 @@ def train(
             sampling=Sampling(length=sample_length, temperature=1.0, top_k=top_k, top_p=top_p),
             sample_num=sample_num,
         )
-        from snugfit.recipes.lm import train as recipe
+        from snugfit.recipes.lm import command
 
-        status = (recipe.dry_run if dry_run else recipe.train)(choice, settings, run, display)
+        status = (command.dry_run if dry_run else command.train)(choice, settings, run, display)
     raise typer.Exit(status)
 
 

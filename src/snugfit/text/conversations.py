@@ -4,7 +4,17 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from snugfit.text.fields import BadRecord, as_list, as_object, as_switch, as_text, by_key, is_blank, key_of
+from snugfit.text.fields import (
+    BadRecord,
+    IgnoredFields,
+    as_list,
+    as_object,
+    as_switch,
+    as_text,
+    by_key,
+    is_blank,
+    key_of,
+)
 from snugfit.text.turns import USUAL_FIELDS, Message, TurnReader, read_tools
 
 _OF_ANY_CONVERSATION = ("system", "tools", "functions", "label", "chat_template_kwargs")
@@ -38,10 +48,10 @@ class RecordReader:
         The fields in `ignored` are left out of every record and every turn.
         """
         self._chosen = {field: key_of(name) for field, name in chosen.items()}
-        self._ignored = frozenset(map(key_of, ignored))
+        self.ignored = IgnoredFields(ignored)
         self._forms = [form for form, more in _FORMS.items() if set(chosen) <= {*form, *more}]
         self._first_form: tuple[str, ...] | None = None
-        self._has_prompts: bool | None = None  # None until a conversation is read
+        self._has_prompts = False
         self.used: dict[str, None] = {}
         self.unused: dict[str, None] = {}
         self.other_turn_fields: dict[str, None] = {}  # the template gets these as they are
@@ -58,7 +68,7 @@ class RecordReader:
 
     def read(self, row: Any, pads_with_nulls: bool = False) -> str | Conversation:
         """`pads_with_nulls` says that the row's file gives every object the fields of all the others."""
-        record = {key: value for key, value in by_key(row, "a record").items() if key not in self._ignored}
+        record = {key: value for key, value in by_key(row, "a record").items() if not self.ignored.drops(key)}
         self._refuse_what_cannot_be_trained(record)
         form = self._form_of(key for key in record if record[key] is not None)
         is_first = self._first_form is None
@@ -83,11 +93,11 @@ class RecordReader:
         fields = {field: record[name] for field, name in names.items() if record.get(name) is not None}
         if "text" in fields:
             return as_text(fields["text"], names["text"])
-        conversation = _conversation(fields, self._ignored, pads_with_nulls)
+        conversation = _conversation(fields, self.ignored, pads_with_nulls)
         for message in conversation.messages:
             self.other_turn_fields |= dict.fromkeys(key for key in message if key not in USUAL_FIELDS)
-        asks = (each["role"] != "assistant" and each["content"].strip() for each in conversation.messages)
-        self._has_prompts = self._has_prompts or any(asks)
+        prompts = (fields.get(name) for name in ("prompt", "instruction", "input"))
+        self._has_prompts = self._has_prompts or not all(map(is_blank, prompts)) or len(form) == 1
         return conversation
 
     def _is_verdict(self, label: Any) -> bool:
@@ -114,13 +124,11 @@ class RecordReader:
 
     def require_prompts(self) -> None:
         """Call this after the last record."""
-        if self._has_prompts is False and self._first_form is not None:
-            prompt, *reply = map(self._name_of, self._first_form)
-            if not reply:
-                raise BadRecord(f"no record's {prompt} has anything but the assistant's turns")
+        if not self._has_prompts and self._first_form is not None and len(self._first_form) == 2:
+            prompt, reply = map(self._name_of, self._first_form)
             raise BadRecord(
                 f"{prompt} has no value in any record. Name the right column with --field, or learn the "
-                f"replies as documents with --field text={reply[0]}."
+                f"replies as documents with --field text={reply}."
             )
 
     def _describe_unknown(self, row: dict[str, Any]) -> str:
@@ -138,7 +146,7 @@ def is_one_form(fields: Iterable[str]) -> bool:
     return any(set(fields) <= {*required, *optional} for required, optional in _FORMS.items())
 
 
-def _conversation(fields: dict[str, Any], ignored: Collection[str], pads_with_nulls: bool) -> Conversation:
+def _conversation(fields: dict[str, Any], ignored: IgnoredFields, pads_with_nulls: bool) -> Conversation:
     context, turns = _context_and_turns(fields)
     tools = [
         tool

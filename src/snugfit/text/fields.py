@@ -2,6 +2,7 @@
 
 import ast
 import json
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 _Container = TypeVar("_Container", list[Any], dict[str, Any])
@@ -14,6 +15,21 @@ class BadRecord(ValueError):
 
 def key_of(name: str) -> str:
     return name.strip().casefold()
+
+
+class IgnoredFields:
+    """The fields that are left out of records and turns. It notes which of them the data has."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._found = dict.fromkeys(map(key_of, names), False)
+
+    def drops(self, key: str) -> bool:
+        if key in self._found:
+            self._found[key] = True
+        return key in self._found
+
+    def was_found(self, name: str) -> bool:
+        return self._found[key_of(name)]
 
 
 def _kind_of(value: Any) -> str:

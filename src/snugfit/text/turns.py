@@ -7,11 +7,12 @@ call has an `id` and a `function` with a `name` and an object of `arguments`, an
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from snugfit.text.fields import (
     BadRecord,
+    IgnoredFields,
     as_list,
     as_object,
     as_switch,
@@ -44,7 +45,7 @@ _ID_LENGTH = 9  # some templates refuse any other
 class TurnReader:
     """Reads the turns of one conversation, in order."""
 
-    def __init__(self, tools: list[Any], ignored: Collection[str], pads_with_nulls: bool) -> None:
+    def __init__(self, tools: list[Any], ignored: IgnoredFields, pads_with_nulls: bool) -> None:
         """`pads_with_nulls` says that the file cannot tell a null argument from an absent one."""
         self._tools, self._ignored, self._pads_with_nulls = tools, ignored, pads_with_nulls
         self.messages: list[Message] = []
@@ -55,7 +56,7 @@ class TurnReader:
         fields = {
             key: value
             for key, value in by_key(turn, name).items()
-            if value is not None and key not in self._ignored
+            if value is not None and not self._ignored.drops(key)
         }
         found = ", ".join(fields) or "nothing"
         speaker = fields.pop("role", fields.pop("from", None))
@@ -89,7 +90,7 @@ class TurnReader:
         results = as_list(fields.pop("tool_responses", None), f"{name}'s tool_responses")
         message = without_nulls(fields) | {"role": "assistant", "content": "" if results else text}
         reasoning = "\n\n".join(dict.fromkeys(filter(str.strip, thoughts)))
-        if reasoning and not set(REASONING_NAMES) & set(self._ignored):
+        if reasoning and not any(map(self._ignored.drops, REASONING_NAMES)):
             message[REASONING] = reasoning
         if calls:
             message["tool_calls"] = calls

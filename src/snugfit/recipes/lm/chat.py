@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from snugfit.errors import InputError
 from snugfit.recipes.lm.closing import Closings
 from snugfit.recipes.lm.coverage import Coverage
+from snugfit.recipes.lm.markers import QUESTION, REPLY, TEXT
 from snugfit.recipes.lm.pretrained import Pretrained
-from snugfit.recipes.lm.template import QUESTION, REPLY, TEXT, Template
+from snugfit.recipes.lm.template import Template
 from snugfit.text.conversations import Conversation
 from snugfit.text.fields import BadRecord
 from snugfit.text.turns import REASONING, Message

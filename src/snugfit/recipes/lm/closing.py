@@ -4,7 +4,9 @@ import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from snugfit.recipes.lm.template import CALL, QUESTION, REPLY, TEXT, Template, marker, shared_start
+from snugfit.recipes.lm.markers import CALL, QUESTION, REPLY, TEXT, marker
+from snugfit.recipes.lm.reply_text import shared_start
+from snugfit.recipes.lm.template import Template
 from snugfit.text.turns import Message
 
 _NEXT = marker("next")
@@ -45,11 +47,10 @@ class Closings:
 
     def _of_text(self, stops: Collection[str]) -> Closing:
         last, between = self._trailers(REPLY, QUESTION | {"content": _NEXT})
-        # Some templates end every conversation with the header of a further reply.
-        after_question = self._template.attempt([QUESTION], add_generation_prompt=True)
-        header = after_question.rpartition(QUESTION["content"])[2]
         own = self._pattern.findall(shared_start(last, between))
-        if last == header and last == self._template.attempt([QUESTION]).rpartition(QUESTION["content"])[2]:
+        # A template that ignores `add_generation_prompt` may end with the header of a further reply.
+        asked, bare = (self._template.attempt([QUESTION], prompts) for prompts in (True, False))
+        if asked == bare and asked.endswith(QUESTION["content"] + last):
             own = own[:1]
         tokens = own or self._pattern.findall(last)
         if not tokens:

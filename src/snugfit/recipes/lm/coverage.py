@@ -7,7 +7,8 @@ the marker is looked for. Turns of the same shape give the same answer, which is
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from snugfit.recipes.lm.template import Exchange, Template, marker
+from snugfit.recipes.lm.markers import marker
+from snugfit.recipes.lm.template import Exchange, Template
 from snugfit.text.conversations import Conversation
 from snugfit.text.fields import BadRecord
 from snugfit.text.turns import REASONING, USUAL_FIELDS, Message

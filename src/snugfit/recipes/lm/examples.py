@@ -57,6 +57,7 @@ class Examples:
         """`files` has each one's format."""
         self._source, self._tokenizing = source, tokenizing
         self._reader = RecordReader(tokenizing.settings.fields, tokenizing.settings.ignored_fields)
+        self.ignored = self._reader.ignored
         self._cut, self._split, self._empty, self._bad, self._beyond = (_Occurrences() for _ in range(5))
         self._records = self._examples = self._tokens = self._trained = 0
         self._digest = hashlib.sha256()

@@ -7,7 +7,7 @@ time, so the export takes no memory for them.
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import cached_file
 
-from snugfit.errors import CommandError
+from snugfit.errors import CommandError, InputError
 from snugfit.recipes.hub import save_published
 from snugfit.recipes.lm.adapters import ADAPTER, adapted_layers, save_adapters
 from snugfit.recipes.lm.model import TunedModel, fingerprint_of
@@ -53,8 +53,7 @@ def export(tuned: TunedModel, architecture: Architecture, stop_tokens: list[int]
     tuned.set_cache(True)
     is_narrow = tuned.tuning.weights != "fp32"
     model = _unchanged_base(tuned, architecture) if is_narrow else tuned.model
-    is_whole = type(model.config) is type(architecture.config)
-    whole = model if is_whole else architecture.map_weights(architecture.whole_class)
+    whole = _with_towers(model, architecture)
     if tuned.adapters is not None:
         tokens = list(tuned.tuning.trained_tokens)
         rows = {
@@ -74,10 +73,27 @@ def export(tuned: TunedModel, architecture: Architecture, stop_tokens: list[int]
         with _scratch(folder.parent) as scratch:
             (_add_updates if is_narrow else _take_weights)(tuned, whole, scratch)
             save_published(whole, folder)
-    if architecture.text_config is not architecture.config:
-        for name in _PROCESSOR_FILES:
-            if path := cached_file(architecture.source, name, _raise_exceptions_for_missing_entries=False):
-                shutil.copyfile(path, folder / name)
+    if whole.config.get_text_config() is not whole.config:
+        _copy_processor(architecture.source, folder)
+
+
+def _with_towers(model: PreTrainedModel, architecture: Architecture) -> PreTrainedModel:
+    """The model in the class that it was published in, of which it may be only the language model."""
+    if type(model.config) is type(architecture.config):
+        return model
+    try:
+        return architecture.map_weights(architecture.whole_class)
+    except InputError as error:  # the trained weights are worth writing all the same
+        log.warning("only the language model is written, since %s", error)
+        return model
+
+
+def _copy_processor(source: str, folder: Path) -> None:
+    for name in _PROCESSOR_FILES:
+        with suppress(OSError):  # a model has only some of these files
+            shutil.copyfile(str(cached_file(source, name)), folder / name)
+    if not any((folder / name).exists() for name in _PROCESSOR_FILES):
+        log.warning("the processor of %s is not to be found, so the model is written without one", source)
 
 
 def _unchanged_base(tuned: TunedModel, architecture: Architecture) -> PreTrainedModel:

@@ -17,39 +17,18 @@ from typing import Any, NamedTuple
 from transformers.utils import chat_template_utils
 
 from snugfit.errors import first_line
+from snugfit.recipes.lm.markers import CALL, QUESTION, REPLY, TEXT, marker, tools_for
+from snugfit.recipes.lm.reply_text import CLOSE, OPEN, after_prompt, beyond, think_tags
 from snugfit.text.conversations import Conversation
 from snugfit.text.fields import BadRecord
 from snugfit.text.turns import REASONING, REASONING_NAMES, Message, short_id
 
 _templates: Any = chat_template_utils
-_OPEN, _CLOSE = "<think>", "</think>"
 _HIDDEN_CLOSE = "\U0010fffd"  # a private character, so that a template cannot cut a reply at its `</think>`
-_THINKING = re.compile(f"\\s*({_OPEN})?(.*?){_CLOSE}\\s*", re.DOTALL)
-_PIECES = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)  # a tag, a word or one character
+_THINKING = re.compile(f"\\s*({OPEN})?(.*?){CLOSE}\\s*", re.DOTALL)
+_THOUGHT, _END = marker("thought"), marker("end")
 # The variables that turn reasoning on, where a template's prompt leaves no room for it by default.
 _THINKING_SWITCHES: tuple[dict[str, bool], ...] = ({}, {"enable_thinking": True}, {"thinking": True})
-
-
-def marker(name: object) -> str:
-    """A text that no record has, and that no template escapes."""
-    return f"Zq7{name}Xj4"
-
-
-TEXT, _THOUGHT, _END = marker("text"), marker("thought"), marker("end")
-QUESTION: Message = {"role": "user", "content": marker("question")}
-REPLY: Message = {"role": "assistant", "content": TEXT}
-_FUNCTION = {"name": "function", "arguments": {"key": TEXT}}
-CALL: Message = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"id": "call_with_a_long_id", "type": "function", "function": _FUNCTION}],
-}
-_KEY = {"key": {"type": "string", "description": "A key."}}
-_PARAMETERS = {"type": "object", "properties": _KEY, "required": ["key"]}
-_TOOL = {
-    "type": "function",
-    "function": {"name": "function", "description": "A tool.", "parameters": _PARAMETERS},
-}
 
 
 class _CallForm(NamedTuple):
@@ -79,7 +58,7 @@ class Template:
         self._tokenizer, self._clock = tokenizer, SimpleNamespace(now=lambda: today)
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
         self.source = str(tokenizer.chat_template)
-        self._takes_parts = False
+        self._takes_parts = False  # for the probe on the next line
         self._takes_parts = TEXT not in self.attempt([QUESTION, REPLY])
         self._reasoning_forms: dict[bool, _ReasoningForm | None] = {}
 
@@ -89,7 +68,7 @@ class Template:
     def attempt(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
         """The rendered messages, or nothing if the template refuses them."""
         try:
-            return self.render(Conversation(messages, [], _tools_for(messages)), add_generation_prompt)
+            return self.render(Conversation(messages, [], tools_for(messages)), add_generation_prompt)
         except BadRecord:
             return ""
 
@@ -101,11 +80,11 @@ class Template:
     def texts_of(self, reply: Message) -> tuple[str, str]:
         """A reply's reasoning and its answer, with the reasoning taken from the content if it is there."""
         content: str = reply["content"]
-        if REASONING in reply or _CLOSE not in content:
+        if REASONING in reply or CLOSE not in content:
             return reply.get(REASONING, ""), content
         found = _THINKING.match(content)
         # A template that cuts a reply at `</think>` takes what is before it for reasoning, opened or not.
-        if found and (found[1] or _CLOSE in self.source) and self._reasoning_form(reply):
+        if found and (found[1] or CLOSE in self.source) and self._reasoning_form(reply):
             return found[2].strip(), content[found.end() :]
         return "", content
 
@@ -114,17 +93,17 @@ class Template:
         form = self._reasoning_form(message) if reasoning or answer != message["content"] else None
         block = _block(message, answer, form)
         switches = form.switches if form and (reasoning or block) else {}
-        hidden = message | {"content": answer.replace(_CLOSE, _HIDDEN_CLOSE), REASONING: reasoning}
+        hidden = message | {"content": answer.replace(CLOSE, _HIDDEN_CLOSE), REASONING: reasoning}
         last = self._spell(hidden, None if block else form)
         prompt, rest = self._split(
             [*spelled.messages[:place], last], spelled.tools, switches | spelled.options
         )
-        if reasoning and form and prompt.rstrip().endswith(_CLOSE):
+        if reasoning and form and prompt.rstrip().endswith(CLOSE):
             raise BadRecord(
                 f"turn {place + 1} has reasoning, and its chat_template_kwargs leave no room for any: give "
                 "--ignore-field chat_template_kwargs, or --ignore-field reasoning"
             )
-        return Exchange(prompt, _after_prompt(prompt, block, rest).replace(_HIDDEN_CLOSE, _CLOSE), switches)
+        return Exchange(prompt, after_prompt(prompt, block, rest).replace(_HIDDEN_CLOSE, CLOSE), switches)
 
     def _split(self, messages: list[Message], tools: Any, options: dict[str, Any]) -> tuple[str, str]:
         """The prompt for the last of these spelled messages, and the text of that message after it."""
@@ -140,8 +119,8 @@ class Template:
             context[-1] = context[-1] | {"content": self._content(_END)}
             marked = render(context, True), render([*context, messages[-1]])
             if all(_END in text for text in marked):
-                return prompt, _beyond(*(text.rpartition(_END)[2] for text in marked))
-        return prompt, _beyond(prompt, whole)
+                return prompt, beyond(*(text.rpartition(_END)[2] for text in marked))
+        return prompt, beyond(prompt, whole)
 
     def _spelled(self, conversation: Conversation) -> Conversation:
         return replace(conversation, messages=list(map(self._spell_as_history, conversation.messages)))
@@ -179,7 +158,7 @@ class Template:
 
     def _probe(self, reply: Message, switches: dict[str, bool]) -> tuple[str, str]:
         """The prompt for a spelled reply to a question, and the whole. Both are empty if it is refused."""
-        question, tools = [self._spell(QUESTION, None)], _tools_for([reply])
+        question, tools = [self._spell(QUESTION, None)], tools_for([reply])
         try:
             prompt = self._render(Conversation(question, [], tools, switches), add_generation_prompt=True)
             return prompt, self._render(Conversation([*question, reply], [], tools, switches))
@@ -191,7 +170,8 @@ class Template:
         for has_short_ids, has_json_arguments in itertools.product((False, True), repeat=2):
             forms = (_CallForm(has_short_ids, has_json_arguments, no_text) for no_text in ("", None))
             written = {form: self._probe(self._spell(CALL, None, form), {})[1] for form in forms}
-            python = repr(_FUNCTION["arguments"])  # a template that expects JSON text prints an object so
+            # A template that expects JSON text prints an object as Python writes it.
+            python = repr(CALL["tool_calls"][0]["function"]["arguments"])
             if sound := [form for form, text in written.items() if TEXT in text and python not in text]:
                 # The best form puts no markup for an empty text before the call.
                 return min(sound, key=lambda form: written[form].rindex(TEXT))
@@ -219,11 +199,11 @@ class Template:
     def _tag_form(self) -> _ReasoningForm | None:
         """For a template that knows of reasoning, but never writes it, or writes it only before a call."""
         own_tags = self._tags_before_a_call()
-        for switches in (
-            _THINKING_SWITCHES if own_tags or _OPEN in self.source or _CLOSE in self.source else ()
-        ):
+        if not (own_tags or OPEN in self.source or CLOSE in self.source):
+            return None
+        for switches in _THINKING_SWITCHES:
             prompt = self._probe(self._spell(REPLY, None), switches)[0]
-            tags = own_tags or _think_tags("" if prompt.endswith(_OPEN) else "\n")
+            tags = own_tags or think_tags("" if prompt.endswith(OPEN) else "\n")
             if not prompt.rstrip().endswith(tags[1].strip()):
                 return _ReasoningForm(switches, tags=tags)
         return None
@@ -232,7 +212,7 @@ class Template:
         if (form := self._own_form(CALL)) is None:
             return None
         reasoned, bare = (
-            _beyond(*self._probe(self._spell(CALL | {REASONING: thought}, form), form.switches))
+            beyond(*self._probe(self._spell(CALL | {REASONING: thought}, form), form.switches))
             for thought in (_THOUGHT, "")
         )
         opening, _, closing = reasoned.partition(_THOUGHT)
@@ -260,31 +240,6 @@ class Template:
         return text
 
 
-def shared_start(one: str, other: str) -> str:
-    """The longest start that two texts share, without half of a tag or of a word."""
-    pairs = zip(_PIECES.findall(one), _PIECES.findall(other), strict=False)
-    return "".join(piece for piece, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-
-
-def _tools_for(probe: list[Message]) -> list[Any] | None:
-    """A tokenizer may have a second template, which transformers takes when there are tools."""
-    return [_TOOL] if any("tool_calls" in message for message in probe) else None
-
-
-def _beyond(prompt: str, whole: str) -> str:
-    """What a conversation has after its prompt, which may end with something that the conversation lacks."""
-    if whole.startswith(prompt):
-        return whole[len(prompt) :]
-    shared = len(shared_start(prompt, whole))
-    return _without_overlap(prompt[shared:], whole[shared:])
-
-
-def _without_overlap(prompt: str, text: str) -> str:
-    """The model does not write again what the prompt has begun for it."""
-    starts = itertools.accumulate(_PIECES.findall(text[: len(prompt) + 1]), initial="")
-    return text.removeprefix(max(filter(prompt.endswith, starts), key=len))
-
-
 def _block(reply: Message, answer: str, form: _ReasoningForm | None) -> str:
     """The reasoning in its tags, if it is for us to write them. Tags that a record has stay as they are."""
     if form is None or form.tags is None:
@@ -292,22 +247,9 @@ def _block(reply: Message, answer: str, form: _ReasoningForm | None) -> str:
     if REASONING in reply:
         return str(reply[REASONING]).strip().join(form.tags)
     written: str = reply["content"].removesuffix(answer).lstrip()
-    if form.tags[0].strip() != _OPEN:
-        return written.removeprefix(_OPEN).rpartition(_CLOSE)[0].strip().join(form.tags)
-    return written if written.startswith(_OPEN) else _OPEN + written
-
-
-def _think_tags(spacing: str) -> tuple[str, str]:
-    return _OPEN + spacing, spacing + _CLOSE + spacing * 2
-
-
-def _after_prompt(prompt: str, block: str, rest: str) -> str:
-    """A prompt may open the reasoning itself. The model must then close it, even if it has none."""
-    is_open, spacing = prompt.rstrip().endswith(_OPEN), prompt[len(prompt.rstrip()) :]
-    if block:
-        block = block.removeprefix(_OPEN).removeprefix(spacing) if is_open else block
-        return block + rest.removeprefix(_CLOSE)
-    return _think_tags(spacing)[1] + rest if is_open and _CLOSE not in rest else rest
+    if form.tags[0].strip() != OPEN:
+        return written.removeprefix(OPEN).rpartition(CLOSE)[0].strip().join(form.tags)
+    return written if written.startswith(OPEN) else OPEN + written
 
 
 def _spell_call(call: dict[str, Any], form: _CallForm) -> dict[str, Any]:

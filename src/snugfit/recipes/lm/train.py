@@ -1,4 +1,4 @@
-"""`lm train`: next-token prediction on windows of a text, or on the replies in conversations."""
+"""The task of `lm train`: next-token prediction on windows of a text, or on the replies in conversations."""
 
 import copy
 import functools
@@ -23,65 +23,17 @@ from snugfit.recipes.lm.examples import Examples, Tokenizing
 from snugfit.recipes.lm.export import export
 from snugfit.recipes.lm.generation import continue_prompts, sample_length
 from snugfit.recipes.lm.model import TunedModel
-from snugfit.recipes.lm.pretrained import Pretrained, find_model, window_length
+from snugfit.recipes.lm.pretrained import Pretrained, window_length
 from snugfit.recipes.lm.remedies import Variant, remedies
-from snugfit.recipes.lm.settings import COMBINE, COMMAND, Batching, ModelChoice, TextSettings, TrainSettings
+from snugfit.recipes.lm.settings import COMBINE, Batching, TrainSettings
 from snugfit.recipes.lm.template_choice import STORED_NAME, choose_template
 from snugfit.recipes.lm.tuning import settle_tuning
 from snugfit.text.epochs import Epochs
-from snugfit.text.rows import format_by_name
-from snugfit.training import loop
 from snugfit.training.devices import choose_device
 from snugfit.training.display import Display, counted, log
-from snugfit.training.run_folder import RunFolder, Start
+from snugfit.training.run_folder import Start
 from snugfit.training.settings import RunSettings
 from snugfit.training.task import Batch, Remedy, Task
-
-
-def train(choice: ModelChoice, settings: TrainSettings, run: RunSettings, display: Display) -> int:
-    return loop.train(COMMAND, functools.partial(_make_task, choice, settings, run, display), run, display)
-
-
-def dry_run(choice: ModelChoice, settings: TrainSettings, run: RunSettings, display: Display) -> int:
-    """Shows what `train` would learn from. It loads no weights and writes nothing."""
-    folder = RunFolder(run.out)
-    folder.require_usable_by(COMMAND)
-    start = folder.find_start(run.restore_from)
-    task = _make_task(choice, settings, run, display, start, 1, at_length=True)
-    steps = loop.settle_steps(task, start, run, 1).steps
-    until = "until Ctrl-C" if steps is None else f"to step {steps}"
-    log.info("Without --dry-run, this would train %s", until)
-    return 0
-
-
-def _make_task(
-    choice: ModelChoice,
-    settings: TrainSettings,
-    run: RunSettings,
-    display: Display,
-    start: Start,
-    processes: int,
-    at_length: bool = False,
-) -> "NextToken":
-    stored = start.checkpoint.config if start.checkpoint else {}
-    settled = replace(settings, text=_settle_format(settings, stored))
-    task = NextToken(find_model(choice, stored.get("model")), settled, run, start, processes, display)
-    task.describe(at_length)
-    return task
-
-
-def _settle_format(settings: TrainSettings, stored: dict[str, Any]) -> TextSettings:
-    """The same data keeps its format and fields. Runs that stored no format read every file as text."""
-    text = settings.text
-    if stored.get("dataset") == settings.dataset:
-        text = replace(text, ignored_fields=sorted({*stored.get("ignored_fields", []), *text.ignored_fields}))
-    if text.format is None and stored.get("dataset") == settings.dataset and not text.fields:
-        if "format" not in stored and format_by_name(Path(settings.dataset)):
-            log.warning(
-                "the run goes on learning %s as prose: --format auto reads its records", settings.dataset
-            )
-        return replace(text, format=stored.get("format", "text"), fields=stored.get("fields", {}))
-    return replace(text, format=text.format or "auto")
 
 
 class NextToken(Task):
@@ -121,10 +73,7 @@ class NextToken(Task):
         began = (checkpoint.config if checkpoint else {}).get("began", date.today().isoformat())
         tokenizing = Tokenizing(pretrained, length, settings.text, date.fromisoformat(began))
         self._data, *held_out = (self._read(corpus, tokenizing, run.seed) for corpus in corpora)
-        if settings.chat_template is not None and not any(
-            data.stop_tokens for data in (self._data, *held_out)
-        ):
-            raise InputError(f"--chat-template is for conversations, and {settings.dataset} has none")
+        _require_flags_to_apply([self._data, *held_out], settings)
         self.epochs, self.data_fingerprint = self._data.epochs, self._data.fingerprint
         self._choose_token_rows(start)
         validated = held_out or [self._data] * bool(run.val_every)
@@ -291,7 +240,16 @@ def _require_flags_to_suit(corpora: list[Corpus], settings: TrainSettings) -> No
         )
     if settings.text.fields and not any(are_records):
         raise InputError(f"--field is for records, and {source} is read as text: give --format json or csv")
-    if settings.text.ignored_fields and not any(are_records):
-        raise InputError(f"--ignore-field is for records, and {source} is read as text")
     if settings.text.combine is not None and all(are_records):
         raise InputError(f"--combine joins text files, and {source} has records: --pack joins those")
+
+
+def _require_flags_to_apply(data_sets: list[Data], settings: TrainSettings) -> None:
+    read = [data.examples for data in data_sets if isinstance(data, ExampleData)]
+    if settings.chat_template is not None and not any(examples.chat for examples in read):
+        raise InputError(f"--chat-template is for conversations, and {settings.dataset} has none")
+    for name in settings.text.ignored_fields:
+        if not any(examples.ignored.was_found(name) for examples in read):
+            raise InputError(
+                f"--ignore-field names {name}, which no record or turn of {settings.dataset} has"
+            )

@@ -1,0 +1,61 @@
+"""`lm train`: starts a run from its flags and its checkpoint, or shows what the run would learn."""
+
+import functools
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from snugfit.recipes.lm.pretrained import find_model
+from snugfit.recipes.lm.settings import COMMAND, ModelChoice, TextSettings, TrainSettings
+from snugfit.recipes.lm.train import NextToken
+from snugfit.text.rows import format_by_name
+from snugfit.training import loop
+from snugfit.training.display import Display, log
+from snugfit.training.run_folder import RunFolder, Start
+from snugfit.training.settings import RunSettings
+
+
+def train(choice: ModelChoice, settings: TrainSettings, run: RunSettings, display: Display) -> int:
+    return loop.train(COMMAND, functools.partial(_make_task, choice, settings, run, display), run, display)
+
+
+def dry_run(choice: ModelChoice, settings: TrainSettings, run: RunSettings, display: Display) -> int:
+    """Shows what `train` would learn from. It loads no weights and writes nothing."""
+    folder = RunFolder(run.out)
+    folder.require_usable_by(COMMAND)
+    start = folder.find_start(run.restore_from)
+    task = _make_task(choice, settings, run, display, start, 1, at_length=True)
+    steps = loop.settle_steps(task, start, run, 1).steps
+    until = "until Ctrl-C" if steps is None else f"to step {steps}"
+    log.info("Without --dry-run, this would train %s", until)
+    return 0
+
+
+def _make_task(
+    choice: ModelChoice,
+    settings: TrainSettings,
+    run: RunSettings,
+    display: Display,
+    start: Start,
+    processes: int,
+    at_length: bool = False,
+) -> NextToken:
+    stored = start.checkpoint.config if start.checkpoint else {}
+    settled = replace(settings, text=_settle_format(settings, stored))
+    task = NextToken(find_model(choice, stored.get("model")), settled, run, start, processes, display)
+    task.describe(at_length)
+    return task
+
+
+def _settle_format(settings: TrainSettings, stored: dict[str, Any]) -> TextSettings:
+    """The same data keeps its format and fields. Runs that stored no format read every file as text."""
+    text = settings.text
+    if stored.get("dataset") == settings.dataset:
+        text = replace(text, ignored_fields=sorted({*stored.get("ignored_fields", []), *text.ignored_fields}))
+    if text.format is None and stored.get("dataset") == settings.dataset and not text.fields:
+        if "format" not in stored and format_by_name(Path(settings.dataset)):
+            log.warning(
+                "the run goes on learning %s as prose: --format auto reads its records", settings.dataset
+            )
+        return replace(text, format=stored.get("format", "text"), fields=stored.get("fields", {}))
+    return replace(text, format=text.format or "auto")

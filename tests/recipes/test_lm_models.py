@@ -147,7 +147,8 @@ def test_a_model_that_makes_some_weights_outside_the_meta_device_is_loaded(chat)
     assert column("loss") == pytest.approx([loss_of_replies(loaded("base"), "base").item()], rel=1e-5)
 
 
-def test_a_base_model_learns_to_stop_although_its_closing_token_has_twins(chat):
+@pytest.mark.parametrize("freezing", ["--lora-rank 4", "--only_train_transformer_layers"])
+def test_a_base_model_learns_to_stop_although_its_closing_token_has_twins(chat, freezing):
     save_chat_model("base", tiny_llama(initializer_range=0.3), is_base=True)
     base = AutoModelForCausalLM.from_pretrained("base")
     base.get_input_embeddings().weight.data[200:] = (
@@ -155,7 +156,7 @@ def test_a_base_model_learns_to_stop_although_its_closing_token_has_twins(chat):
     )
     base.save_pretrained("base")
     write_jsonl("one.jsonl", [{"messages": turns("1", "2")}])
-    chat.train("--lora-rank 4 --learning_rate 2e-2 --model base --dataset one.jsonl --steps 40")
+    chat.train(f"{freezing} --learning_rate 2e-2 --model base --dataset one.jsonl --steps 40")
     tokenizer = AutoTokenizer.from_pretrained("run/model")
     prompt = tokenizer.apply_chat_template(
         turns("1"), add_generation_prompt=True, return_tensors="pt"

@@ -18,6 +18,7 @@ PLAIN = turns("ASK1", "REPLY1", "ASK2", "REPLY2")
 WITH_A_CALL = [PLAIN[0], CALL, RESULT, PLAIN[1]]
 REASONED = [PLAIN[0], PLAIN[1] | {"thinking": "THOUGHT1"}, *turns("ASK2", "<think>THOUGHT2</think>REPLY2")]
 EVERYTHING = [PLAIN[0], CALL | {"content": "BESIDE", "reasoning_content": "THOUGHT0"}, RESULT, *REASONED[1:]]
+NO_CALLS_IN_TRL = ("deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3_v3")
 WORDS = re.compile("ASK.|REPLY.|THOUGHT.|BESIDE|FIND|VALUE|RESULT(?!S)")
 
 
@@ -91,15 +92,16 @@ def test_the_mask_is_that_of_trls_training_variant(name):
         stops = [*tokenizer.convert_ids_to_tokens(chat.stop_tokens), "<|im_end|>", "<|turn>model"]
         return re.sub("|".join([r"\s|</?think>", *map(re.escape, stops)]), "", text)
 
-    for messages in (PLAIN, WITH_A_CALL):
+    for messages in (PLAIN,) if name in NO_CALLS_IN_TRL else (PLAIN, WITH_A_CALL):
         conversation = RecordReader({}).read({"messages": messages})
         try:
             found = replies(name, {"messages": messages})
         except BadRecord:
             assert messages is WITH_A_CALL
             continue
+        no_text = None if name == "inkling" else ""  # it writes markup for an empty text
         given = [
-            {key: value for key, value in each.items() if value or name != "inkling"}  # it writes empty texts
+            each | {"content": each["content"] or no_text}
             for each in as_transformers_takes(name, conversation.messages)
         ]
         for place, (_, reply) in zip(conversation.trained, found, strict=True):

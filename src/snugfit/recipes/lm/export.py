@@ -63,8 +63,8 @@ def export(tuned: TunedModel, architecture: Architecture, stop_tokens: list[int]
         save_adapters(tuned.adapters, whole, tokens, rows, folder / "adapter")
         if not is_narrow:
             tuned.adapters.merge_and_unload()
-            if tuned.token_rows is not None:
-                tuned.token_rows.merge_into(model)
+    if tuned.token_rows is not None and not is_narrow:
+        tuned.token_rows.merge_into(model)
     if stop_tokens:
         whole.generation_config.eos_token_id = stop_tokens
     if whole is tuned.model:

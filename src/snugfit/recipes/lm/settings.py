@@ -40,7 +40,7 @@ class Tuning:
     only_train_transformer_layers: bool = False
     # No flag sets these. They are settled when a run begins, and it keeps them.
     lora_scope: str | None = None
-    trained_tokens: tuple[int, ...] = ()  # LoRA trains their rows of the embeddings and the head too
+    trained_tokens: tuple[int, ...] = ()  # their rows of frozen embeddings and of the head are trained too
 
 
 @dataclass(frozen=True, kw_only=True)

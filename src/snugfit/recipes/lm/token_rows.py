@@ -52,8 +52,9 @@ class TokenRows(nn.Module):
         is_linear = type(embedding).forward is nn.Embedding.forward or hasattr(embedding, "embed_scale")
         if self._is_tied and not is_linear:
             raise InputError(
-                "the model has not learned the chat template's tokens, and LoRA cannot train their rows in "
-                f"a {type(embedding).__name__}: give --lora-rank 0, or a --chat-template that it knows"
+                "the model has not learned the chat template's tokens, and their rows cannot be trained "
+                f"alone in a {type(embedding).__name__}: train all weights, or give a --chat-template that "
+                "the model knows"
             )
         self.of_head = nn.Parameter(torch.zeros(len(tokens), head.shape[1]))
         self.of_inputs: nn.Parameter | None = self.of_head if self._is_tied else None

@@ -109,7 +109,8 @@ class NextToken(Task):
     def _choose_token_rows(self, start: Start) -> None:
         """A model that does not stop at the end of a turn has not been trained on the template's tokens."""
         self._maybe_untrained: set[int] = set()
-        if start.resumes or self._tuning.trained_tokens or not self._tuning.lora_rank:
+        freezes_rows = self._tuning.lora_rank or self._tuning.only_train_transformer_layers
+        if start.resumes or self._tuning.trained_tokens or not freezes_rows:
             return
         if isinstance(self._data, ExampleData):
             examples, published = self._data.examples, self._pretrained.stop_tokens

@@ -123,7 +123,7 @@ class RecordReader:
             )
 
     def require_prompts(self) -> None:
-        """Call this after the last record."""
+        """After the last record, refuses a form of two columns whose prompt column was always empty."""
         if not self._has_prompts and self._first_form is not None and len(self._first_form) == 2:
             prompt, reply = map(self._name_of, self._first_form)
             raise BadRecord(

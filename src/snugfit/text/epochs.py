@@ -29,6 +29,10 @@ class Epochs:
     def done_after(self, step: int) -> float:
         return (step + self.offset) / self.steps
 
+    def step_after(self, batches: int) -> int:
+        """The step at which the run has had as much data as this many steps of the present size hold."""
+        return max(1, batches - self.offset)
+
     def position_after(self, step: int) -> Position:
         return {"epoch": self.done_after(step)}
 
@@ -68,10 +72,13 @@ class PooledEpochs(Epochs, ABC, Generic[Step]):
 
     def __getitem__(self, step: int) -> Step:
         """Steps count from 1."""
+        self._deal_pool_of(step)
+        return self._at_hand[step - self._steps_at_hand.start]
+
+    def _deal_pool_of(self, step: int) -> None:
         if step not in self._steps_at_hand:
             self._visit, self._steps_at_hand = self._visit_at(step)
             self._at_hand = self._deal(self._visit)
-        return self._at_hand[step - self._steps_at_hand.start]
 
     def _pools_of(self, epoch: int) -> list[int]:
         pools: list[int] = (
@@ -92,7 +99,7 @@ class PooledEpochs(Epochs, ABC, Generic[Step]):
         return visit, range(stop - int(counts[turn]), stop)
 
     def position_after(self, step: int) -> Position:
-        self[step]
+        self._deal_pool_of(step)
         visit, taken = self._visit, self._at_hand[: step + 1 - self._steps_at_hand.start]
         return {
             "examples": self._examples,

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 _Container = TypeVar("_Container", list[Any], dict[str, Any])
 _KINDS = {dict: "an object", list: "a list", str: "text", type(None): "null", bytes: "binary"}
+_SWITCH_SPELLINGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 class BadRecord(ValueError):
@@ -96,8 +97,7 @@ def parsed(value: Any, name: str, wanted: str) -> Any:
 
 def as_switch(value: Any) -> bool | None:
     """True or False, however a file spells it, and None for any other value."""
-    spellings = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-    return spellings.get(key_of(str(value)))
+    return _SWITCH_SPELLINGS.get(key_of(str(value)))
 
 
 def without_nulls(item: Any, kept: tuple[str, ...] = ()) -> Any:

@@ -39,7 +39,8 @@ _ROLES = {
 _SWITCHES = ("weight", "train", "training", "loss", "loss_weight")  # false keeps a turn out of the loss
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _THINKING_FIRST = re.compile(r"\s*<think>.*?</think>\s*|", re.DOTALL)
-_ID_LENGTH = 9  # some templates refuse any other
+_FIELDS_OF_A_CALL = {"name", "arguments", "parameters", "id", "type", "index"}
+_ID_LENGTH = 9  # some templates refuse a call whose id has another length
 
 
 class TurnReader:
@@ -120,14 +121,7 @@ class TurnReader:
         function = as_object(call.get("function") or call, f"a tool call of {name}")
         if not isinstance(tool := function.get("name"), str):
             raise BadRecord(f"{name} has a tool call with no name")
-        if unread := set(without_nulls(function)) - {
-            "name",
-            "arguments",
-            "parameters",
-            "id",
-            "type",
-            "index",
-        }:
+        if unread := set(without_nulls(function)) - _FIELDS_OF_A_CALL:
             raise BadRecord(f"{name} has a tool call with {min(unread)}, where it needs name and arguments")
         given = function.get("arguments", function.get("parameters"))
         arguments = as_object(given, f"the arguments of {tool} in {name}")
@@ -197,8 +191,11 @@ def _has_parts(content: Any) -> bool:
 
 def _parts(content: Any, name: str) -> Iterator[tuple[str, Any]]:
     """The kind and the value of each part. The kinds are text, reasoning and tool_call."""
-    for part in content if isinstance(content, list) else [content]:
-        if not isinstance(content, list) or not isinstance(part, dict):
+    if not isinstance(content, list):
+        yield "text", content
+        return
+    for part in content:
+        if not isinstance(part, dict):
             yield "text", part
             continue
         kind = part.get("type") or "text"

@@ -59,14 +59,17 @@ def train(
             limit = limit_while_loading(settings, team.device)
             offloading = Offloading(settings.offload_dir, team.device, limit)
         start = team.on_rank_zero(partial(folder.find_start, settings.restore_from))
-        resumed = start.checkpoint if start.resumes else None
         torch.manual_seed(settings.seed)
         with between_blocks(offloading):
             task = make_task(start, team.size)
         settings = settle_steps(task, start, settings, team.size)
         if has_no_weights(task):
             display.show("checking that the budget can be met")
-            if resumed is None or settings.steps is None or resumed.progress.step < settings.steps:
+            if (
+                start.resumed is None
+                or settings.steps is None
+                or start.resumed.progress.step < settings.steps
+            ):
                 refuse_before_loading(task, settings, team)
             torch.manual_seed(settings.seed)
             with between_blocks(offloading):
@@ -84,9 +87,9 @@ def train(
 
 def settle_steps(task: Task, start: Start, settings: RunSettings, processes: int) -> RunSettings:
     """Takes the task to where a resumed run stands in its data, and gives the settings with its last step."""
-    if start.checkpoint is not None and start.resumes:
+    if start.resumed is not None:
         present = {"seed": settings.seed, "processes": processes, **task.settings}
-        restore_position(start.checkpoint, task, present)
+        restore_position(start.resumed, task, present)
     return task.in_steps(settings)
 
 
@@ -114,7 +117,7 @@ class _Run:
             _move_whole(task.model, team.device)
         self._optimizer = task.make_optimizer()
         self._precision = Precision(settings.precision, team.device)
-        self._progress = start.checkpoint.progress if start.checkpoint and start.resumes else Progress()
+        self._progress = start.resumed.progress if start.resumed else Progress()
         self._saved_step, self._exported_step = self._progress.step, 0
         limit = choose_limit(settings, task.model, self._optimizer, team.device, self._progress.limit)
         limit = self._progress.limit = None if limit is None else min(team.gather(limit))
@@ -126,8 +129,8 @@ class _Run:
         with between_blocks(offloading, task.model):
             if not settings.fsdp:
                 self._restore_weights(start, display)
-            if start.checkpoint is not None and start.resumes:
-                self._restore_state(start.checkpoint)
+            if start.resumed is not None:
+                self._restore_state(start.resumed)
         self._trainer = self._make_trainer()
         report_findings(task, self._optimizer)
         if not self._is_finished():
@@ -140,7 +143,7 @@ class _Run:
         self.interrupts = Interrupts(self._reporter.acknowledge_stop)
         self.metrics = self._best = None
         if team.is_first:
-            if start.checkpoint is None or not start.resumes:
+            if start.resumed is None:
                 folder.set_earlier_run_aside()
             folder.write_config({**config, "limit_bytes": limit})
             self.metrics = Metrics(folder, self._progress.step)

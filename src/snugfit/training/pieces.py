@@ -10,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 from snugfit.runtime.pytorch.pages import PIECE, FilePages, find_private_mappings, pages_of
 from snugfit.runtime.pytorch.tensors import unobserved
 
+_ELEMENTS_IN_ROW_PIECE = 2**20
+
 
 def file_pages(tensor: Tensor) -> FilePages | None:
     """None unless the tensor's bytes are in a file: offload's, or the one that it was loaded from."""
@@ -40,6 +42,13 @@ def pieces(tensor: Tensor) -> Iterator[Tensor]:
     for part in parts if whole.numel() else ():
         yield part
         release(part)
+
+
+def row_pieces(matrix: Tensor) -> Iterator[Tensor]:
+    """Views of a matrix's rows in order. Each is released when the next is asked for."""
+    for rows in matrix.detach().split(max(1, _ELEMENTS_IN_ROW_PIECE // matrix.shape[1])):
+        yield rows
+        release(rows)
 
 
 def converted(tensor: Tensor, dtype: torch.dtype, may_stay_in_file: bool = False) -> Tensor:

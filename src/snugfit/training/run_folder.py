@@ -27,6 +27,11 @@ class Start:
     checkpoint: Checkpoint | None
     resumes: bool  # otherwise a checkpoint gives only its weights to a new run
 
+    @property
+    def resumed(self) -> Checkpoint | None:
+        """The checkpoint, if the run goes on from it."""
+        return self.checkpoint if self.resumes else None
+
 
 class RunFolder:
     def __init__(self, path: Path) -> None:

@@ -44,7 +44,7 @@ class Task(ABC):
     last_step: int | None = None  # set by `in_steps`
     clip_norm = 0.0  # the greatest norm of all gradients together, if positive
     best_by: str | None = None  # the validation figure that picks the model for `best/`
-    new_weights: str | None = None  # the start of the names of weights that the run adds to its checkpoint
+    new_weights: str | None = None  # weights with this prefix are absent from the run's starting checkpoint
     stores_frozen_weights = True  # in its checkpoints
     has_uniform_steps = False  # its batches' shapes decide every call of an update, and every dense size
 
@@ -55,8 +55,8 @@ class Task(ABC):
     def make_optimizer(self) -> Optimizer: ...
 
     def in_steps(self, settings: RunSettings) -> RunSettings:
-        """With all that is given in epochs, or in a unit of the task's own, turned into steps."""
-        epochs = settings.epochs and max(1, settings.epochs * self.epochs.steps - self.epochs.offset)
+        """The settings with the run's last step, where that is given in epochs or the task's own unit."""
+        epochs = settings.epochs and self.epochs.step_after(settings.epochs * self.epochs.steps)
         self.last_step = min(filter(None, (settings.steps, epochs)), default=None)
         return replace(settings, steps=self.last_step)
 

@@ -272,6 +272,7 @@ class Trainer:
 
 
 def has_no_weights(task: Task) -> bool:
+    """Whether the task has yet to load. Some models make a few weights outside the meta device."""
     return any(weight.is_meta for weight in task.model.parameters())
 
 

@@ -95,9 +95,7 @@ class Embeddings(Task):
             examples and math.ceil(examples / self._step_windows)
             for examples in (self._settings.examples_limit, self._settings.validation_examples)
         )
-        steps = min(
-            filter(None, (settings.steps, limit and max(1, limit - self.epochs.offset))), default=None
-        )
+        steps = min(filter(None, (settings.steps, limit and self.epochs.step_after(limit))), default=None)
         return super().in_steps(replace(settings, steps=steps, val_every=period or settings.val_every))
 
     def epochs_under(self, config: Mapping[str, Any]) -> WindowEpochs:

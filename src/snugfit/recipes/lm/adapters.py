@@ -57,9 +57,9 @@ def _targets(model: PreTrainedModel, tuning: Tuning) -> str | list[str]:
     ]
     routers = [name for name in linear if "Router" in type(modules[name]).__name__]  # they return tuples
     linear = [name for name in linear if name not in routers]
-    targets = tuning.lora_targets.split(",")
+    targets = [] if tuning.lora_targets == ALL_LINEAR else tuning.lora_targets.split(",")
     # PEFT passes over a name that matches nothing, as long as another one matches.
-    for target in targets if tuning.lora_targets != ALL_LINEAR else ():
+    for target in targets:
         matches = {name for name in modules if f".{name}".endswith(f".{target}")}
         if not matches or not matches <= set(linear):
             choices = dict.fromkeys(name.rpartition(".")[2] for name in linear)
@@ -70,8 +70,8 @@ def _targets(model: PreTrainedModel, tuning: Tuning) -> str | list[str]:
     if idle or routers or (tuning.lora_scope == PLAIN_LAYERS and has_fused_experts(model)):
         # A short name would take in towers, experts and their router. A layer's whole name does not.
         endings = tuple(f".{target}" for target in targets)
-        return [name for name in linear if targets == [ALL_LINEAR] or f".{name}".endswith(endings)]
-    return ALL_LINEAR if targets == [ALL_LINEAR] else targets
+        return [name for name in linear if not targets or f".{name}".endswith(endings)]
+    return targets or ALL_LINEAR
 
 
 def save_adapters(

@@ -73,9 +73,8 @@ class Chat:
         self.stop_tokens = list(
             dict.fromkeys([*pretrained.stop_tokens, *map(self._ids.__getitem__, self._stops)])
         )
-        self.switches: dict[
-            str, bool
-        ] = {}  # the template's variables that replies with reasoning have needed
+        # These are the template's variables that replies with reasoning have needed.
+        self.switches: dict[str, bool] = {}
 
     @cached_property
     def markup_tokens(self) -> set[int]:
@@ -88,7 +87,7 @@ class Chat:
         try:
             conversation = Conversation([*messages, reply], [len(messages)])
             self._coverage.require(conversation, exchanges := self._template.exchanges(conversation))
-        except BadRecord as error:
+        except BadRecord as error:  # its remedies are flags of `lm train`, so they are cut off
             raise InputError(str(error).partition(". --")[0]) from error
         return self._encode(exchanges[0].prompt)
 

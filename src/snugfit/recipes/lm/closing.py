@@ -18,7 +18,7 @@ class Closing(NamedTuple):
     missing: str = ""  # what must be added, through that token, where the template does not write it
 
     def close(self, reply: str, stops: Collection[str]) -> tuple[str, str]:
-        """The reply before its stop token, and that token. `stops` are all that end a turn."""
+        """The reply before its stop token, and that token. `stops` are all the tokens that end a turn."""
         ending = self.stop + self.excess
         if not self.missing and reply.endswith(ending):
             return reply.removesuffix(ending), self.stop

@@ -24,7 +24,7 @@ def dry_run(choice: ModelChoice, settings: TrainSettings, run: RunSettings, disp
     folder = RunFolder(run.out)
     folder.require_usable_by(COMMAND)
     start = folder.find_start(run.restore_from)
-    task = _make_task(choice, settings, run, display, start, 1, at_length=True)
+    task = _make_task(choice, settings, run, display, start, 1, is_dry_run=True)
     steps = loop.settle_steps(task, start, run, 1).steps
     until = "until Ctrl-C" if steps is None else f"to step {steps}"
     log.info("Without --dry-run, this would train %s", until)
@@ -38,12 +38,12 @@ def _make_task(
     display: Display,
     start: Start,
     processes: int,
-    at_length: bool = False,
+    is_dry_run: bool = False,
 ) -> NextToken:
     stored = start.checkpoint.config if start.checkpoint else {}
     settled = replace(settings, text=_settle_format(settings, stored))
     task = NextToken(find_model(choice, stored.get("model")), settled, run, start, processes, display)
-    task.describe(at_length)
+    task.describe(is_dry_run)
     return task
 
 

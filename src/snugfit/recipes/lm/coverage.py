@@ -57,7 +57,7 @@ class Coverage:
         for start, place, exchange in zip(starts, conversation.trained, exchanges, strict=False):
             self._require_markers(conversation, start, place)
             message = conversation.messages[place]
-            functions = [call["function"] for call in message.get("tool_calls", [])]
+            functions = [call["function"] for call in _calls(message)]
             names = [name for each in functions for name in (each["name"], *map(str, each["arguments"]))]
             for text in (*self._template.texts_of(message), *filter(str.isidentifier, names)):
                 if text.strip() not in exchange.reply:

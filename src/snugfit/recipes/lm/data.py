@@ -68,10 +68,8 @@ class WindowData(Data):
         self.epochs = self.epochs_for(batching, processes, 0)
 
     def epochs_for(self, batching: Batching, processes: int, seed: int) -> Epochs:
-        rows = batching.batch_size * batching.accumulate_gradients * processes
-        return Epochs(
-            math.ceil(sum(map(len, self._windows.chunks)) / (rows * (batching.seq_len or self.longest)))
-        )
+        step_tokens = batching.rows_in_step(processes) * (batching.seq_len or self.longest)
+        return Epochs(math.ceil(sum(map(len, self._windows.chunks)) / step_tokens))
 
     def batches(self, step: int, random: np.random.Generator) -> list[Batch]:
         tokens = self._windows.draw(self._batching.batch_size * self._parts, random)
@@ -102,11 +100,11 @@ class ExampleData(Data):
         self.stop_tokens = examples.chat.stop_tokens if examples.chat else ()
 
     def epochs_for(self, batching: Batching, processes: int, seed: int) -> RowEpochs:
-        rows = batching.batch_size * batching.accumulate_gradients * processes
+        rows = batching.rows_in_step(processes)
         return RowEpochs(self.examples.spool, rows, batching.seq_len if batching.pack else None, seed)
 
-    def describe(self, at_length: bool) -> None:
-        if at_length:
+    def describe(self, is_dry_run: bool) -> None:
+        if is_dry_run:
             self.examples.show_each_kind()
         else:
             self.examples.show_first()

@@ -13,7 +13,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
 from transformers.utils import cached_file
 
 from snugfit.errors import CommandError, InputError
@@ -24,9 +29,8 @@ from snugfit.recipes.lm.parts import name_in, renaming
 from snugfit.recipes.lm.pretrained import Architecture
 from snugfit.runtime.pytorch.pages import bytes_of
 from snugfit.training.display import log
-from snugfit.training.pieces import pieces, release
+from snugfit.training.pieces import pieces, row_pieces
 
-_ELEMENTS_AT_ONCE = 2**20
 _LEAST_KEPT = 0.95  # of the update, after rounding
 _TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
@@ -41,15 +45,14 @@ class _Update(NamedTuple):
 
     def parts(self, weight: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Some rows of the weight in fp32, and their part of the update."""
-        height = max(1, _ELEMENTS_AT_ONCE // weight.shape[1])
-        left, right = self.left.detach().cpu(), self.right.detach().cpu()
-        for rows, factor in zip(weight.detach().split(height), left.split(height), strict=True):
-            yield rows.float(), factor @ right * self.scale
-            release(rows)
+        left, right, start = self.left.detach().cpu(), self.right.detach().cpu(), 0
+        for rows in row_pieces(weight):
+            yield rows.float(), left[start : start + len(rows)] @ right * self.scale
+            start += len(rows)
 
 
 def export(tuned: TunedModel, architecture: Architecture, stop_tokens: list[int], folder: Path) -> None:
-    """With LoRA, this ends the training. `generate` will stop on `stop_tokens`, if there are any."""
+    """Writes a model whose `generate` stops on `stop_tokens`. A model with adapters cannot train on."""
     tuned.set_cache(True)
     is_narrow = tuned.tuning.weights != "fp32"
     model = _unchanged_base(tuned, architecture) if is_narrow else tuned.model
@@ -78,11 +81,12 @@ def export(tuned: TunedModel, architecture: Architecture, stop_tokens: list[int]
 
 
 def _with_towers(model: PreTrainedModel, architecture: Architecture) -> PreTrainedModel:
-    """The model in the class that it was published in, of which it may be only the language model."""
-    if type(model.config) is type(architecture.config):
+    """The whole published model. `AutoModelForCausalLM` may have loaded only its language model."""
+    published = type(architecture.config)
+    if type(model.config) is published or published not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return model
     try:
-        return architecture.map_weights(architecture.whole_class)
+        return architecture.map_weights(AutoModelForImageTextToText)
     except InputError as error:  # the trained weights are worth writing all the same
         log.warning("only the language model is written, since %s", error)
         return model
@@ -146,7 +150,7 @@ def _take_weights(tuned: TunedModel, whole: PreTrainedModel, scratch: _Scratch) 
     if strays := whole.load_state_dict(state, strict=False, assign=True).unexpected_keys:
         raise RuntimeError(f"{type(whole).__name__} has no place for {strays[0]}")
     whole.tie_weights()
-    _state_type(whole, torch.float32)
+    _set_configured_dtype(whole, torch.float32)
 
 
 def _add_updates(tuned: TunedModel, whole: PreTrainedModel, scratch: _Scratch) -> None:
@@ -166,10 +170,10 @@ def _add_updates(tuned: TunedModel, whole: PreTrainedModel, scratch: _Scratch) -
     for weight in whole.parameters():
         if weight in updates or weight.dtype == published != dtype:
             scratch.rewrite(weight, dtype if weight.dtype == published else weight.dtype, updates.get(weight))
-    _state_type(whole, dtype)
+    _set_configured_dtype(whole, dtype)
 
 
-def _state_type(model: PreTrainedModel, dtype: torch.dtype) -> None:
+def _set_configured_dtype(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """transformers loads each part of a model in the type that its own configuration names."""
     for config in (model.config, *(getattr(model.config, name) for name in model.config.sub_configs)):
         if config is not None:

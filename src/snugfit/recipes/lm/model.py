@@ -58,7 +58,7 @@ class TunedModel:
             self._in_bf16 = hold_frozen_weights(model, tuning.weights)
         if self.token_rows is not None:
             self.token_rows.attach(model)
-        # Only real weights can be probed. Without them, the usual switch stands in for an estimate.
+        # `load` finds these two by a probe. A model with no weights goes by its configuration.
         self._has_own_terms = bool(getattr(architecture.text_config, "output_router_logits", False))
         self._own_terms_read_logits = False
 
@@ -79,7 +79,7 @@ class TunedModel:
     ) -> Self:
         """Training will keep `copies` times the weights' size, with the optimizer's state.
 
-        The tokens in `maybe_untrained` join the tuning's `trained_tokens` if their rows prove to be so.
+        The tokens in `maybe_untrained` join the tuning's `trained_tokens` if their rows were never trained.
         """
         if tuning.weights == "fp32":
             model = architecture.load_weights(AutoModelForCausalLM, copies)

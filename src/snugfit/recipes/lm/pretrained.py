@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
 
 import transformers
 
@@ -61,15 +60,6 @@ class Architecture(Published):
         ):
             raise InputError(f"{source} is a {self.config.model_type} model, not a causal language model")
 
-    @property
-    def whole_class(self) -> Any:
-        """The class that loads the whole checkpoint. The causal one may leave out a vision tower."""
-        has_towers = type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
-        if has_towers and causal.config_class is not type(self.config):
-            return transformers.AutoModelForImageTextToText
-        return transformers.AutoModelForCausalLM
-
 
 def window_length(architecture: Architecture, wanted: int | None) -> int:
     context = architecture.context
@@ -99,7 +89,7 @@ class Pretrained(Architecture):
 
     @cached_property
     def stop_tokens(self) -> list[int]:
-        """Those on which the model stops as it was published."""
+        """The tokens on which the published model stops generating."""
         stated = [getattr(each, "eos_token_id", None) for each in (self.config, self.text_config)]
         with self.loading("generation settings"), suppress(OSError):  # it may have none
             stated = [transformers.GenerationConfig.from_pretrained(self.source).eos_token_id]

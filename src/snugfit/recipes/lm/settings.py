@@ -8,8 +8,10 @@ COMBINE = 50000  # characters
 FORMATS = ("auto", "text", "json", "csv", "parquet")
 WEIGHTS = ("fp32", "bf16", "int8", "nf4")  # from the largest to the smallest
 ALL_LINEAR = "all-linear"
-# Where adapters may go: on the language model; there, but not on fused experts; or on its towers too.
-LANGUAGE_MODEL, PLAIN_LAYERS, EVERY_PART = "language model", "plain layers", "every part"
+# The values of `Tuning.lora_scope`, which says where adapters may go.
+LANGUAGE_MODEL = "language model"
+PLAIN_LAYERS = "plain layers"  # the language model, apart from fused experts and their router
+EVERY_PART = "every part"  # towers too, as in the checkpoints that name no scope
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +63,9 @@ class Batching:
     pack: bool
     val_batch_size: int
     val_batch_count: int
+
+    def rows_in_step(self, processes: int) -> int:
+        return self.batch_size * self.accumulate_gradients * processes
 
 
 @dataclass(frozen=True, kw_only=True)

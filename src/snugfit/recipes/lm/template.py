@@ -2,6 +2,7 @@
 
 Templates disagree on where reasoning goes, whether a call's arguments are an object or JSON text, and more.
 Each such question is settled by rendering a small conversation of markers, and seeing where they appear.
+To "spell" a message is to rewrite it in the form that was found.
 """
 
 import inspect
@@ -73,7 +74,7 @@ class Template:
             return ""
 
     def exchanges(self, conversation: Conversation) -> list[Exchange]:
-        """One for each trained turn."""
+        """The prompt and the reply of each trained turn."""
         spelled = self._spelled(conversation)
         return [self._exchange(spelled, place, conversation.messages[place]) for place in spelled.trained]
 
@@ -88,10 +89,14 @@ class Template:
             return found[2].strip(), content[found.end() :]
         return "", content
 
+    def _parts_of(self, reply: Message) -> tuple[str, str, _ReasoningForm | None, str]:
+        """A reply's reasoning, its answer, the template's form for that reasoning, and its `_block`."""
+        reasoning, answer = self.texts_of(reply)
+        form = self._reasoning_form(reply) if reasoning or answer != reply["content"] else None
+        return reasoning, answer, form, _block(reply, answer, form)
+
     def _exchange(self, spelled: Conversation, place: int, message: Message) -> Exchange:
-        reasoning, answer = self.texts_of(message)
-        form = self._reasoning_form(message) if reasoning or answer != message["content"] else None
-        block = _block(message, answer, form)
+        reasoning, answer, form, block = self._parts_of(message)
         switches = form.switches if form and (reasoning or block) else {}
         hidden = message | {"content": answer.replace(CLOSE, _HIDDEN_CLOSE), REASONING: reasoning}
         last = self._spell(hidden, None if block else form)
@@ -129,9 +134,8 @@ class Template:
         """The template decides whether the model sees the reasoning of an earlier turn again."""
         if message["role"] != "assistant":
             return self._spell(message, None)
-        reasoning, answer = self.texts_of(message)
-        form = self._reasoning_form(message) if reasoning or answer != message["content"] else None
-        if block := _block(message, answer, form):
+        reasoning, answer, form, block = self._parts_of(message)
+        if block:
             return self._spell(message | {"content": block + answer}, None)
         return self._spell(message | {"content": answer, REASONING: reasoning}, form)
 
@@ -241,7 +245,10 @@ class Template:
 
 
 def _block(reply: Message, answer: str, form: _ReasoningForm | None) -> str:
-    """The reasoning in its tags, if it is for us to write them. Tags that a record has stay as they are."""
+    """The reasoning inside its tags, or nothing if the template writes the tags itself.
+
+    A record's own `<think>` tags keep their spacing.
+    """
     if form is None or form.tags is None:
         return ""
     if REASONING in reply:

@@ -16,7 +16,7 @@ _FILE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".json", ".txt")
 
 
 def choose_template(given: str | None, checkpoint: Checkpoint | None) -> ChatTemplate | None:
-    """None leaves the model its own. A run keeps the template that it was given."""
+    """The template that the flag names, or else the checkpoint's. None means the model's own."""
     if given is None:
         stored = checkpoint and checkpoint.files.get(STORED_NAME)
         return json.loads(stored) if stored else None

@@ -14,24 +14,19 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from snugfit.errors import InputError
-from snugfit.training.pieces import release
+from snugfit.training.pieces import row_pieces
 
 _NAME = "token_rows"  # of the module, in the model that it is attached to
 PREFIX = f"{_NAME}."  # of its weights' names there
-_ELEMENTS_AT_ONCE = 2**20
 # A row is untrained if another one, or the origin, is nearer than this share of its median distance to the
 # others. The end of a turn in SmolLM2-135M has 0.016, and in its instruction-tuned version 0.15.
 _TWIN_DISTANCE = 0.05
 
 
 def untrained_among(ids: Collection[int], head: Tensor) -> set[int]:
-    if not (ids := list(ids)):
-        return set()
-    rows, parts = head.detach()[ids].float(), []
-    for part in head.detach().split(max(1, _ELEMENTS_AT_ONCE // head.shape[1])):
-        parts.append(torch.cdist(rows, part.float()))
-        release(part)
-    distances = torch.cat(parts, dim=1)
+    """The tokens whose rows of the head were never trained. `ids` must not be empty."""
+    rows = head.detach()[list(ids)].float()
+    distances = torch.cat([torch.cdist(rows, part.float()) for part in row_pieces(head)], dim=1)
     nearest = torch.minimum(distances.kthvalue(2).values, rows.norm(dim=1))  # the first is the row itself
     is_untrained = nearest < _TWIN_DISTANCE * distances.median(1).values
     return {id for id, found in zip(ids, is_untrained.tolist(), strict=True) if found}

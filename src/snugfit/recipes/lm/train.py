@@ -88,7 +88,6 @@ class NextToken(Task):
             "combine": COMBINE if settings.text.combine is None else settings.text.combine,
             **asdict(self._batching),
             **asdict(self._tuning),
-            "trained_tokens": list(self._tuning.trained_tokens),
             **asdict(self._updates),
             "sample_length": self._sample_length,
             "top_k": settings.sampling.top_k,
@@ -120,15 +119,15 @@ class NextToken(Task):
                 self._tuning = replace(self._tuning, trained_tokens=tuple(sorted(tokens)))
                 self._take(TunedModel.without_weights(self._pretrained, self._tuning))
 
-    def describe(self, at_length: bool) -> None:
+    def describe(self, is_dry_run: bool) -> None:
         data, tokenizer = self._data, self._pretrained.tokenizer
         if isinstance(data, ExampleData):
-            data.describe(at_length)
-        elif at_length:
+            data.describe(is_dry_run)
+        elif is_dry_run:
             [first, *_] = data.batches(1, np.random.default_rng(0))
             log.info("A window, all of which is trained:\n%s", tokenizer.decode(first.tensors["inputs"][0]))
             log.info("An epoch is %s", counted(data.epochs.steps, "step"))
-        if at_length and data.stop_tokens:
+        if is_dry_run and data.stop_tokens:
             log.info("The model will stop on %s", self._spelled(data.stop_tokens))
 
     def _spelled(self, tokens: Iterable[int]) -> str:

@@ -93,6 +93,18 @@ def test_a_null_argument_is_kept_unless_it_is_padding():
     assert arguments(pads_with_nulls=True) == {}
 
 
+def test_a_null_inside_an_argument_is_kept_unless_it_is_padding():
+    def key(schema=None, **more):
+        turn = reply(tool_calls=[FUNCTION | {"arguments": {"key": [{"owner": None, "other": None}]}}])
+        tools = schema and [{"name": "find", "parameters": {"properties": {"key": schema}}}]
+        [call] = read({"messages": [ASK, turn], "tools": tools}, **more).messages[1]["tool_calls"]
+        return call["function"]["arguments"]["key"]
+
+    assert key() == key({"type": "array"}) == [{"owner": None, "other": None}]
+    assert key({"items": {"properties": {"owner": {}}}}) == [{"owner": None}]
+    assert key(pads_with_nulls=True) == [{}]
+
+
 @pytest.mark.parametrize(
     "off", [{"weight": 0}, {"train": False}, {"Training": "false"}, {"loss_weight": 0.0}]
 )

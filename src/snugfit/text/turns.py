@@ -126,19 +126,19 @@ class TurnReader:
         given = function.get("arguments", function.get("parameters"))
         arguments = as_object(given, f"the arguments of {tool} in {name}")
         if not isinstance(given, str):
-            arguments = without_nulls(arguments, self._nullable_arguments(tool, arguments))
+            arguments = self._without_padding(tool, arguments)
         function = {"name": tool, "arguments": arguments}
         own_id = call.get("id") or short_id(repr((self.messages[-1:], name, function)))
         return {"id": str(own_id), "type": "function", "function": function}
 
-    def _nullable_arguments(self, name: str, arguments: dict[str, Any]) -> tuple[str, ...]:
-        """A null is padding if the file pads, or if the tool's description lacks that argument."""
+    def _without_padding(self, name: str, arguments: dict[str, Any]) -> Any:
+        """A null is padding if the file pads, or if the tool's schema lacks that argument."""
         if self._pads_with_nulls:
-            return ()
+            return without_nulls(arguments)
         for function in (tool.get("function", {}) for tool in self._tools):
             if function.get("name") == name and isinstance(parameters := function.get("parameters"), dict):
-                return tuple(parameters.get("properties", parameters))
-        return tuple(arguments)
+                return _without_unlisted_nulls(arguments, {"properties": parameters} | parameters)
+        return arguments
 
     def _add_result(self, fields: Message, content: Any, name: str) -> None:
         if isinstance(content, dict | list) and not _has_parts(content):
@@ -168,6 +168,21 @@ def read_tools(value: Any, name: str, pads_with_nulls: bool) -> list[Any]:
         {"type": "function", "function": tool} if "name" in tool else tool  # a bare function
         for tool in tools
     ]
+
+
+def _without_unlisted_nulls(value: Any, schema: Any) -> Any:
+    """Drops the nulls under names that a JSON schema does not list, wherever it lists any."""
+    if not isinstance(schema, dict):
+        return value
+    if isinstance(value, list):
+        return [_without_unlisted_nulls(each, schema.get("items")) for each in value]
+    if not (isinstance(value, dict) and isinstance(listed := schema.get("properties"), dict)):
+        return value
+    return {
+        name: _without_unlisted_nulls(each, listed.get(name))
+        for name, each in value.items()
+        if each is not None or name in listed
+    }
 
 
 def _pop_switches(fields: Message, name: str) -> bool:

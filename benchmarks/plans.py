@@ -14,16 +14,16 @@ from collections import defaultdict
 import numpy as np
 from scipy.optimize import linprog
 from scipy.sparse import dok_array
+from snugfit.runtime.fast_lane.extension import FastLane
 
 import snugfit
 from snugfit.bench.catalogue import CATALOGUE, Job
 from snugfit.bench.workloads import build
 from snugfit.diagnostics.allocator import allocator_peak
 from snugfit.runtime.budget import plans_of
-from snugfit.runtime.fast_lane.extension import FastLane
-from snugfit.runtime.planning.lowering import GraphLowering
-from snugfit.runtime.planning.planned_policy import PlannedPolicy
-from snugfit.runtime.planning.trace import StepTrace
+from snugfit.runtime.steps.lowering import GraphLowering
+from snugfit.runtime.steps.planned_policy import PlannedPolicy
+from snugfit.runtime.steps.trace import StepTrace
 
 MiB = 2**20
 LIMITS = {  # the last of each is checkpointing's peak

@@ -155,8 +155,8 @@ def general_path(monkeypatch):
 @pytest.fixture
 def untimed_plans(monkeypatch):
     """Any route that repeats is searched for, with costs from the formula, so no clock decides a test."""
-    from snugfit.runtime.planning import cache
-    from snugfit.runtime.planning.profile import StepProfile
+    from snugfit.runtime.steps import cache
+    from snugfit.runtime.steps.profile import StepProfile
 
     note_node = StepProfile.note_node
     monkeypatch.setattr(
@@ -171,7 +171,7 @@ def untimed_plans(monkeypatch):
 def instant_plans(untimed_plans, monkeypatch):
     """Searches run in this process, in time for the next block."""
     from snugfit.planner.search import plan
-    from snugfit.runtime.planning import cache
+    from snugfit.runtime.steps import cache
 
     class Search:
         is_done = True

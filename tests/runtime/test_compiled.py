@@ -13,9 +13,9 @@ from torch.nn import functional as F
 
 import snugfit
 from snugfit.runtime.capture.dispatch_mode import Interceptor
-from snugfit.runtime.planning.trace import StepTrace
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.patches import patched
+from snugfit.runtime.steps.trace import StepTrace
 from tests.support import (
     assert_exact_under_pressure,
     assert_identical,

@@ -15,10 +15,10 @@ from torch import nn
 
 import snugfit
 from snugfit.runtime.memory.policy import OnlinePolicy
-from snugfit.runtime.planning import cache
-from snugfit.runtime.planning.lowering import Action, GraphLowering
-from snugfit.runtime.planning.planned_policy import PlannedPolicy
-from snugfit.runtime.planning.profile import ValueRef
+from snugfit.runtime.steps import cache
+from snugfit.runtime.steps.lowering import Action, GraphLowering
+from snugfit.runtime.steps.planned_policy import PlannedPolicy
+from snugfit.runtime.steps.profile import ValueRef
 from tests.runtime import test_architectures as models
 from tests.support import assert_exact_under_pressure, assert_identical, backward_of, train, weight_bytes
 

@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import snugfit
-from snugfit.runtime.planning.follower import Follower
-from snugfit.runtime.planning.lowering import GraphLowering
+from snugfit.runtime.steps.follower import Follower
+from snugfit.runtime.steps.lowering import GraphLowering
 from tests.runtime import writers
 from tests.support import assert_identical, gradient_bytes, in_bf16, train, weight_bytes
 

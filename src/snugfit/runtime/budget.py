@@ -19,11 +19,11 @@ from snugfit.runtime.offload.relocation import relocate
 from snugfit.runtime.offload.stores import offload_place
 from snugfit.runtime.optim.guard import innermost
 from snugfit.runtime.optim.in_backward import require_suitable
-from snugfit.runtime.planning.cache import PlanCache
 from snugfit.runtime.pytorch import patches
 from snugfit.runtime.pytorch.modules import Members, members_of
 from snugfit.runtime.report import Report, Reports
 from snugfit.runtime.sizing.footprint import Footprints
+from snugfit.runtime.steps.cache import PlanCache
 from snugfit.sizes import parse_limit
 
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,14 +13,13 @@ from torch.optim import Optimizer
 
 from snugfit.runtime import advice
 from snugfit.runtime.capture import autograd_quirks, distributed, origins
+from snugfit.runtime.capture.backward import Backwards
 from snugfit.runtime.capture.compiled import CompiledRegions
 from snugfit.runtime.capture.composite import Composites
 from snugfit.runtime.capture.dispatch_mode import Interceptor
 from snugfit.runtime.capture.saved_tensors import SavedTensorHooks
 from snugfit.runtime.capture.sharing import Sharing
 from snugfit.runtime.errors import BudgetError
-from snugfit.runtime.fast_lane.extension import FastLane
-from snugfit.runtime.fast_lane.parts import Parts
 from snugfit.runtime.given import GivenTensors
 from snugfit.runtime.memory.backend import Backend
 from snugfit.runtime.memory.block import BlockState, Extension
@@ -37,9 +36,6 @@ from snugfit.runtime.optim.in_backward import BackwardUpdater, is_surely_suitabl
 from snugfit.runtime.optim.reserve import StateReserve
 from snugfit.runtime.optim.step_hooks import listening_to_steps
 from snugfit.runtime.optim.unseen_update import UnseenUpdates
-from snugfit.runtime.planning.planned_policy import PlannedPolicy
-from snugfit.runtime.planning.steps import StepBoundaries
-from snugfit.runtime.planning.trace import StepTrace
 from snugfit.runtime.pytorch import devices, internals
 from snugfit.runtime.pytorch.modules import Members
 from snugfit.runtime.report import Report
@@ -48,6 +44,9 @@ from snugfit.runtime.rowwise.context import TileContext
 from snugfit.runtime.rowwise.loss.detect import is_head_shaped
 from snugfit.runtime.rowwise.loss.extension import TiledLoss
 from snugfit.runtime.sizing.footprint import Footprints
+from snugfit.runtime.steps.boundaries import StepBoundaries
+from snugfit.runtime.steps.planned_policy import PlannedPolicy
+from snugfit.runtime.steps.trace import StepTrace
 from snugfit.runtime.tape import holders
 from snugfit.runtime.tape.ledger import Ledger
 from snugfit.runtime.tape.records import Kind
@@ -94,22 +93,10 @@ def _beside_tiles(
     )
 
 
-def _start_state(pool: Pool, tiled_loss: TiledLoss | None) -> Callable[[], Hashable]:
-    """A function for what must be equal at the start of two steps, if they are to share a script."""
-
-    def state() -> Hashable:
-        pool.ledger.collect()
-        return pool.ledger.by_kind[Kind.GRADIENTS], pool.fixed_bytes, tiled_loss and tiled_loss.context.room
-
-    return state
-
-
-def _no_lane(options: Options, backend: Backend) -> Callable[[], str | None]:
-    """A function for the reason why no step of a block can take the fast lane, if there is one."""
-    names = ("offload", "update_in_backward", "verify", "explain")
-    chosen = next((f"the budget has {name}" for name in names if getattr(options, name)), None)
-    reason = chosen or (None if backend.is_real else "this is an estimate")
-    return lambda: reason or ("training is distributed" if distributed.has_group() else None)
+def _why_always_watched(options: Options, backend: Backend) -> str | None:
+    """The reason why every backward of a budget needs the dispatch mode, if there is one."""
+    chosen = next((name for name in ("offload", "verify", "explain") if getattr(options, name)), None)
+    return f"the budget has {chosen}" if chosen else None if backend.is_real else "this is an estimate"
 
 
 class Engine:
@@ -162,8 +149,8 @@ class Engine:
             context = TileContext(pool, overwrites, handles, interceptor)
             self._tiled_loss = TiledLoss(context, models, *_beside_tiles(given, pool, bool(offload)))
             chains = TiledChains(context, Composites(pool, overwrites, interceptor, planned_policy))
-        parts = Parts(pool, overwrites, interceptor, handles, planned_policy)
-        self.fast_lane = FastLane(parts, _start_state(pool, self._tiled_loss), _no_lane(options, backend))
+        obstacle = _why_always_watched(options, backend)
+        self._backwards = Backwards(pool, interceptor, trace, obstacle, given.wrappers.state)
         extensions = (
             offload,
             StepBoundaries(pool, overwrites, planned_policy),
@@ -174,7 +161,7 @@ class Engine:
             self.in_backward,
             self._tiled_loss,
             chains,
-            self.fast_lane,
+            self._backwards,
         )
         self._extensions: tuple[Extension, ...] = tuple(filter(None, extensions))
         self.plans = planned_policy.plans
@@ -228,7 +215,6 @@ class Engine:
 
     def leave_thread(self) -> Callable[[], None]:
         """Stop seeing this thread, without any of the work that ends a block. The result undoes that."""
-        self.fast_lane.resume_collector()
         return internals.remove_from_thread(self._handles.pack, self._handles.unpack)
 
     def _offloading(self) -> AbstractContextManager[None]:
@@ -297,7 +283,7 @@ class Engine:
             largest_tensors=ledger.largest_at_peak,
             offloaded_to=self.offload.store.location if self.offload else None,
             written_bytes=state.written_bytes,
-            why_no_fast_lane=self.fast_lane.why_not,
+            why_no_fast_lane=self._backwards.why_watched,
         )
 
     def _clock(self) -> float:

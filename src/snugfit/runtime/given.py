@@ -37,7 +37,7 @@ class GivenTensors:
         self._models = models
         self._updates = updates
         self._updates_in_backward = updates_in_backward
-        self._wrappers = distributed.Wrappers(models)
+        self.wrappers = distributed.Wrappers(models)
         self._gradient_sizes: list[int] = []  # as of the latest `count`
         self._bucket_bytes = 0  # DDP's buckets, where they are memory beside the gradients
         self._unseen_bucket_bytes = 0  # buckets whose storages are not known, counted by size alone
@@ -68,7 +68,7 @@ class GivenTensors:
 
     def _count_buckets(self) -> None:
         self._bucket_bytes = self.avoidable_bucket_bytes = unseen = 0
-        for wrapper in self._wrappers.find():
+        for wrapper in self.wrappers.find():
             is_view = wrapper.gradient_as_bucket_view
             if (buckets := distributed.buckets_of(wrapper)) is None:
                 size = dense_gradient_bytes(wrapper)

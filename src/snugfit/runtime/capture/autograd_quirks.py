@@ -46,12 +46,6 @@ _NODES_WITHOUT_ADDITION = {
 # These nodes round differently under a mode. The number bounds their workspace, as a multiple of the input.
 _MODE_SENSITIVE_NODES = {"ProdBackward0": 8, "ProdBackward1": 8, "CumprodBackward0": 16}
 MODE_SENSITIVE_OPERATORS = {"prod", "cumprod"}
-# These nodes take more memory with no mode than with one, on PyTorch's own samples of every operator.
-# The mode-sensitive nodes are among them because they change formula too.
-NODES_LARGER_WITHOUT_MODE = {
-    "LinalgHouseholderProductBackward0", "MaskedFillBackward1", "MaxBackward1", "MedianBackward0",
-    "MinBackward1", "NanmedianBackward0", "OrmqrBackward0", *_MODE_SENSITIVE_NODES,
-}  # fmt: skip
 
 
 def may_run_in_place(func: OpOverload, args: Args, ownership: tuple[int, ...], pool: Pool) -> bool:
@@ -65,7 +59,7 @@ def may_run_in_place(func: OpOverload, args: Args, ownership: tuple[int, ...], p
     if not (isinstance(addend, Tensor) and addend.shape == total.shape and addend.dtype == total.dtype):
         return False
     entry = pool.ledger.find(total.untyped_storage())
-    # A scripted backward's tensors have no entries. One on NumPy's memory cannot be resized.
+    # An unwatched node's results have no entries. One on NumPy's memory cannot be resized.
     is_private = total.untyped_storage().resizable() if entry is None else entry.value is None
     is_compact = (
         total.is_contiguous() or total.mT.is_contiguous() if total.dim() > 1 else total.is_contiguous()

@@ -22,12 +22,12 @@ from snugfit.runtime.capture.recorder import LARGEST_SNAPSHOT, Recorder
 from snugfit.runtime.memory.block import Extension
 from snugfit.runtime.memory.overwrites import OverwriteGuard
 from snugfit.runtime.memory.pool import Pool
-from snugfit.runtime.planning.planned_policy import PlannedPolicy
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.imports import once_imported
 from snugfit.runtime.pytorch.operators import Operator, compiled_region
 from snugfit.runtime.pytorch.patches import patched
 from snugfit.runtime.pytorch.tensors import Geometry, is_dense, storages_of, tensors_in, unobserved
+from snugfit.runtime.steps.planned_policy import PlannedPolicy
 from snugfit.runtime.tape.records import Kind
 
 Run = Callable[[list[Any]], Any]  # calls a region, which empties the list to free its inputs early
@@ -100,7 +100,6 @@ class CompiledRegions(Extension):
     def _call(self, call: Callable[[Any, list[Any]], Any], graph: Any, inputs: list[Any]) -> Any:
         if not self._interceptor.is_active():
             return call(graph, inputs)
-        self._pool.block.interrupt_lane("part of forward is compiled")
         run = functools.partial(call, graph)
         region = self._regions.get(id(graph)) or self._describe(graph, run)
         with self._pool.lock, internals.no_torch_function():

@@ -8,25 +8,25 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from snugfit.runtime.capture.dispatch_mode import Interceptor
 from snugfit.runtime.capture.recorder import Recorder
 from snugfit.runtime.capture.tally import Tally
 from snugfit.runtime.memory.overwrites import OverwriteGuard
 from snugfit.runtime.memory.pool import Pool
-from snugfit.runtime.planning.planned_policy import PlannedPolicy
 from snugfit.runtime.pytorch.operators import Args, Operator
 from snugfit.runtime.pytorch.tensors import Geometry, is_dense, storages_of, tensors_in
 from snugfit.runtime.sizing.footprint import Footprint
+from snugfit.runtime.steps.planned_policy import PlannedPolicy
 from snugfit.runtime.tape.records import Entry, Kind, Node
 
 
 class Draft(NamedTuple):
-    """A node that is not on the tape yet, and the storages that it reads."""
+    """A node that is not on the tape yet, and the tensors that it reads."""
 
     node: Node
-    sources: list[UntypedStorage]
+    sources: list[Tensor]
 
 
 class Composites:
@@ -59,10 +59,8 @@ class Composites:
             signature=signature,
         )
         entries = [self._ledger.enter(tensor.untyped_storage(), Kind.INPUTS) for tensor in tensors]
-        if (sources := self._recorder.sources(operator, tensors, entries, footprint, [])) is None:
-            return None
-        node = self._recorder.draft(operator, args, {}, tensors, sources, footprint)
-        return None if node is None else Draft(node, sources)
+        node = self._recorder.draft(operator, args, {}, tensors, entries, footprint)
+        return None if node is None else Draft(node, tensors)
 
     def run(
         self, draft: Draft | None, run: Callable[[Tally], Any], kind: Kind, trusts_custom_operators: bool

@@ -4,8 +4,9 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -20,41 +21,23 @@ from snugfit.runtime.memory.kernels import KernelRunner
 from snugfit.runtime.memory.overwrites import OverwriteGuard
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.offload.calls import OffloadedCalls
-from snugfit.runtime.planning.planned_policy import PlannedPolicy
 from snugfit.runtime.pytorch import devices, internals
 from snugfit.runtime.pytorch.checksums import Comparison, are_equal
 from snugfit.runtime.pytorch.internals import DispatchMode, OpOverload
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator, describe
 from snugfit.runtime.pytorch.tensors import has_own_dispatch, is_dense, size_in_bytes, storages_of, tensors_in
 from snugfit.runtime.sizing.footprint import Footprint
-from snugfit.runtime.tape.records import Kind, Node
+from snugfit.runtime.steps.backward_runs import NOT_PLAIN, BackwardRun
+from snugfit.runtime.steps.planned_policy import PlannedPolicy
+from snugfit.runtime.tape.records import Entry, Kind, Node
 
 _INPUTS, _GRADIENTS, _ACTIVATIONS = Kind.INPUTS, Kind.GRADIENTS, Kind.ACTIVATIONS  # quicker to look up
 # Other sparse kernels may look at `requires_grad`, which a replay's arguments do not have.
 _SPARSE_PRODUCTS = {"_sparse_addmm", "addmm", "bmm", "mm", "mv"}
 _FSDP_GATHER = "fsdp::split_with_sizes_copy"
 _ON_OTHER_STREAM = "made or read on another stream than the block's"
-UNCHECKED: Any = object()  # what the fast lane gives for a call that it leaves to the general path
-
-
-class Watcher(Protocol):
-    """Is told of each call on the general path."""
-
-    def note_view(self, operator: Operator, args: Args) -> None: ...
-
-    def before_call(
-        self,
-        operator: Operator,
-        args: Args,
-        kwargs: Kwargs,
-        inputs: list[Tensor],
-        footprint: Footprint,
-        node: Node | None,
-        sources: list[UntypedStorage] | None,
-    ) -> None:
-        """Room has been made for the call. `node` is its draft, which reads `sources`."""
-
-    def after_call(self, outputs: list[Tensor], node: Node | None) -> None: ...
+_requires_grad = attrgetter("requires_grad")
+_NOTICED_VIEWS = ("detach", "lift_fresh")
 
 
 def _first_run(
@@ -95,6 +78,7 @@ class Interceptor(DispatchMode):
         self._overwrites = overwrites
         self._kernels = kernels
         self._planned_policy = planned_policy
+        self._trace = planned_policy.trace
         self._offloaded = offloaded
         self._recorder = Recorder(pool, overwrites)
         self._sensitive_input_size: int | None = None
@@ -104,10 +88,7 @@ class Interceptor(DispatchMode):
         # It also hears of each call with `out=`.
         self.postpones_above = math.inf
         self.postpone: Callable[[Operator, Args, Kwargs, int], Any] | None = None
-        # The fast lane sets these. It is offered a step's first call, and then takes or watches the others.
-        self.on_first_call: Callable[[Operator, Args, Kwargs], Any] | None = None
-        self.checked: Callable[[OpOverload, Any, Args, Any], Any] | None = None
-        self.watcher: Watcher | None = None
+        self.backward: BackwardRun | None = None  # the running backward, if it has bounds
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -147,87 +128,81 @@ class Interceptor(DispatchMode):
         pool = self._pool
         if pool.block.stream is None or devices.current_stream(self._ledger.device) == pool.block.stream:
             return False
+        self._trace.obstacle = "part of the step runs on another stream"
         for storage in (storage for tensor in inputs for storage in storages_of(tensor)):
             if (entry := self._ledger.find(storage)) is not None and entry.value is not None:
                 pool.tape.mark_unreplayable(entry.value, _ON_OTHER_STREAM)
         return True
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        if self.checked is not None and (result := self.checked(func, types, args, kwargs)) is not UNCHECKED:
-            return result
+        operator = describe(func)
+        if operator.is_view and not types:
+            with internals.no_torch_function():
+                return self._view(operator, args, kwargs)
         if internals.fake_mode() is not None:
             return func(*args, **(kwargs or {}))
-        if types and any(map(has_own_dispatch, types)):
-            self._pool.block.interrupt_lane("a tensor is sparse, nested or of a subclass")
-            return NotImplemented  # the subclass unwraps itself, and its operators come back here
-        operator = describe(func)
         is_backward = internals.backward_id() >= 0
-        if is_backward and not torch.is_grad_enabled():
-            if operator.is_view and internals.outside_custom_forward():
-                with internals.no_torch_function():
-                    return operator.kernel(*args, **kwargs) if kwargs else operator.kernel(*args)
-            if (
-                operator.name in autograd_quirks.NAMES_WITH_IN_PLACE_VARIANT
-                and func in autograd_quirks.IN_PLACE_VARIANTS
-            ):
-                # Read the reference counts as `calibrate` does: before a local refers to the tensor.
-                ownership = (
-                    internals.ownership(args[0]) if isinstance(args[0], Tensor) and is_dense(args[0]) else ()
-                )
-                if autograd_quirks.may_run_in_place(func, args, ownership, self._pool):
-                    operator = describe(autograd_quirks.IN_PLACE_VARIANTS[func])
+        if types and any(map(has_own_dispatch, types)):
+            if not is_backward:
+                self._trace.note_call(operator)
+            elif self.backward is not None:
+                self.backward.watch(NOT_PLAIN)
+            return NotImplemented  # the subclass unwraps itself, and its operators come back here
+        is_differentiable = torch.is_grad_enabled()  # which leaves out backward and updates
+        if (
+            is_backward
+            and not is_differentiable
+            and operator.name in autograd_quirks.NAMES_WITH_IN_PLACE_VARIANT
+        ):
+            # Read the reference counts as `calibrate` does: before a local refers to the tensor.
+            is_candidate = func in autograd_quirks.IN_PLACE_VARIANTS and isinstance(args[0], Tensor)
+            ownership = internals.ownership(args[0]) if is_candidate and is_dense(args[0]) else ()
+            if ownership and autograd_quirks.may_run_in_place(func, args, ownership, self._pool):
+                operator = describe(autograd_quirks.IN_PLACE_VARIANTS[func])
         kwargs = kwargs or {}
         if operator.is_composite and operator.is_only_composite_for(args):  # as under inference mode
-            self._pool.block.interrupt_lane(f"forward calls {operator.name}")
             with self:
                 return internals.call_composite(func, args, kwargs)
         with self._pool.lock, internals.no_torch_function():
             if operator.is_view:
-                self.notice_view(operator, args[0])
-                if self.watcher is not None:
-                    self.watcher.note_view(operator, args)
-                return operator.kernel(*args, **kwargs)
+                return self._view(operator, args, kwargs)
             phase = self.phase
-            kind = phase.output_kind or (_GRADIENTS if is_backward else _ACTIVATIONS)
-            if is_backward:
-                self.is_after_backward = True
             if internals.outside_custom_forward():
-                records = torch.is_grad_enabled()  # which leaves out backward and updates
-                if records and self.is_after_backward and not is_backward and phase.is_recording:
-                    self.is_after_backward = False
-                    for extension in self._pool.block.extensions:
-                        extension.before_next_forward()
+                records = is_differentiable and phase.is_recording
             else:
                 call = phase.function_call
                 records = phase.records_compiled_calls or (call is not None and call.takes_operator())
-            records = records and phase.is_recording
-            sized = self._footprints.of(operator, args, kwargs)
-            if (
-                self.on_first_call is not None
-                and records
-                and sized[0].outputs
-                and self._is_in_plain_forward()
-            ):
-                result = self.on_first_call(operator, args, kwargs)
-                if result is not UNCHECKED:
-                    return result
-            if sized[0].outputs > self.postpones_above or "out" in kwargs:
-                lazy = self.offer(operator, args, kwargs, sized[0])
-                if lazy is not None:
+                records, is_differentiable = records and phase.is_recording, False
+            if is_backward:
+                self.is_after_backward = True
+            elif self.is_after_backward and is_differentiable and records:
+                self.is_after_backward = False
+                for extension in self._pool.block.extensions:
+                    extension.before_next_forward()
+            sized = footprint, inputs = self._footprints.of(operator, args, kwargs)
+            if is_differentiable and not is_backward and any(map(_requires_grad, inputs)):
+                self._trace.note_call(footprint)
+            # A compiled region's kernels need real memory, so no call inside one is postponed.
+            is_offered = footprint.outputs > self.postpones_above or "out" in kwargs
+            if is_offered and self.postpone is not None and not phase.is_in_compiled_region:
+                if (lazy := self.postpone(operator, args, kwargs, footprint.outputs)) is not None:
+                    if self.backward is not None:
+                        self.backward.watch(NOT_PLAIN)
                     return lazy
+            kind = phase.output_kind or (_GRADIENTS if is_backward else _ACTIVATIONS)
             if self._offloaded is None:
                 return self._run(operator, args, kwargs, kind, records, sized)
             return self._offloaded.run(self._run, operator, args, kwargs, kind, records, sized)
 
-    def _is_in_plain_forward(self) -> bool:
-        phase = self.phase
-        return internals.backward_id() < 0 and phase.output_kind is None and phase.function_call is None
-
-    def offer(self, operator: Operator, args: Args, kwargs: Kwargs, footprint: Footprint) -> Any:
-        """A lazy result for a large call, or None if it is to run."""
-        if self.postpone is None or self.phase.is_in_compiled_region:  # whose kernels need real memory
-            return None
-        return self.postpone(operator, args, kwargs, footprint.outputs)
+    def _view(self, operator: Operator, args: Args, kwargs: Kwargs | None) -> Any:
+        """A view allocates nothing, but its backward makes a gradient like the tensor that was viewed."""
+        tensor = args[0]
+        if operator.name in _NOTICED_VIEWS:
+            self._notice_view(operator, tensor)
+        elif torch.is_grad_enabled() and tensor.requires_grad and internals.backward_id() < 0:
+            is_strided = tensor.layout is torch.strided and not tensor.is_nested
+            self._trace.note_call((tensor.shape, tensor.stride()) if is_strided else operator)
+        return operator.kernel(*args, **kwargs) if kwargs else operator.kernel(*args)
 
     def run_recorded(self, operator: Operator, args: Args, footprint: Footprint, inputs: list[Tensor]) -> Any:
         """Take a call of forward that does not come through the dispatcher."""
@@ -259,12 +234,17 @@ class Interceptor(DispatchMode):
         footprint, inputs = sized or self._footprints.of(operator, args, kwargs)
         for before_reads in pool.block.before_reads:
             before_reads(inputs)
+        phase = self.phase
         is_first_custom_call = operator.is_custom and custom_operators.can_measure(footprint, inputs)
-        for tally in () if is_first_custom_call else self.phase.tallies:
+        for tally in () if is_first_custom_call else phase.tallies:
             tally.add(operator, args, kwargs, footprint)
         is_off_stream = pool.block.stream is not None and self.is_on_other_stream(inputs)
         may_replay = records and operator.is_replayable and not is_off_stream
-        dense_inputs, sources = self._enter_inputs(operator, args, kwargs, inputs, footprint, may_replay)
+        if footprint.is_dense:
+            dense_inputs, entries = inputs, list(map(ledger.enter_read, inputs))
+        else:
+            dense_inputs, entries = self._enter_sparse_inputs(operator, inputs, footprint, may_replay)
+            may_replay = bool(entries)
         if ledger.explains:
             origins.note_inputs(pool, inputs)
         if is_first_custom_call:  # the footprint is a guess, and each inner operator makes its own room
@@ -279,10 +259,9 @@ class Interceptor(DispatchMode):
             if operator.name == _FSDP_GATHER:
                 ledger.count(written, Kind.WEIGHTS)
         node = None
-        if sources is not None:
-            node = self._recorder.draft(operator, args, kwargs, dense_inputs, sources, footprint)
-        if self.watcher is not None:
-            self.watcher.before_call(operator, args, kwargs, dense_inputs, footprint, node, sources)
+        if may_replay and not (operator.is_custom and (footprint.has_lazy_signs or not inputs)):
+            compare = are_equal if (function := phase.function_call) is None else function.compare
+            node = self._recorder.draft(operator, args, kwargs, dense_inputs, entries, footprint, compare)
 
         started = perf_counter()
         if is_first_custom_call:
@@ -300,14 +279,7 @@ class Interceptor(DispatchMode):
 
         outputs = [result] if type(result) is Tensor else tensors_in(result)
         if (node := self._enter_results(outputs, written, targets, node, kind)) is not None:
-            storages = (
-                []
-                if self._planned_policy.trace.profile is None
-                else [tensor.untyped_storage() for tensor in dense_inputs]
-            )
-            self._planned_policy.note_node(node, storages, seconds)
-        if self.watcher is not None:
-            self.watcher.after_call(outputs, node)
+            self._planned_policy.note_node(node, dense_inputs, seconds)
         if (written and kind is _ACTIVATIONS) or origins.is_notable(pool, footprint.outputs):
             why_kept = None if node is not None else self._why_kept(operator, kind, records, is_off_stream)
             if why_kept is not None or kind is _ACTIVATIONS or ledger.explains:
@@ -317,39 +289,23 @@ class Interceptor(DispatchMode):
         if ledger.total - counted > size:
             ledger.note_peak()
             pool.make_room(0, f"{operator.name}, whose size could not be foreseen,")
+        if (backward := self.backward) is not None:
+            if phase.tallies or is_off_stream:
+                backward.watch(NOT_PLAIN)
+            backward.note_call(operator, args, footprint, outputs)
         if operator.family in autograd_quirks.MODE_SENSITIVE_OPERATORS:
             self._sensitive_input_size = size_in_bytes(inputs[0])
         return result
 
-    def _enter_inputs(
-        self,
-        operator: Operator,
-        args: Args,
-        kwargs: Kwargs,
-        inputs: list[Tensor],
-        footprint: Footprint,
-        records: bool,
-    ) -> tuple[list[Tensor], list[UntypedStorage] | None]:
-        """Count a call's inputs. Gives them, in dense parts if need be, and `Recorder.sources` or None."""
-        if not footprint.is_dense:
-            # An accelerator's sparse kernels add with atomics, so a replay could round differently.
-            records &= footprint.device.type == "cpu" and operator.name in _SPARSE_PRODUCTS
-            if not records or (parts := dense_parts(inputs)) is None:
-                self._ledger.enter_all(inputs, _INPUTS)
-                return inputs, None
-            inputs = parts
-        entries = list(map(self._ledger.enter_read, inputs))
-        if not records or (operator.is_custom and (footprint.has_lazy_signs or not inputs)):
-            return inputs, None
-        filled = operator.filled(args, kwargs) if operator.writes else []
-        return inputs, self._recorder.sources(
-            operator,
-            inputs,
-            entries,
-            footprint,
-            filled,
-            are_equal if (call := self.phase.function_call) is None else call.compare,
-        )
+    def _enter_sparse_inputs(
+        self, operator: Operator, inputs: list[Tensor], footprint: Footprint, may_replay: bool
+    ) -> tuple[list[Tensor], list[Entry]]:
+        """Count inputs that are not all dense. Give their dense parts and entries if a replay is possible."""
+        self._ledger.enter_all(inputs, _INPUTS)
+        # An accelerator's sparse kernels add with atomics, so a replay could round differently.
+        may_replay &= footprint.device.type == "cpu" and operator.name in _SPARSE_PRODUCTS
+        parts = (dense_parts(inputs) or []) if may_replay else []
+        return parts, list(map(self._ledger.enter_read, parts))
 
     def _run_with_mode_inside(
         self, operator: Operator, args: Args, kwargs: Kwargs, device: torch.device, tally: Tally
@@ -402,17 +358,24 @@ class Interceptor(DispatchMode):
             return f"results of the custom Function {self.phase.function_call.name}"
         return "computed with gradients off"
 
-    def notice_view(self, operator: Operator, tensor: Tensor) -> None:
-        if tensor.layout is not torch.strided:
-            return
-        if operator.name == "lift_fresh":  # torch.tensor() has allocated where no mode sees it
-            self._ledger.enter(tensor.untyped_storage(), self.phase.output_kind or Kind.ACTIVATIONS)
-            self._pool.make_room(0, "a tensor made from Python data")
-            self._ledger.note_peak()
-        elif operator.name == "detach" and is_dense(tensor):  # the alias may outlive `tensor`
-            entry = self._ledger.find(tensor.untyped_storage())
-            if entry is not None and entry.value is not None and not entry.is_parameter:
-                entry.value.witness.follow_alias(tensor)
+    def _notice_view(self, operator: Operator, tensor: Tensor) -> None:
+        if (
+            internals.backward_id() >= 0
+            and not torch.is_grad_enabled()
+            and internals.outside_custom_forward()
+        ):
+            if self.backward is not None:
+                self.backward.note_alias(tensor)
+        elif tensor.layout is torch.strided and internals.fake_mode() is None:
+            with self._pool.lock:
+                if operator.name == "lift_fresh":  # torch.tensor() has allocated where no mode sees it
+                    self._ledger.enter(tensor.untyped_storage(), self.phase.output_kind or _ACTIVATIONS)
+                    self._pool.make_room(0, "a tensor made from Python data")
+                    self._ledger.note_peak()
+                elif is_dense(tensor):  # the alias that `detach` makes may outlive `tensor`
+                    entry = self._ledger.find(tensor.untyped_storage())
+                    if entry is not None and entry.value is not None and not entry.is_parameter:
+                        entry.value.witness.follow_alias(tensor)
 
     def notice_saved(self, tensor: Tensor) -> None:
         """Hook the node of a mode-sensitive operator that has just run, when autograd saves its output.

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -56,6 +57,12 @@ class Wrappers:
         return [
             each for each in self._all if hasattr(each, "reducer") and not ours.isdisjoint(each.parameters())
         ]
+
+    def state(self) -> Hashable:
+        """What DDP's hooks will do in the next backward, for the wrappers that `find` last knew of."""
+        return tuple(
+            (id(each), *internals.reduction_state(each)) for each in self._all if hasattr(each, "reducer")
+        )
 
     def _search(self) -> set[DistributedDataParallel]:
         objects: list[Any] = [

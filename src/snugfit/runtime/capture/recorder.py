@@ -1,7 +1,8 @@
 """Puts a call on the tape, if running it again would give the same result."""
 
 import weakref
-from collections.abc import Container, Iterator
+from collections.abc import Container, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -13,15 +14,22 @@ from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.pytorch import checksums, internals
 from snugfit.runtime.pytorch.checksums import Comparison
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
-from snugfit.runtime.pytorch.tensors import Geometry, is_dense, map_items, sparse_parts, unobserved
+from snugfit.runtime.pytorch.tensors import (
+    Geometry,
+    is_dense,
+    map_items,
+    sparse_parts,
+    tensors_in,
+    unobserved,
+)
 from snugfit.runtime.pytorch.weak import nothing
 from snugfit.runtime.sizing.footprint import Footprint
-from snugfit.runtime.tape.records import Entry, Kind, Node, Operand, SparseOperand, Value
+from snugfit.runtime.tape.records import Entry, Kind, LeafPin, Node, Operand, SparseOperand, Value
 
 # The tape copies an input that NumPy or a compiled region may write, up to this size. A call that reads a
 # larger one is not replayed.
 LARGEST_SNAPSHOT = 64 * 1024
-_INPUTS = Kind.INPUTS
+_INPUTS, _DENSE = Kind.INPUTS, Operand()
 
 
 def dense_parts(inputs: list[Tensor]) -> list[Tensor] | None:
@@ -31,22 +39,19 @@ def dense_parts(inputs: list[Tensor]) -> list[Tensor] | None:
     return [part for own in parts for part in own] if all(map(len, parts)) else None
 
 
-def _with_sparse_operands(args: Args, kwargs: Kwargs, operands: Iterator[Operand]) -> tuple[Args, Kwargs]:
-    def operand_for(tensor: Tensor) -> Operand | SparseOperand:
-        if is_dense(tensor):
-            return next(operands)
-        is_coo = tensor.layout is torch.sparse_coo
-        parts = [next(operands) for _ in range(2 if is_coo else 3)]
-        return SparseOperand(parts, tensor.layout, tensor.shape, is_coo and tensor.is_coalesced())
-
-    return map_items(args, Tensor, operand_for), map_items(kwargs, Tensor, operand_for)
+def _operand_for(tensor: Tensor) -> Operand:
+    if is_dense(tensor):
+        return _DENSE
+    return SparseOperand(
+        tensor.layout, tensor.shape, tensor.layout is torch.sparse_coo and tensor.is_coalesced()
+    )
 
 
 class Recorder:
-    """Builds the tape's nodes, so that each operand names exactly the bytes that its call read.
+    """Builds the tape's nodes, so that each input names exactly the bytes that its call read.
 
-    Before the call, `sources` checks the inputs and `draft` builds a node. After it, `commit` appends the
-    node and gives each new storage a value. A draft that is never committed leaves no node on the tape.
+    Before the call, `draft` checks the inputs and builds a node. After it, `commit` appends the node and
+    gives each new storage a value. A draft that is never committed leaves no node on the tape.
     """
 
     def __init__(self, pool: Pool, overwrites: OverwriteGuard) -> None:
@@ -55,104 +60,107 @@ class Recorder:
         self._tape = pool.tape
         self._overwrites = overwrites
 
-    def sources(
-        self,
-        operator: Operator,
-        inputs: list[Tensor],
-        entries: list[Entry],
-        footprint: Footprint,
-        filled: list[Tensor],
-        compare: Comparison = checksums.are_equal,
-    ) -> list[UntypedStorage] | None:
-        """The storage that a replay would read for each dense input, or None if there can be no replay."""
-        sources = []
-        for tensor, entry in zip(inputs, entries, strict=True):
-            storage = tensor.untyped_storage()
-            # Weights loaded from a mapped file are unresizable too, but are not NumPy's.
-            if entry.is_parameter or storage.resizable():
-                self._refresh_value(tensor, entry, storage, footprint, filled, compare)
-            else:
-                if entry.value is not None:
-                    self._tape.trusted_storage(entry.value)
-                if operator.writes or storage.nbytes() > LARGEST_SNAPSHOT:
-                    return None
-                if (copy := self._overwrites.copy(storage, footprint.total)) is None:
-                    return None
-                storage = copy
-            sources.append(storage)
-        return sources
-
-    def _refresh_value(
-        self,
-        tensor: Tensor,
-        entry: Entry,
-        storage: UntypedStorage,
-        footprint: Footprint,
-        filled: list[Tensor],
-        compare: Comparison,
-    ) -> None:
-        """Make sure that the entry's value is what the call is about to read, and that it has a witness."""
-        if (value := entry.value) is not None and value.node is not None:
-            witness = value.witness
-            if witness.unwritten > 0 and any(tensor is each for each in filled):
-                return
-            if not witness.is_following:
-                witness.follow(tensor, witness.version)
-            if self._tape.trusted_storage(value, compare) is not None:
-                return
-        self._overwrites.check(entry, storage, entry.is_shared or self._tape.verifies, compare)
-        witness = (entry.value or Value(None, entry, storage)).witness
-        if not witness.is_following:
-            self._overwrites.take_evidence(witness, entry, tensor, footprint.outputs)
-
     def draft(
         self,
         operator: Operator,
         args: Args,
         kwargs: Kwargs,
         inputs: list[Tensor],
-        sources: list[UntypedStorage],
+        entries: list[Entry],
         footprint: Footprint,
+        compare: Comparison = checksums.are_equal,
     ) -> Node | None:
         """The node for a call that is about to run, or None if it could not be run again.
 
-        `inputs` are dense: a sparse argument is given as its `dense_parts`.
+        `inputs` are dense, so a sparse argument is given as its `dense_parts`. `entries` are theirs.
         """
         if not footprint.repeats_itself or (
             operator.is_random and rng.generator_for(operator, args, kwargs, footprint.device) is None
         ):
             return None
-        operands = []
-        geometries = footprint.geometries if footprint.is_dense else map(Geometry.of, inputs)
-        for tensor, storage, geometry in zip(inputs, sources, geometries, strict=True):
-            entry = self._ledger.enter(storage, _INPUTS)
+        places, geometries = footprint.places, footprint.geometries
+        if operator.updates_statistics:
+            (args, kwargs), places = operator.for_replay(args, kwargs), None
+            inputs = tensors_in((args, kwargs))
+            entries = list(map(self._ledger.enter_read, inputs))
+        if operator.updates_statistics or not footprint.is_dense:
+            places, geometries = None, list(map(Geometry.of, inputs))
+        values: list[Value] = []
+        pins: list[LeafPin] = []
+        for tensor, entry, geometry in zip(inputs, entries, geometries):  # noqa: B905
+            value, storage = entry.value, tensor.untyped_storage()
+            # Weights loaded from a mapped file are unresizable too, but are not NumPy's.
+            if not (storage.resizable() or entry.is_parameter):
+                if (value := self._snapshot(operator, entry, storage, footprint, pins)) is None:
+                    return None
+            elif value is None or value.node is None or not value.witness.admits(tensor):
+                is_filled = operator.writes and any(tensor is each for each in operator.filled(args, kwargs))
+                value = self._checked_value(tensor, entry, storage, footprint, bool(is_filled), compare)
+            values.append(value)
             if geometry.offset != tensor.storage_offset():
-                geometry = Geometry.of(tensor)
-            operands.append(Operand(entry.value or Value(None, entry, storage), geometry))
-        overwritten: list[Value] = []
-        if not footprint.is_dense:
-            args, kwargs = _with_sparse_operands(args, kwargs, iter(operands))
-        elif footprint.places is not None and not operator.changes_arguments:
-            listed = list(args)
-            for place, operand in zip(footprint.places, operands, strict=True):
-                listed[place] = operand
-            args = tuple(listed)
-        else:
-            by_tensor = dict(zip(map(id, inputs), operands, strict=True))
-            args, kwargs = operator.for_replay(args, kwargs)
-            overwritten = list({by_tensor[id(t)].value: None for t in operator.written(args, kwargs)})
+                geometries = list(map(Geometry.of, inputs))
+        overwritten: Sequence[Value] = ()
+        if operator.changes_arguments:
+            by_tensor = dict(zip(map(id, inputs), values, strict=True))
+            overwritten = list({by_tensor[id(tensor)]: None for tensor in operator.written(args, kwargs)})
             if any(value.node is None for value in overwritten):
                 return None  # it would need the old bytes of a leaf
-            operands = []
+        operands: Any
+        if places is None:
+            operands, kwargs = map_items((args, kwargs), Tensor, _operand_for)
+        else:
+            operands = list(args)
+            for place in places:
+                operands[place] = _DENSE
+        position, switches = self._tape.length, operator.read_switches()
+        return Node(
+            operator, operands, kwargs, places, values, geometries, overwritten, [], pins, footprint, position,
+            switches,
+        )  # fmt: skip
 
-            def operand_for(tensor: Tensor) -> Operand:
-                operands.append(by_tensor[id(tensor)])
-                return operands[-1]
+    def _snapshot(
+        self,
+        operator: Operator,
+        entry: Entry,
+        storage: UntypedStorage,
+        footprint: Footprint,
+        pins: list[LeafPin],
+    ) -> Value | None:
+        """A leaf for a copy of bytes that NumPy may write at any time. Its pin is added to `pins`."""
+        if entry.value is not None:
+            self._tape.trusted_storage(entry.value)
+        if operator.writes or storage.nbytes() > LARGEST_SNAPSHOT:
+            return None
+        if (copy := self._overwrites.copy(storage, footprint.total)) is None:
+            return None
+        value = Value(None, self._ledger.enter(copy, _INPUTS), copy)
+        pins.append(self._tape.leaf_pin(value))
+        return value
 
-            args, kwargs = map_items((args, kwargs), Tensor, operand_for)
-        values = list({operand.value: None for operand in operands})
-        switches, position = internals.read_kernel_switches(), self._tape.length
-        return Node(operator, args, kwargs, values, overwritten, [], [], footprint, position, switches, None)
+    def _checked_value(
+        self,
+        tensor: Tensor,
+        entry: Entry,
+        storage: UntypedStorage,
+        footprint: Footprint,
+        is_filled: bool,
+        compare: Comparison,
+    ) -> Value:
+        """The value of the bytes that the call is about to read, with a witness that watches them."""
+        if (value := entry.value) is not None and value.node is not None:
+            witness = value.witness
+            if witness.unwritten > 0 and is_filled:
+                return value
+            if not witness.is_following:
+                witness.follow(tensor, witness.version)
+            if self._tape.trusted_storage(value, compare) is not None:
+                return value
+        if value is not None:
+            self._overwrites.check(entry, storage, entry.is_shared or self._tape.verifies, compare)
+        value = entry.value or Value(None, entry, storage)
+        if not value.witness.is_following:
+            self._overwrites.take_evidence(value.witness, entry, tensor, footprint.outputs)
+        return value
 
     def commit(self, node: Node, outputs: list[Tensor], kind: Kind, made: Container[int] = ()) -> None:
         """Append the node of a call that has run, and give a value to each storage that it made.

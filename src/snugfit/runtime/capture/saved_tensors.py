@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,7 +11,6 @@ from snugfit.runtime.capture.dispatch_mode import Interceptor
 from snugfit.runtime.memory.overwrites import OverwriteGuard
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.memory.replay import Replayer
-from snugfit.runtime.planning.planned_policy import PlannedPolicy
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.tensors import (
     PLAIN_TYPES,
@@ -23,6 +21,7 @@ from snugfit.runtime.pytorch.tensors import (
     version_counter_of,
 )
 from snugfit.runtime.pytorch.weak import WeakList, nothing
+from snugfit.runtime.steps.planned_policy import PlannedPolicy
 from snugfit.runtime.tape.records import Handle, SavedValue
 
 
@@ -32,14 +31,6 @@ def modified_in_place(handle: Handle) -> RuntimeError:
         f"is at version {internals.version(handle.version_counter)}; expected version {handle.version} "
         "instead. torch.autograd.set_detect_anomaly(True) finds the operation that saved it."
     )
-
-
-class ReadWatcher(Protocol):
-    """Is told of each handle that is unpacked."""
-
-    def before_read(self) -> None: ...
-
-    def after_read(self, handle: Handle) -> None: ...
 
 
 class SavedTensorHooks:
@@ -66,15 +57,9 @@ class SavedTensorHooks:
         self._unpacked: list[tuple[int, weakref.ref[Tensor]]] = []  # originals, with their node's number
         self._interceptor = interceptor
         self._planned_policy = planned_policy
-        # The fast lane sets these. Where the first two give None, the general path goes on.
-        self.checked_pack: Callable[[Tensor], Handle | None] | None = None
-        self.scripted_unpack: Callable[[Handle], Tensor | None] | None = None
-        self.read_watcher: ReadWatcher | None = None
 
     @internals.hidden_from_compiler
     def pack(self, tensor: Tensor) -> Handle:
-        if self.checked_pack is not None and (handle := self.checked_pack(tensor)) is not None:
-            return handle
         with self._pool.lock, internals.no_torch_function():
             if self._unpacked:
                 tensor = self._original_of(tensor)
@@ -129,11 +114,6 @@ class SavedTensorHooks:
             handle.input = weakref.ref(tensor)
             self._input_handles.append(handle)
         return handle
-
-    def note_input(self, handle: Handle) -> None:
-        """Take on a handle that the fast lane made, for `before_rebinding`."""
-        if handle.input() is not None:
-            self._input_handles.append(handle)
 
     def keep(self, tensor: Tensor) -> Handle:
         """A handle for a dense tensor with no history, which the runtime itself will `read` later."""
@@ -211,18 +191,18 @@ class SavedTensorHooks:
 
     @internals.hidden_from_compiler
     def unpack(self, handle: Handle) -> Tensor:
-        if self.scripted_unpack is not None and (tensor := self.scripted_unpack(handle)) is not None:
-            return tensor
         pool = self._pool
         with pool.lock, internals.no_torch_function():
             if internals.version(handle.version_counter) != handle.version:
                 raise modified_in_place(handle)
             pool.online.move_to(handle.position, handle.cost_so_far)
-            if self.read_watcher is not None:
-                self.read_watcher.before_read()
+            backward = self._interceptor.backward
+            if backward is not None and backward.is_unwatched():
+                backward.begin_stretch(None)
+                tensor = self._restored(handle) if handle.tensor is None else handle.tensor
+                backward.after_read(tensor)
+                return tensor
             tensor = self._restored(handle) if handle.tensor is None else handle.tensor
-            if self.read_watcher is not None:
-                self.read_watcher.after_read(handle)
             if torch.is_grad_enabled():
                 self._note_unpacked(handle)
             if may_write_unseen(internals.function_in_backward()):

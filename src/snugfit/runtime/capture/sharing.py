@@ -23,7 +23,7 @@ from snugfit.runtime.capture.saved_tensors import SavedTensorHooks
 from snugfit.runtime.memory.block import Extension
 from snugfit.runtime.memory.overwrites import OverwriteGuard
 from snugfit.runtime.memory.pool import Pool
-from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch import hooks, internals
 from snugfit.runtime.pytorch.checksums import Comparison, are_equal
 from snugfit.runtime.pytorch.patches import patched
 from snugfit.runtime.pytorch.tensors import is_dense, storages_of, tensors_in
@@ -171,7 +171,6 @@ class Sharing(Extension):
         if function is None or not self._interceptor.is_active():
             return
         outer, name = self._interceptor.phase.function_call, function.__qualname__
-        self._pool.block.interrupt_lane(f"forward calls the custom Function {name}")
         is_tracked = torch.is_grad_enabled() or (outer is not None and outer.records)
         is_foreign = may_write_unseen(function)
         records = is_foreign and is_tracked and name not in self._too_long
@@ -208,7 +207,8 @@ class Sharing(Extension):
                 for entry in shared:
                     self._overwrites.unshare(entry, call.compare)
             if shared and (node := call.node()) is not None:
-                node.register_prehook(functools.partial(self._share_again, shared, call.compare))
+                with hooks.uncounted():
+                    node.register_prehook(functools.partial(self._share_again, shared, call.compare))
 
     def _share_again(self, entries: list[Entry], compare: Comparison, gradients: Any) -> None:
         """Before a Function's backward, share what its forward could have kept on `ctx`, or a pointer to."""

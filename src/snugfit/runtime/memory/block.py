@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from snugfit.runtime.memory.protocols import Lane, Offloader, Staging
+from snugfit.runtime.memory.protocols import Offloader, Staging
 from snugfit.runtime.tape.records import Handle
 
 
@@ -57,9 +57,7 @@ class BlockState:
     list_module_names: Callable[[], dict[int, str]] = dict
     offloader: Offloader | None = None  # these two are set with offload
     staging: Staging | None = None
-    lane: Lane | None = None
     can_measure_blocks: bool = False  # the allocator tells what it has added to the sizes of tensors
-    needed_measured_blocks: bool = False  # the ledger had to ask for that, and another step may get more
     unseen_workspace_bytes: int = 0  # for a kernel that is running out of the dispatch mode's sight
     batch_size: int | None = None  # of the block's first call of a model
     replay_seconds: float = 0.0
@@ -76,10 +74,6 @@ class BlockState:
     def module_names(self) -> dict[int, str]:
         """By the module's identity."""
         return self.list_module_names()
-
-    def interrupt_lane(self, reason: str) -> None:
-        if self.lane is not None:
-            self.lane.interrupt(reason)
 
     def _overriding(self, event: Callable[..., None]) -> list[Callable[..., None]]:
         methods = (getattr(extension, event.__name__) for extension in self.extensions)

@@ -141,7 +141,7 @@ class KernelRunner:
         if measurement is None:
             return
         workspace = measurement.workspace
-        # A rule grows with the sizes, which lets the fast lane serve smaller batches. So one that fits stays.
+        # A rule grows with the sizes, which lets a backward's bounds serve smaller batches. So it stays.
         self._footprints.correct(footprint, made, workspace, may_lower=operator.is_unsteady or not had_room)
         if not had_room:
             self._pool.observer.on_request(workspace)

@@ -89,7 +89,6 @@ class MallocTrimmer:
         self._allowed = limit + min(max(_LEAST_SLACK, int(room * _SLACK) - _LOADED_CODE), _MOST_SLACK)
         self._besides_tensors = _resident() - ledger.total
         self._unchecked = 0  # bytes that may be requested before the resident size is read again
-        self.unseen_bytes = 0  # of tensors that the ledger does not have, as in a scripted backward
         self._uses_huge_pages = False
         self._most_needed = 0
         self._huge_page_mode = _huge_page_mode()
@@ -107,7 +106,7 @@ class MallocTrimmer:
         if self._unchecked >= 0 and size < _LARGE:
             return
         self._uses_huge_pages |= size >= _LARGE
-        allowed, tensors = self._allowed, self._ledger.total + self.unseen_bytes
+        allowed, tensors = self._allowed, self._ledger.total
         if self._uses_huge_pages:
             self._most_needed = max(self._most_needed, tensors + size)
             allowed = min(allowed, int(self._most_needed * _MOST_GROWTH))

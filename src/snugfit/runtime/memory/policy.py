@@ -7,7 +7,7 @@ It follows Kirisame et al., *Dynamic Tensor Rematerialization* (ICLR 2021), and 
 Counting the dropped neighbours on both sides spaces the kept values out. The paper guesses the next read from
 the last one. Here it is known, since backward reads in about the reverse of the order of saving.
 
-The policy is greedy and looks at one value at a time, so `planning` can do better on a step that repeats.
+The policy is greedy and looks at one value at a time, so a plan can do better on a step that repeats.
 """
 
 import heapq

@@ -37,8 +37,8 @@ class Pool:
 
     - leaves that only the tape holds, where that makes no more bytes undroppable than it frees
     - with offload, weights, gradients and state that no operator has used of late
-    - saved values, in the policy's order, then those of a step in the fast lane, and then what the policy
-      itself holds. With offload, each is dropped or moved, whichever is cheaper.
+    - saved values, in the policy's order, and then what the policy itself holds. With offload, each is
+      dropped or moved, whichever is cheaper.
     - with offload, whatever else can move
     - the other leaves that only the tape holds and no dropped saved value needs
     - saved values that the running replay needs soon
@@ -132,7 +132,6 @@ class Pool:
         if self.try_to_make_room(size, needed_soon) or not self.block.is_open:
             return
         if self.block.can_measure_blocks:
-            self.block.needed_measured_blocks = True
             self.ledger.measure_blocks(tuple(Kind))
             if self.try_to_make_room(size, needed_soon):
                 return
@@ -179,8 +178,6 @@ class Pool:
         if (offloader := self.block.offloader) is not None:
             offloader.free_idle(wanted)
         self._drop_saved_values(wanted, needed_soon)
-        if self.free_bytes < size and self.block.lane is not None and self.block.lane.give_way():
-            return self._free(size, needed_soon)
         if self.free_bytes < size:
             self._policy.release_holds()
             self._drop_saved_values(size, needed_soon)

@@ -83,19 +83,6 @@ class Observer(Protocol):
         """A replay has brought back the node's result with this index."""
 
 
-class Lane(Protocol):
-    """The fast lane, whose steps keep saved tensors in records of their own."""
-
-    def interrupt(self, reason: str) -> None:
-        """Something is about to happen in forward that no script can follow."""
-
-    def give_way(self) -> bool:
-        """Hand the running step to the general path, so that its tensors can be dropped. False if none is."""
-
-    def saved_bytes(self) -> tuple[int, int]:
-        """Of what only autograd needs, and the general path could drop: the bytes in tensors, and all."""
-
-
 class DiscardCost(enum.Enum):
     """What discarding something costs, cheapest first."""
 

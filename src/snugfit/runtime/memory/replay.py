@@ -19,9 +19,9 @@ from snugfit.runtime.memory.protocols import Staging
 from snugfit.runtime.memory.replay_limit import ReplayLimiter
 from snugfit.runtime.pytorch import checksums, internals
 from snugfit.runtime.pytorch.operators import Operator
-from snugfit.runtime.pytorch.tensors import map_items, tensors_in
+from snugfit.runtime.pytorch.tensors import tensors_in
 from snugfit.runtime.pytorch.weak import nothing
-from snugfit.runtime.tape.records import Entry, Kind, Node, Operand, SparseOperand, Value
+from snugfit.runtime.tape.records import Entry, Kind, Node, Value
 from snugfit.runtime.tape.witness import Witness
 
 
@@ -127,31 +127,31 @@ class Replayer:
     def _run(
         self, node: Node, uses: Counter[Value], intermediates: dict[Value, UntypedStorage]
     ) -> list[Tensor]:
-        storages = {value: storage for value in node.inputs if (storage := value.storage()) is not None}
+        storages: list[Any] = [value.storage() for value in node.inputs]
         # A tensor on each storage keeps the pool from dropping it.
-        args, kwargs = self._arguments(node, storages)
+        args, kwargs = node.arguments(storages)
         # An in-place call gets a copy of its input, unless nothing else needs the old bytes.
         to_copy = [
             value
             for value in node.overwritten
-            if uses[value] > 1 or value.node is None or value.saved_value()
+            if uses[value] > node.inputs.count(value) or value.node is None or value.saved_value()
         ]
         room = self._kernels.make_room_to_replay(node, sum(value.size for value in to_copy), uses)
-        for value in node.overwritten:
+        written = {value: storages[node.inputs.index(value)] for value in node.overwritten}
+        for value, storage in written.items():
             if value in to_copy:
-                storages[value] = storages[value].clone()
+                written[value] = storage.clone()
             else:
                 value.storage = nothing
-                self._ledger.enter(storages[value], Kind.ACTIVATIONS).value = None
+                self._ledger.enter(storage, Kind.ACTIVATIONS).value = None
         if to_copy:
-            args, kwargs = self._arguments(node, storages)
+            args, kwargs = node.arguments(list(map(written.get, node.inputs, storages)))
         call = functools.partial(_as_recorded, node, args, kwargs)
         returned, measurement = self._kernels.run_kernel(
             call, node.operator, node.footprint, room, not node.overwritten, uses
         )
-        results = tensors_in(returned)
-        made = [tensor.untyped_storage() for tensor in results]
-        made += [storages[value] for value in node.overwritten]
+        results = [returned] if type(returned) is Tensor else tensors_in(returned)
+        made = [*map(Tensor.untyped_storage, results), *written.values()]
         for index, (result, storage) in enumerate(zip(node.results, made, strict=True)):
             wanted = result()
             if wanted is not None and wanted.node is node and wanted.storage() is None:
@@ -185,16 +185,6 @@ class Replayer:
             intermediates[value] = storage
         return entry
 
-    @staticmethod
-    def _arguments(node: Node, storages: dict[Value, UntypedStorage]) -> Any:
-        if node.footprint.places is None or not node.footprint.is_dense:
-            return map_items(
-                (node.args, node.kwargs), (Operand, SparseOperand), lambda item: item.on(storages)
-            )
-        return tuple(
-            [item.on(storages) if type(item) is Operand else item for item in node.args]
-        ), node.kwargs
-
 
 def _differs(operator: Operator) -> RecomputeError:
     name = operator.name
@@ -213,13 +203,13 @@ def _differs(operator: Operator) -> RecomputeError:
 
 def _as_recorded(node: Node, args: Any, kwargs: Any) -> Any:
     """Call the node's operator with the kernel switches and the random state of its first run."""
-    switches = internals.read_kernel_switches()
+    switches = node.operator.read_switches()
     if switches == node.switches and node.random_state is None and not node.footprint.has_lazy_signs:
         return node.operator.kernel(*args, **kwargs)
     changed = [
         (write, present, recorded)
         for (_, write), present, recorded in zip(
-            internals.KERNEL_SWITCHES, switches, node.switches, strict=True
+            internals.KERNEL_SWITCHES, switches, node.switches, strict=False
         )
         if present != recorded
     ]
@@ -227,7 +217,7 @@ def _as_recorded(node: Node, args: Any, kwargs: Any) -> Any:
         for write, _, recorded in changed:
             write(recorded)
         if node.random_state is not None:
-            return rng.redraw(node.operator, args, kwargs, node.random_state)
+            return rng.redraw(node.operator, tuple(args), kwargs, node.random_state)
         with internals.honouring_lazy_signs():
             return node.operator.func(*args, **kwargs)
     finally:

@@ -16,7 +16,7 @@ from snugfit.runtime.tape.records import Value
 from snugfit.runtime.tape.tape import Tape
 
 # A place in a step is verified the first two times that its result is dropped: a custom operator is watched
-# in its first call, and the fast lane records the second step. After that, a step in this many is verified.
+# in its first call, and first runs by itself in the second step. After that, a step in this many is verified.
 _FIRST_DROPS, _STEPS_BETWEEN_CHECKS = 2, 256
 _MOST_PLACES = 100_000
 

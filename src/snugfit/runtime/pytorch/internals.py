@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
-from operator import attrgetter, call, setitem
+from operator import attrgetter, call, methodcaller, setitem
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -83,8 +83,11 @@ BACKWARD_ENTRY = torch.autograd, "_engine_run_backward"
 
 # The sequence number of the next autograd node that this thread makes.
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
-# Like `version`, but quicker, and it raises for an inference tensor.
-counter_of: Callable[[Tensor], int] = attrgetter("_version")
+# The sequence number of every leaf's node.
+LEAF_NODE_NUMBER = 2**64 - 1
+# Like `running_node`, but quicker. It is only for a graph on all of whose nodes `edges_of` has been called.
+running_node_unsafe: Callable[[], Any] = torch._C._current_autograd_node
+gradient_hooks_of: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
 
 # A module's own dictionaries, in which an entry may be None.
 children_of: Callable[[torch.nn.Module], Any] = attrgetter("_modules")
@@ -106,14 +109,9 @@ set_cudnn_benchmark: Callable[[bool], None] = torch._C._set_cudnn_benchmark
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 
 _SWITCH_READERS = [read for read, _ in KERNEL_SWITCHES]
-_SIZING_READERS: tuple[Callable[[], Any], ...] = (
-    torch.get_default_dtype,
-    torch.get_num_threads,
-    torch._C._get_mkldnn_enabled,
-    torch._C._get_deterministic_algorithms,
-)
-_GRADIENT_HOOKS = attrgetter("_backward_hooks")
-_ACCUMULATION_HOOKS = attrgetter("_post_accumulate_grad_hooks")
+_default_dtype, _thread_count = torch.get_default_dtype, torch.get_num_threads
+_uses_mkldnn, _is_deterministic = torch._C._get_mkldnn_enabled, torch._C._get_deterministic_algorithms
+_node_number = methodcaller("_sequence_nr")
 _EDGES = "snugfit_edges"  # a key of a node's metadata
 _Key = torch._C.DispatchKey
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -190,23 +188,18 @@ def unwrapped(operator: OpOverload) -> Callable[..., Any]:
     return operator._op if type(operator) is OpOverload else operator
 
 
-def read_kernel_switches() -> list[Any]:
-    return list(map(call, _SWITCH_READERS))
-
-
-def read_sizing_switches() -> list[Any]:
-    """The switches that can change what a kernel allocates."""
-    return list(map(call, _SIZING_READERS))
+def read_kernel_switches() -> tuple[Any, ...]:
+    return tuple(map(call, _SWITCH_READERS))
 
 
 def read_common_switches() -> tuple[Any, ...]:
-    """Those of `read_sizing_switches`, which any operator may depend on, in less time."""
-    dtype, threads, mkldnn, deterministic = _SIZING_READERS
-    return dtype(), threads(), mkldnn(), deterministic()
+    """The first few of `read_kernel_switches`. Only the kernels of libraries such as BLAS read the rest."""
+    return torch.is_grad_enabled(), _default_dtype(), _thread_count(), _uses_mkldnn()
 
 
-def read_all_switches() -> tuple[Any, ...]:
-    return *map(call, _SWITCH_READERS), torch._C._get_deterministic_algorithms()
+def read_sizing_switches() -> tuple[Any, ...]:
+    """The switches that can change what a kernel allocates."""
+    return _default_dtype(), _thread_count(), _uses_mkldnn(), _is_deterministic()
 
 
 def is_composite(operator: OpOverload) -> bool:
@@ -282,7 +275,10 @@ def ownership(tensor: Tensor) -> tuple[int, ...]:
 
 
 def version(tensor: Tensor) -> int:
-    return -1 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor has no version counter
+        return -1
 
 
 def set_version(tensor: Tensor, number: int) -> None:
@@ -350,13 +346,17 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
-def have_hooks(leaves: list[Tensor]) -> bool:
-    """Whether backward would call Python with the gradient of any of these."""
-    return any(map(_GRADIENT_HOOKS, leaves)) or any(map(_ACCUMULATION_HOOKS, leaves))
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    """Whether backward would call Python with the leaf's gradient."""
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def node_numbers(nodes: list[Any]) -> list[int]:
+    return list(map(_node_number, nodes))
 
 
 def set_node_number(node: Any, number: int) -> None:
@@ -561,6 +561,11 @@ def _generated_names(function: Any) -> dict[str, Any] | None:
 
 def zeros_like_buckets(wrapper: torch.nn.parallel.DistributedDataParallel) -> None:
     wrapper.reducer._get_zeros_like_grad_buckets()
+
+
+def reduction_state(wrapper: torch.nn.parallel.DistributedDataParallel) -> tuple[Any, ...]:
+    """What decides in which nodes of the next backward DDP's own hooks communicate."""
+    return wrapper.require_forward_param_sync, wrapper._has_rebuilt_buckets, len(wrapper._comm_hooks)
 
 
 def work_of(result: Any) -> Any:

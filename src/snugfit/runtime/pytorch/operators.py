@@ -86,7 +86,6 @@ class Operator:
     uses_blas: bool
     is_pointwise: bool
     is_sized_by_numbers: bool  # whether the numbers among its arguments can change what it allocates
-    takes_scalars: bool  # its schema has a `Scalar`, which is not a number given in place of a tensor
     is_unsteady: bool  # a library chooses its kernel by shape, so a smaller call may take more workspace
     is_random: bool
     is_replayable: bool
@@ -95,6 +94,7 @@ class Operator:
     is_custom: bool  # registered by another library, so that no rule knows its kernel
     is_built_in: bool  # one of PyTorch's own, and no compiled code or pass over tiles
     is_uninitialized: bool
+    read_switches: Callable[[], tuple[Any, ...]]  # those of `KERNEL_SWITCHES` that it may depend on
     is_region: bool = False  # many calls that `torch.compile` made into one
 
     @property
@@ -194,6 +194,11 @@ def _describe(func: OpOverload) -> Operator:
         and any("Tensor" in str(result.type) for result in schema.returns)
         and not any(result.alias_info for result in schema.returns)
     )
+    uses_blas = (
+        is_custom or name.removesuffix("_") in _PRODUCTS or "linalg_" in name.replace("linalg_vector", "")
+    )
+    is_unsteady = any(word in name for word in ("conv", "rnn", "linalg", "fft"))
+    uses_library = uses_blas or is_unsteady or any(word in name for word in ("attention", "cudnn", "mm"))
     return Operator(
         func=func,
         kernel=internals.unwrapped(func),
@@ -204,14 +209,11 @@ def _describe(func: OpOverload) -> Operator:
         is_view=is_view,
         is_composite=is_composite,
         devices_with_kernel=internals.devices_with_kernel(func) if is_composite else frozenset(),
-        uses_blas=is_custom
-        or name.removesuffix("_") in _PRODUCTS
-        or "linalg_" in name.replace("linalg_vector", ""),
+        uses_blas=uses_blas,
         is_pointwise=torch.Tag.pointwise in func.tags,
         is_sized_by_numbers=torch.Tag.pointwise not in func.tags
         and not name.startswith(("_foreach_", "_fused_")),
-        takes_scalars=any("number" in str(argument.type) for argument in schema.arguments),
-        is_unsteady=any(word in name for word in ("conv", "rnn", "linalg", "fft")),
+        is_unsteady=is_unsteady,
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
         is_replayable=(is_aten or (is_custom and is_functional))
         and name not in _NEVER_REPLAYED
@@ -221,4 +223,5 @@ def _describe(func: OpOverload) -> Operator:
         is_custom=is_custom,
         is_built_in=is_aten,
         is_uninitialized=is_aten and name in _UNINITIALIZED,
+        read_switches=internals.read_kernel_switches if uses_library else internals.read_common_switches,
     )

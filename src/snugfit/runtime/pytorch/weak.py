@@ -16,7 +16,7 @@ class WeakList(Generic[T]):
     __slots__ = ("_compact_at", "_refs")
 
     def __init__(self, items: Iterable[T] = ()) -> None:
-        self._refs = [weakref.ref(item) for item in items]
+        self._refs: list[weakref.ref[T]] = list(map(weakref.ref, items)) if items else []
         self._compact_at = 32 + 2 * len(self._refs)
 
     def append(self, item: T) -> None:

@@ -58,6 +58,7 @@ class Footprint:
     repeats_itself: bool  # a replay would give the same bits
     geometries: list[Geometry]  # of dense inputs, whose offsets may differ from call to call
     places: list[int] | None  # of the inputs among the arguments, unless some are in lists or named
+    key: tuple[Any, ...] = ()  # the signature, which begins with the operator
     signature: int = 0  # as a hash
     is_cached: bool = False  # its sizes follow from the signature, and not from the inputs' values
     is_guess: bool = False  # neither a kernel's source nor a measurement has confirmed the workspace
@@ -113,8 +114,9 @@ def scan(items: Any, signature: list[Any], tensors: list[Tensor], keep_numbers: 
             signature.append(len(item))
             scan(item, signature, tensors, keep_numbers)
         elif kind is int or kind is float or kind is complex:
-            # A learning rate that changes at every step must not fill the cache.
-            signature.append((kind, item) if keep_numbers else kind)
+            # A learning rate that changes at every step must not fill the cache. Autograd's formulas have
+            # shortcuts for 0 and 1, so those two always count.
+            signature.append((kind, item) if keep_numbers else repr(item) if item in (0, 1) else kind)
         elif (
             kind is bool or kind is str or isinstance(item, torch.dtype | torch.device | torch.memory_format)
         ):
@@ -134,8 +136,7 @@ class Footprints:
 
     def of(self, operator: Operator, args: Args, kwargs: Kwargs) -> tuple[Footprint, list[Tensor]]:
         """The footprint of a call, and the tensors that it is given."""
-        signature: list[Any] = [operator, *kwargs]
-        signature += internals.read_sizing_switches()
+        signature: list[Any] = [operator, *kwargs, *internals.read_sizing_switches()]
         inputs: list[Tensor] = []
         keep_numbers = operator.is_sized_by_numbers
         scan(args, signature, inputs, keep_numbers)
@@ -146,7 +147,7 @@ class Footprints:
         if footprint is None:
             with unobserved():
                 footprint, depends_on_values = self._predict(operator, args, kwargs, inputs)
-            footprint.signature, footprint.is_cached = hash(key), not depends_on_values
+            footprint.key, footprint.signature, footprint.is_cached = key, hash(key), not depends_on_values
             if len(self._known) >= _MOST_SIGNATURES:
                 self._known.clear()
             if not depends_on_values:

@@ -13,7 +13,8 @@ from snugfit.runtime.tape import holders
 from snugfit.runtime.tape.records import Entry, Kind
 from snugfit.runtime.tape.timeline import Timeline
 
-_WORKSPACE = int(Kind.WORKSPACE)
+_GRADIENTS, _WORKSPACE = int(Kind.GRADIENTS), int(Kind.WORKSPACE)
+_LEVELS_IN_TIMELINE = 128  # memory is sampled again once it has changed by one such part of the peak
 _MOST_EXPLAINED = 20
 _FEWEST_CHECKED_AT_ONCE = 8
 _size, _role, _layout = attrgetter("size"), attrgetter("kind", "is_parameter"), attrgetter("layout")
@@ -37,6 +38,8 @@ class Ledger:
         self.by_kind = [0] * len(Kind)
         self.total = 0
         self.away_by_kind = [0] * len(Kind)
+        self.unseen_bytes = 0  # of gradients that an unwatched backward may hold. They are part of `total`.
+        self.hidden_bytes = 0  # of the entries that have `is_hidden`
         self._without_entries = [0] * len(Kind)
         self._measured_blocks: dict[int, tuple[int, int]] = {}  # the address and size of each, by key
         self._unsplit_bytes = 0  # a bound on what the allocator has added to them
@@ -45,6 +48,7 @@ class Ledger:
         self.peak = 0
         self.by_kind_at_peak = list(self.by_kind)
         self.timeline = Timeline(len(Kind))
+        self._sampled = 0  # the bytes in the timeline's latest sample
         self.explains = explains
         self.largest_at_peak: tuple[holders.LiveTensor, ...] = ()
         self._on_free = on_free
@@ -55,7 +59,7 @@ class Ledger:
         """Recompute every sum: FSDP resizes storages between blocks, and Ctrl-C can interrupt an update."""
         self.block += 1
         self.timeline = Timeline(len(Kind))
-        self.peak = 0
+        self.peak = self.unseen_bytes = self.hidden_bytes = self._sampled = 0
         entries = list(self.entries.values())
         storages = list(map(call, entries))
         if not self._are_as_counted(entries, storages):
@@ -68,7 +72,7 @@ class Ledger:
             entries = list(self.entries.values())
         by_kind, away = self._without_entries.copy(), [0] * len(Kind)
         for entry in entries:
-            entry.is_shared = False
+            entry.is_shared = entry.is_hidden = False
             (away if entry.is_away else by_kind)[entry.kind] += entry.size
         self.by_kind[:], self.away_by_kind[:], self.total = by_kind, away, sum(by_kind)
 
@@ -84,8 +88,8 @@ class Ledger:
         entry = self.entries.get(id(storage))
         return entry if entry is not None and entry() is storage else None
 
-    def enter(self, storage: UntypedStorage, kind: Kind, size: int | None = None) -> Entry:
-        """The storage's entry, made with `kind` if it has none. A caller that knows its size may say so."""
+    def enter(self, storage: UntypedStorage, kind: Kind) -> Entry:
+        """The storage's entry, made with `kind` if it has none."""
         key = id(storage)
         entry = self.entries.get(key)
         if entry is not None:
@@ -95,9 +99,9 @@ class Ledger:
         entry = Entry(storage, self._note_freed)
         entry.key, entry.kind, entry.block = key, kind, self.block
         entry.is_parameter = entry.is_shared = entry.has_aliases = entry.is_away = entry.holds_indices = False
-        entry.is_dirty, entry.used_at, entry.lane_step = True, 0, 0
+        entry.is_dirty, entry.used_at, entry.is_hidden = True, 0, False
         entry.value = entry.origin = entry.why_kept = None
-        size = entry.size = self.size_of(storage) if size is None else size
+        size = entry.size = self.size_of(storage)
         self.entries[key] = entry  # last, so that Ctrl-C cannot leave a half-made entry
         self.by_kind[kind] += size
         self.total += size
@@ -210,6 +214,15 @@ class Ledger:
             self.by_kind[entry.kind] += size
             self.total += size
 
+    def set_unseen_bytes(self, size: int) -> None:
+        change, self.unseen_bytes = size - self.unseen_bytes, size
+        self.by_kind[_GRADIENTS] += change
+        self.total += change
+
+    def set_hidden(self, entry: Entry, is_hidden: bool) -> None:
+        self.hidden_bytes += (is_hidden - entry.is_hidden) * entry.size
+        entry.is_hidden = is_hidden
+
     def set_away(self, entry: Entry, is_away: bool) -> None:
         self._book(entry, -entry.size)
         entry.is_away = is_away
@@ -228,6 +241,8 @@ class Ledger:
             self._measured_blocks.pop(entry.key, None)
             self._book(entry, -entry.size)
             entry.value = None
+            if entry.is_hidden:
+                self.hidden_bytes -= entry.size
             if self._on_free is not None:
                 self._on_free(entry)
 
@@ -239,16 +254,16 @@ class Ledger:
 
     def note_peak(self, kind: Kind = Kind.WORKSPACE, outputs: int = 0, workspace: int = 0) -> None:
         """Record the high point of a call that is about to allocate this much."""
+        reached = self.total + outputs + workspace
+        is_sampled = abs(reached - self._sampled) * _LEVELS_IN_TIMELINE > self.peak
+        if not (is_sampled or reached > self.peak):
+            return
         by_kind = self.by_kind.copy()
         by_kind[kind] += outputs
         by_kind[_WORKSPACE] += workspace
+        self._sampled = reached
         self.timeline.add(by_kind)
-        if self.total + outputs + workspace > self.peak:
-            self.peak, self.by_kind_at_peak = self.total + outputs + workspace, by_kind
+        if reached > self.peak:
+            self.peak, self.by_kind_at_peak = reached, by_kind
             if self.explains:
                 self.largest_at_peak = holders.largest(list(self.entries.values()), _MOST_EXPLAINED)
-
-    def raise_peak(self, by_kind: list[int]) -> None:
-        """Record a high point that was reached out of the ledger's sight."""
-        if sum(by_kind) > self.peak:
-            self.peak, self.by_kind_at_peak = sum(by_kind), by_kind

@@ -2,7 +2,7 @@
 
 import enum
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,8 +11,8 @@ from torch import Tensor, UntypedStorage
 
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.checksums import Checksum
-from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
-from snugfit.runtime.pytorch.tensors import Geometry
+from snugfit.runtime.pytorch.operators import Kwargs, Operator
+from snugfit.runtime.pytorch.tensors import Geometry, map_items
 from snugfit.runtime.pytorch.weak import WeakList, nothing
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.tape.witness import Witness
@@ -51,11 +51,11 @@ class Entry(weakref.ref[UntypedStorage]):
         "holds_indices",
         "is_away",
         "is_dirty",
+        "is_hidden",
         "is_parameter",
         "is_shared",
         "key",
         "kind",
-        "lane_step",
         "origin",
         "size",
         "used_at",
@@ -73,7 +73,7 @@ class Entry(weakref.ref[UntypedStorage]):
     origin: Origin | None  # noted for large storages, and for all with `explain=True`
     why_kept: str | None  # why it cannot be dropped, where that is known
     value: "Value | None"  # what the tape knows of its present contents
-    lane_step: int  # the number of the latest step in the fast lane that used the storage
+    is_hidden: bool  # in a backward that is being recorded: a repeat of it would not see the storage
     # The rest matter only with offload.
     is_away: bool  # it is only in slower memory, so its size is not counted
     is_dirty: bool  # it may differ from its home there
@@ -106,27 +106,9 @@ class Value:
     def __init__(
         self, node: "Node | None", entry: Entry, storage: UntypedStorage, version: int | None = None
     ) -> None:
-        self._start(node, entry.size, weakref.ref(storage), version)
-        entry.value = self
-
-    @staticmethod
-    def absent(node: "Node | None", size: int, error: Callable[[], Exception] | None) -> "Value":
-        """A value whose bytes are not in memory."""
-        value = Value.__new__(Value)
-        value._start(node, size, nothing, None)
-        value.error = error
-        return value
-
-    def _start(
-        self,
-        node: "Node | None",
-        size: int,
-        storage: Callable[[], UntypedStorage | None],
-        version: int | None,
-    ) -> None:
         self.node = node
-        self.size = size
-        self.storage = storage
+        self.size = entry.size
+        self.storage: Callable[[], UntypedStorage | None] = weakref.ref(storage)
         self.saved_value: Callable[[], SavedValue | None] = nothing
         self.leaf_pin: Callable[[], LeafPin | None] = nothing
         self.users: WeakList[Node] = WeakList()  # the nodes that read this value
@@ -134,6 +116,7 @@ class Value:
         self.checksum: Checksum | None = None  # what a replay must give, where that is checked
         self.is_fully_written = False  # it surely has no byte that is left as the allocator gave it
         self.error: Callable[[], Exception] | None = None  # makes the error to raise if it is lost
+        entry.value = self
 
 
 class SavedValue:
@@ -174,30 +157,27 @@ class LeafPin:
         value.leaf_pin = weakref.ref(self)
 
 
-class Operand(NamedTuple):
-    """A dense tensor in a node's arguments, recorded without its memory."""
+class Operand:
+    """Stands for a dense tensor in a node's arguments."""
 
-    value: Value
-    geometry: Geometry
-
-    def on(self, storages: "dict[Value, UntypedStorage]") -> Tensor:
-        return self.geometry.on(storages[self.value])
+    def take(self, tensors: Iterator[Tensor]) -> Tensor:
+        return next(tensors)
 
 
-class SparseOperand(NamedTuple):
-    """A sparse tensor in a node's arguments, recorded as its indices and values."""
+@dataclass
+class SparseOperand(Operand):
+    """Stands for a sparse tensor in a node's arguments. Its indices and values are inputs of the node."""
 
-    parts: list[Operand]
     layout: torch.layout
     size: torch.Size
     is_coalesced: bool
 
-    def on(self, storages: "dict[Value, UntypedStorage]") -> Tensor:
-        parts: list[Any] = [part.on(storages) for part in self.parts]
+    def take(self, tensors: Iterator[Tensor]) -> Tensor:
         options: dict[str, Any] = {"size": self.size, "check_invariants": False}
+        first, second = next(tensors), next(tensors)
         if self.layout is torch.sparse_coo:
-            return torch.sparse_coo_tensor(*parts, is_coalesced=self.is_coalesced, **options)
-        return torch.sparse_compressed_tensor(*parts, layout=self.layout, **options)
+            return torch.sparse_coo_tensor(first, second, is_coalesced=self.is_coalesced, **options)
+        return torch.sparse_compressed_tensor(first, second, next(tensors), layout=self.layout, **options)
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -208,18 +188,33 @@ class Node:
     """
 
     operator: Operator
-    args: Args
+    args: Any  # with an `Operand` in place of each tensor
     kwargs: Kwargs
-    inputs: list[Value]
-    overwritten: list[Value]
+    places: list[int] | None  # of the operands among `args`, unless some are in lists or named
+    inputs: list[Value]  # one for each dense tensor, in the order of the arguments
+    geometries: list[Geometry]  # how the call reads each input
+    overwritten: Sequence[Value]
     # Weak references to a value for each returned tensor, then to one for each overwritten input.
     results: list[Callable[[], Value | None]]
     leaf_pins: list[LeafPin]
     footprint: Footprint
     position: int  # on the tape
-    switches: list[Any]  # what `internals.KERNEL_SWITCHES` read at the first run
-    random_state: torch.Generator | None
+    switches: tuple[Any, ...]  # what `Operator.read_switches` gave at the first run
+    random_state: torch.Generator | None = None
     cost_so_far: float = 0.0  # of the tape up to and including this node
+
+    def arguments(self, storages: list[UntypedStorage]) -> tuple[Any, Kwargs]:
+        """The call's arguments, with tensors on these storages, of which there is one for each input."""
+        tensors = map(Geometry.on, self.geometries, storages)
+        if self.places is None:
+            nested: tuple[Any, Kwargs] = map_items(
+                (self.args, self.kwargs), Operand, lambda o: o.take(tensors)
+            )
+            return nested
+        args = self.args.copy()
+        for place in self.places:
+            args[place] = next(tensors)
+        return args, self.kwargs
 
     def live_results(self) -> Iterator[Value]:
         """The results that still exist as values, resident or not, and can be replayed from this node."""
@@ -241,22 +236,20 @@ class Handle:
         "geometry",
         "input",
         "position",
-        "save",
         "saved_value",
         "tensor",
         "version",
         "version_counter",
     )
 
-    def __init__(self, tensor: Tensor, position: int, cost_so_far: float, version: int | None = None) -> None:
+    def __init__(self, tensor: Tensor, position: int, cost_so_far: float) -> None:
         self.tensor: Tensor | None = tensor  # None while `saved_value` replaces it
         self.saved_value: SavedValue | None = None
         self.input: Callable[[], Tensor | None] = nothing  # the saved object, if autograd would have kept it
         self.geometry: Geometry | None = None
-        self.save: Any = None  # in the fast lane, the script's line for it
         self.position = position
         self.cost_so_far = cost_so_far
         # Saved-tensor hooks switch off autograd's check for in-place changes, so unpacking repeats it.
         # `version_counter` shares the saved tensor's version counter.
         self.version_counter = tensor
-        self.version = internals.version(tensor) if version is None else version
+        self.version = internals.version(tensor)

@@ -53,9 +53,9 @@ class Tape:
         for value in node.inputs:
             value.users.append(node)
             if value.node is None:
-                node.leaf_pins.append(self._leaf_pin(value))
+                node.leaf_pins.append(self.leaf_pin(value))
 
-    def _leaf_pin(self, value: Value) -> LeafPin:
+    def leaf_pin(self, value: Value) -> LeafPin:
         leaf_pin = value.leaf_pin()
         if leaf_pin is None:
             storage = value.storage()
@@ -159,4 +159,4 @@ class Tape:
         value.node = None
         for user in value.users:
             if any(user.live_results()):
-                user.leaf_pins.append(self._leaf_pin(value))
+                user.leaf_pins.append(self.leaf_pin(value))

@@ -87,7 +87,6 @@ class ChainBuilder:
         room = self._detector.whole_use(operator, args, call.first)
         if room and self._short.is_known(call, room):
             return None
-        self._pool.block.interrupt_lane("a wide layer or a mask is computed in tiles")
         with self._context.counted_ops():
             result = self._lazy_result(call, *self._term(call, rows))
         if room:

@@ -186,12 +186,9 @@ class HeadMode(internals.FunctionMode):
             if saved_value.block == ledger.block
             and (saved_value.storage is None or not internals.tensor_count(saved_value.storage))
         )
-        lane = self._pool.block.lane
-        only_in_handles, saved_in_lane = (0, 0) if lane is None else lane.saved_bytes()
-        return held - only_in_handles, droppable + saved_in_lane
+        return held, droppable
 
     def _defer(self, hidden: Any, weight: Any, bias: Any, is_transposed: bool) -> Tensor:
-        self._pool.block.interrupt_lane("the loss is computed in tiles")
         # Autograd would save a matrix of hidden states and a right-hand matrix as they are, and views of the
         # rest. Doing the same gives a later assignment to `.data` the same effect.
         factors = [

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from snugfit.planner.graph import Graph, Op, Surroundings
 from snugfit.planner.simulator import releases
-from snugfit.runtime.planning.profile import ProfileEvent, StepProfile, ValueRef
+from snugfit.runtime.steps.profile import ProfileEvent, StepProfile, ValueRef
 
 # Seconds of Python that a replay takes beside its kernel.
 _REPLAY_OVERHEAD = 4e-5

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 import torch
+from snugfit.runtime.fast_lane import extension
+from snugfit.runtime.fast_lane.scripted_backward import ScriptedBackward
 from torch.utils.checkpoint import checkpoint
 
 import snugfit
-from snugfit.runtime.fast_lane import extension
-from snugfit.runtime.fast_lane.scripted_backward import ScriptedBackward
 from tests.runtime import writers
 from tests.runtime.test_long_blocks import interrupting, small_model
 from tests.runtime.test_plans import Residual, residual_limit

@@ -5,12 +5,14 @@ from collections import deque
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from snugfit.planner.background import BackgroundSearch, SearchFailed
-from snugfit.runtime.planning.lowering import GraphLowering, Schedule
-from snugfit.runtime.planning.profile import StepProfile
+from snugfit.runtime.steps.lowering import GraphLowering, Schedule
+from snugfit.runtime.steps.profile import StepProfile, ValueRef
 
 MOST_PLANS = 8
+_MOST_DROP_LISTS = 64
 # A search can take about this long from training, so a trace must first have spent as long on replays.
 SEARCH_SECONDS = 3.0
 _EFFORT = 0.15
@@ -19,6 +21,14 @@ _PROFILES = 8  # steps to profile while waiting for a costly trace to come again
 _MOST_LOSSES = 3
 # Each search whose plan has served fewer steps than this doubles the repeats that the next one waits for.
 _BLOCKS_TO_PAY = 16
+
+
+class Drop(NamedTuple):
+    """One choice of the online policy."""
+
+    trace_index: int
+    ref: ValueRef
+    size: int
 
 
 @dataclass(eq=False)
@@ -41,14 +51,14 @@ class PlanCache:
 
     def __init__(self) -> None:
         self.known: list[Plan] = []  # the last used first
+        self.drops: dict[int, list[Drop]] = {}  # by a hash of the step up to its first drop, oldest first
         self.searches = 0
-        self.found = 0  # searches that gave a schedule
         self.search_seconds = SEARCH_SECONDS
         self._paid = 0  # plans that have served `_BLOCKS_TO_PAY` steps
         self._history: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED_BLOCKS)
         self._profiles_left = 0
         self._pending: tuple[Plan, GraphLowering, BackgroundSearch] | None = None
-        self._has_failed = self._is_asked = False
+        self._has_failed = False
 
     @property
     def wants_profile(self) -> bool:
@@ -60,9 +70,11 @@ class PlanCache:
         self._profiles_left -= is_wanted
         return is_wanted
 
-    def ask_for_search(self) -> None:
-        """Profile the next step and search it, since steps in the fast lane have spent enough on replays."""
-        self._profiles_left, self._is_asked = 1, True
+    def keep_drops(self, key: int, drops: list[Drop]) -> None:
+        self.drops.pop(key, None)
+        self.drops[key] = drops
+        if len(self.drops) > _MOST_DROP_LISTS:
+            del self.drops[next(iter(self.drops))]
 
     def matching(self, start_state: Hashable, marks: list[int]) -> Plan | None:
         """The most recently used plan that has a schedule, and whose trace begins with these marks."""
@@ -90,13 +102,13 @@ class PlanCache:
         spent = [seconds for other, seconds in self._history if other == key]
         is_worthwhile = sum(spent) >= self.search_seconds
         has_repeated = len(spent) >= 2 << (self.searches - self._paid)
-        if profile is not None and ((is_worthwhile and has_repeated) or self._is_asked):
+        if profile is not None and is_worthwhile and has_repeated:
             self._search(Plan(start_state, marks), GraphLowering(profile, limit), limit)
         elif is_worthwhile and (has_repeated or len(self._history) == 1):
             self._profiles_left = _PROFILES
 
     def _search(self, plan: Plan, lowering: GraphLowering, limit: int) -> None:
-        self._profiles_left, self._is_asked = 0, False
+        self._profiles_left = 0
         self.searches += 1
         self.known = [plan, *self.known[: MOST_PLANS - 1]]
         try:
@@ -117,7 +129,6 @@ class PlanCache:
         if order is not None:
             schedule = lowering.schedule(order)
             plan.schedule = schedule if schedule.planned_seconds < schedule.online_seconds else None
-            self.found += plan.schedule is not None
 
     @contextmanager
     def plan_immediately(self) -> Iterator[None]:

@@ -1,14 +1,14 @@
 """Carries out a schedule: names what to drop, holds what autograd would not, and replays ahead of need."""
 
-import weakref
 from collections.abc import Callable, Container
 
 from torch import UntypedStorage
 
 from snugfit.runtime.memory.policy import OnlinePolicy
-from snugfit.runtime.planning.lowering import Action
-from snugfit.runtime.planning.profile import ValueRef
-from snugfit.runtime.tape.records import Node, SavedValue, Value
+from snugfit.runtime.steps.lowering import Action
+from snugfit.runtime.steps.profile import ValueRef
+from snugfit.runtime.steps.trace import StepTrace
+from snugfit.runtime.tape.records import SavedValue, Value
 
 Restore = Callable[[list[Value]], list[UntypedStorage]]
 
@@ -16,25 +16,20 @@ Restore = Callable[[list[Value]], list[UntypedStorage]]
 class Follower:
     """Applies a schedule's actions to the values of the current step."""
 
-    def __init__(self, policy: OnlinePolicy, start: int) -> None:
+    def __init__(self, policy: OnlinePolicy, trace: StepTrace) -> None:
         self._policy = policy
-        self._start = start
-        self.nodes: list[weakref.ref[Node]] = []
+        self._trace = trace
         self._held: dict[ValueRef, UntypedStorage] = {}
         # Values that the schedule has released, in order. They are dropped only when room is needed, so that
         # no replay is paid for while there is memory to spare.
         self._victims: dict[ValueRef, None] = {}
-
-    def _value(self, ref: ValueRef) -> Value | None:
-        node = self.nodes[ref.node]() if ref.node < len(self.nodes) else None
-        return None if node is None or ref.result >= len(node.results) else node.results[ref.result]()
 
     def follow(self, action: Action, restore: Restore | None) -> None:
         """Hold the values to keep, replaying absent ones if `restore` is given, and release the others."""
         missing = {}
         for ref in action.keep:
             self._victims.pop(ref, None)
-            if (value := self._value(ref)) is not None:
+            if (value := self._trace.value(ref)) is not None:
                 if (storage := value.storage()) is not None:
                     self._held[ref] = storage
                 elif value.node is not None:
@@ -49,7 +44,7 @@ class Follower:
         """A saved value that the schedule has released, and that can be dropped."""
         chosen, gone = None, []
         for ref in self._victims:
-            if (value := self._value(ref)) is None or value.storage() is None:
+            if (value := self._trace.value(ref)) is None or value.storage() is None:
                 gone.append(ref)
             elif (saved_value := value.saved_value()) is not None and self._policy.can_drop(
                 saved_value, needed_soon
@@ -61,10 +56,7 @@ class Follower:
         return chosen
 
     def release(self, saved_value: SavedValue) -> None:
-        if (node := saved_value.value.node) is not None:
-            for index, result in enumerate(node.results):
-                if result() is saved_value.value:
-                    self._held.pop(ValueRef(node.position - self._start, index), None)
+        self._held.pop(self._trace.ref_of(saved_value.value), None)
 
     def release_all(self) -> None:
         self._held.clear()

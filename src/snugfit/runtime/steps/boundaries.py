@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from snugfit.runtime.memory.block import Extension
 from snugfit.runtime.memory.overwrites import OverwriteGuard
 from snugfit.runtime.memory.pool import Pool
-from snugfit.runtime.planning.planned_policy import PlannedPolicy
+from snugfit.runtime.steps.planned_policy import PlannedPolicy
 from snugfit.runtime.tape.records import Kind
 
 # A block is one step until it has made more than this many updates, since a GAN's step has two, or more than

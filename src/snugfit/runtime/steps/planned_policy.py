@@ -4,18 +4,19 @@ import copy
 import weakref
 from collections.abc import Container, Hashable
 
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from snugfit.runtime.errors import BudgetError, RecomputeError
 from snugfit.runtime.memory.policy import OnlinePolicy
-from snugfit.runtime.planning.cache import Plan, PlanCache
-from snugfit.runtime.planning.follower import Follower, Restore
-from snugfit.runtime.planning.profile import StepProfile
-from snugfit.runtime.planning.trace import StepTrace
+from snugfit.runtime.steps.cache import Drop, Plan, PlanCache
+from snugfit.runtime.steps.follower import Follower, Restore
+from snugfit.runtime.steps.profile import StepProfile
+from snugfit.runtime.steps.trace import StepTrace
 from snugfit.runtime.tape.records import Node, SavedValue, Value
 from snugfit.runtime.tape.tape import Tape
 
 _LONGEST_TRACE = 2**20
+_MOST_DRIFT = 4  # an earlier step's drop is repeated only this many marks before or after its own place
 
 
 class PlannedPolicy:
@@ -31,23 +32,28 @@ class PlannedPolicy:
         self.trace = trace
         self.plans = PlanCache()
         self.plan: Plan | None = None
-        self._follower = Follower(policy, 0)
+        self._follower = Follower(policy, trace)
+        self._drops: list[Drop] = []  # of the running step, which `_drops_key` names
+        self._drops_key = 0
+        self._earlier_drops: list[Drop] = []
 
     def begin_step(self, start_state: Hashable) -> None:
         self.plans.collect()
         self.trace.begin(
             self._tape.length, start_state, StepProfile(self._tape) if self.plans.take_profile() else None
         )
-        self._follower = Follower(self._policy, self._tape.length)
         self.plan = self.plans.matching(start_state, [])
 
     def end_step(self, replay_seconds: float | None, limit: int) -> None:
         """Report the step to the plan cache. `replay_seconds` is None if the step failed."""
         plan, trace = self.plan, copy.copy(self.trace)
-        self.plan, self._follower = None, Follower(self._policy, 0)
+        drops, self._drops = self._drops, []
+        self._abandon_plan()
         self.trace.begin(self._tape.length, None)
         if replay_seconds is None:
             return
+        if drops:
+            self.plans.keep_drops(self._drops_key, drops)
         if plan is not None and plan.schedule is not None and len(trace.marks) == len(plan.marks):
             self.plans.note_planned(
                 plan, sum(plan.schedule.costs[node] for node in trace.replayed if node >= 0)
@@ -57,15 +63,15 @@ class PlannedPolicy:
                 trace.profile.finish(trace.replayed)
             self.plans.note_online(trace.start_state, trace.marks, replay_seconds, trace.profile, limit)
 
-    def note_node(self, node: Node, sources: list[UntypedStorage], seconds: float) -> None:
+    def note_node(self, node: Node, inputs: list[Tensor], seconds: float) -> None:
         trace = self.trace
         if trace.profile is not None:
-            trace.profile.note_node(node, sources, seconds)
+            trace.profile.note_node(node, list(map(Tensor.untyped_storage, inputs)), seconds)
         if len(trace.marks) >= _LONGEST_TRACE:  # such as an endless forward, which no plan could serve
             self.end_step(None, 0)
         trace.marks.append(node.footprint.signature)
+        trace.nodes.append(weakref.ref(node))
         if self.plan is not None:
-            self._follower.nodes.append(weakref.ref(node))
             self._follow(self.plan, None)
 
     def read(self, saved_value: SavedValue, position: int, restore: Restore, reserved: int) -> UntypedStorage:
@@ -118,8 +124,30 @@ class PlannedPolicy:
 
     def choose(self, needed_soon: Container[Value]) -> SavedValue | None:
         if self.plan is None:
-            return self._policy.choose(needed_soon)
+            return self._choose_online(needed_soon)
         saved_value = self._follower.choose(needed_soon) or self._policy.choose(needed_soon)
         if saved_value is not None:
             self._follower.release(saved_value)
+        return saved_value
+
+    def _choose_online(self, needed_soon: Container[Value]) -> SavedValue | None:
+        """Scoring values is slow, so repeat the online policy's choices in a step that began like this."""
+        trace, drops = self.trace, self._drops
+        if not drops:
+            self._drops_key = hash((trace.start_state, *trace.marks))
+            self._earlier_drops = self.plans.drops.get(self._drops_key, [])
+        if len(drops) < len(self._earlier_drops):
+            earlier = self._earlier_drops[len(drops)]
+            value = (
+                trace.value(earlier.ref)
+                if abs(earlier.trace_index - len(trace.marks)) <= _MOST_DRIFT
+                else None
+            )
+            saved_value = None if value is None or value.size != earlier.size else value.saved_value()
+            if saved_value is not None and self._policy.can_drop(saved_value, needed_soon):
+                drops.append(earlier)
+                return saved_value
+        if (saved_value := self._policy.choose(needed_soon)) is not None:
+            self._earlier_drops = []
+            drops.append(Drop(len(trace.marks), trace.ref_of(saved_value.value), saved_value.value.size))
         return saved_value

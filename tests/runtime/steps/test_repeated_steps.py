@@ -9,12 +9,12 @@ import sys
 import numpy as np
 import pytest
 import torch
+from snugfit.runtime.fast_lane.scripted_backward import ScriptedBackward
 from torch import nn
 from torch.nn import functional as F
 
 import snugfit
 from snugfit.runtime.capture.dispatch_mode import Interceptor
-from snugfit.runtime.fast_lane.scripted_backward import ScriptedBackward
 from tests.runtime import test_architectures as models
 from tests.runtime.test_plans import Residual, residual_limit
 from tests.support import (

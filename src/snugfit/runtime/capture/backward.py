@@ -1,0 +1,179 @@
+"""Decides for each call of backward how much of it the dispatch mode has to watch."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from snugfit.runtime.capture.dispatch_mode import Interceptor
+from snugfit.runtime.errors import calling_line
+from snugfit.runtime.memory.block import Extension
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.pytorch import hooks, internals
+from snugfit.runtime.pytorch.patches import patched
+from snugfit.runtime.steps.backward_runs import BackwardRun, RecordingRun, UnwatchedRun
+from snugfit.runtime.steps.bounds import BoundsCache
+from snugfit.runtime.steps.graph import Graph
+from snugfit.runtime.steps.trace import StepTrace
+from snugfit.runtime.tape.records import Kind
+
+_OUT_OF_MEMORY_NOTE = (
+    "This was in a backward that repeated an earlier one with no dispatch mode, so snugfit could not drop "
+    "more and try again. The next step can. A lower limit leaves the device more to spare."
+)
+
+
+class Backwards(Extension):
+    """Patches autograd's entry, and the ways in which forward adds code that will run in backward.
+
+    `why_watched` says why the block's latest backward ran under the dispatch mode. It is None if most of that
+    backward ran with no mode.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        interceptor: Interceptor,
+        trace: StepTrace,
+        obstacle: str | None,
+        distributed_state: Callable[[], Hashable],
+    ) -> None:
+        """With an `obstacle`, every backward is watched."""
+        self._pool, self._interceptor, self._trace = pool, interceptor, trace
+        self._lasting_obstacle, self._distributed_state = obstacle, distributed_state
+        self._cache = BoundsCache()
+        self._hooks_at_search: int | None = None  # the process's count when no node was found to have any
+        self.why_watched: str | None = None
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        self.why_watched = self._lasting_obstacle or "the block has no backward"
+        with ExitStack() as stack:
+            if self._lasting_obstacle is None:
+                stack.enter_context(patched(*internals.BACKWARD_ENTRY, self._backward))
+                stack.enter_context(patched(Tensor, "register_hook", self._register_hook))
+                stack.enter_context(patched(Tensor, "retain_grad", self._retain_grad))
+                stack.enter_context(patched(saved_tensors_hooks, "__enter__", self._enter_saved_tensor_hooks))
+                stack.callback(self._end_run)  # Ctrl-C may have cut a backward's own cleanup short
+            yield
+
+    def before_reads(self, tensors: list[Tensor]) -> None:
+        if (run := self._interceptor.backward) is not None:
+            run.before_reads(tensors)
+
+    def _register_hook(self, register: Callable[..., Any], tensor: Tensor, hook: Any) -> Any:
+        if internals.backward_id() >= 0 or not self._interceptor.is_active():
+            return register(tensor, hook)
+        with hooks.uncounted():
+            handle = register(tensor, hook)
+        if (node := internals.grad_fn_of(tensor)) is not None:
+            self._trace.tensor_hooks.append((internals.node_number(node), handle.hooks_dict_ref))
+        return handle
+
+    def _retain_grad(self, retain: Callable[..., Any], tensor: Tensor) -> Any:
+        self._trace.obstacle = f"retain_grad is called at {calling_line()}"
+        return retain(tensor)
+
+    def _enter_saved_tensor_hooks(self, enter: Callable[..., Any], context: saved_tensors_hooks) -> Any:
+        if internals.backward_id() >= 0 or not self._interceptor.is_active():
+            return enter(context)
+        self._trace.note_call(type(context))
+        return enter(
+            saved_tensors_hooks(context.pack_hook, functools.partial(self._unpack, context.unpack_hook))
+        )
+
+    def _unpack(self, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
+        run = self._interceptor.backward
+        return unpack(packed) if run is None else run.unpacking(unpack, packed)
+
+    def _obstacle(self, roots: tuple[Any, ...], creates_graph: bool) -> str | None:
+        pool = self._pool
+        if creates_graph:  # the nodes that this backward makes are not in the step's trace
+            self._trace.obstacle = f"the backward at {calling_line()} has create_graph"
+        if torch.is_anomaly_enabled():
+            return "anomaly detection is on"
+        if internals.dispatch_modes() != [self._interceptor]:
+            return "another dispatch mode is active"
+        if pool.oom_headroom:
+            return "the device has run out of memory below the limit"
+        if not all(
+            isinstance(root, Tensor) and root.grad_fn is not None and not root.is_nested for root in roots
+        ):
+            return "backward starts from a leaf or an edge"
+        if any(
+            pool.ledger.enter(pin.storage, Kind.INPUTS).kind is Kind.GRADIENTS for pin in pool.tape.other_pins
+        ):
+            return "forward has read a gradient, which backward may add to"
+        return self._trace.obstacle
+
+    def _has_node_hooks(self, graph: Graph) -> bool:
+        """Searching the nodes is slow, so it is done only if the process has registered a hook since."""
+        if self._hooks_at_search != hooks.registered_so_far() and any(map(hooks.node_has_hooks, graph.nodes)):
+            return True
+        self._hooks_at_search = hooks.registered_so_far()
+        return False
+
+    def _choose_run(self, args: Any, kwargs: Any) -> tuple[Graph, BackwardRun] | str:
+        """How to run a backward by its bounds, or why it has to be watched throughout."""
+        if (obstacle := self._obstacle(args[0], args[3])) is not None:
+            return obstacle
+        settings = (
+            internals.read_kernel_switches(),
+            internals.read_sizing_switches(),
+            torch.is_autocast_enabled(self._pool.ledger.device.type),
+            kwargs.get("accumulate_grad"),
+            self._distributed_state(),
+        )
+        graph = Graph(args, self._trace, settings)
+        if not graph.is_of_this_step:
+            return "part of forward ran before the block or in an earlier step"
+        if self._has_node_hooks(graph):
+            return "an autograd node has a hook"
+        bounds = self._cache.find(graph)
+        if (reason := bounds.reason_to_watch_all(len(graph.nodes))) is not None:
+            return reason
+        if bounds.stretches is None:
+            return graph, RecordingRun(self._pool, graph, bounds)
+        return graph, UnwatchedRun(self._pool, graph, bounds, self._interceptor)
+
+    def _backward(self, engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        interceptor = self._interceptor
+        if internals.backward_id() >= 0 or not interceptor.is_active():
+            return engine(*args, **kwargs)
+        with self._pool.lock, internals.no_torch_function():
+            chosen = self._choose_run(args, kwargs)
+        if isinstance(chosen, str):
+            self.why_watched = chosen
+            return engine(*args, **kwargs)
+        graph, run = chosen
+        results, has_failed = None, True
+        try:
+            with run:
+                with self._pool.lock, internals.no_torch_function():
+                    run.install(own for _, ref in self._trace.tensor_hooks if (own := ref()) is not None)
+                interceptor.backward, interceptor.is_after_backward = run, True
+                if isinstance(run, UnwatchedRun):
+                    internals.pop_dispatch_mode()
+                results, has_failed = engine(*args, **kwargs), False
+                return results
+        except torch.OutOfMemoryError as error:
+            if run.why_watched is None and type(error) is torch.OutOfMemoryError:
+                error.add_note(_OUT_OF_MEMORY_NOTE)
+                self._cache = BoundsCache()
+            raise
+        finally:
+            self._end_run()
+            with self._pool.lock, internals.no_torch_function():
+                run.finish(results, has_failed)
+            self.why_watched = run.why_watched
+            if run.learned is not None:
+                self._cache.add(graph, run.learned)
+
+    def _end_run(self) -> None:
+        if self._interceptor.backward is not None and not self._interceptor.is_active():
+            internals.push_dispatch_mode(self._interceptor)
+        self._interceptor.backward = None

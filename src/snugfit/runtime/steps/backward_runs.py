@@ -1,0 +1,354 @@
+"""The two ways to run a backward that has bounds: recording them under the dispatch mode, and using them.
+
+Python gets control during backward only at *events*: when autograd reads a saved tensor, and around code
+that is not autograd's own, such as a hook or a custom Function. That code is always *watched*, which means
+that it runs under the dispatch mode. Between two events the nodes allocate by shapes alone. So a backward
+that repeats a recorded one makes room at each event for what followed it then, and needs no mode.
+
+Autograd restores the thread's state for each node, so a mode that a hook pushes lasts for that node alone.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Iterable
+from contextlib import ExitStack
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.memory.protocols import DiscardCost
+from snugfit.runtime.pytorch import hooks, internals
+from snugfit.runtime.pytorch.internals import DispatchMode, backward_id, running_node_unsafe
+from snugfit.runtime.pytorch.operators import Args, Operator
+from snugfit.runtime.pytorch.tensors import PLAIN_TYPES, is_dense, size_in_bytes, storages_of, tensors_in
+from snugfit.runtime.sizing.footprint import Footprint
+from snugfit.runtime.steps.bounds import SHORT_OF_ROOM, Bounds, Stretch
+from snugfit.runtime.steps.graph import Graph, layouts_of
+from snugfit.runtime.tape.records import Kind, Value
+
+Gradients = tuple[Tensor | None, ...]
+_GRADIENTS = Kind.GRADIENTS
+_NO_NODE = object()
+_ADD_IN_PLACE = torch.ops.aten.add_.Tensor
+NOT_PLAIN = "a tensor is sparse, nested, computed in tiles or of a subclass"
+
+
+class BackwardRun(ExitStack):
+    """Finds the events of one call of backward. As a context, it removes its hooks.
+
+    `learned` is what later steps should use in place of `bounds`, if this one has found out anything.
+    """
+
+    def __init__(self, pool: Pool, graph: Graph, bounds: Bounds) -> None:
+        super().__init__()
+        self._pool, self._ledger, self._graph, self._bounds = pool, pool.ledger, graph, bounds
+        self.learned: Bounds | None = None
+        self.why_watched: str | None = None
+        self._id: int | None = None
+        self._watched_node: Any = _NO_NODE
+        self._is_node_done = False  # the watched node has returned, and autograd is adding up its results
+        self._is_unpacking = False  # another library's saved-tensor hook is running
+        self._hooks_before = 0
+
+    def install(self, tensor_hooks: Iterable[hooks.Hooks]) -> None:
+        """`tensor_hooks` are those of the step's tensors that are not leaves."""
+        graph = self._graph
+        with hooks.uncounted():
+            for node in graph.nodes[: graph.root_count]:
+                self.enter_context(node.register_prehook(self._before_root))
+            for own in tensor_hooks:
+                self.callback(hooks.put_first(own, self._before_hooks))
+            for place in self._bounds.watched:
+                node, leaf = graph.nodes[place], graph.leaves.get(place)
+                if leaf is not None and (own := internals.gradient_hooks_of(leaf)):
+                    self.callback(hooks.put_first(own, self._before_hooks))
+                    continue
+                self.enter_context(node.register_prehook(self._before_node))
+                if leaf is None:
+                    self.enter_context(node.register_hook(self._after_node))
+        self._hooks_before = hooks.registered_so_far()
+
+    def _is_ours(self) -> bool:
+        """Whether this call of backward is the innermost one, since a hook or a Function may make another."""
+        if self._id is None:
+            self._id = backward_id()
+            internals.after_backward(self._after_nodes)  # the first callback, so the others are watched
+        return backward_id() == self._id
+
+    def is_unwatched(self) -> bool:
+        """Whether the running code is autograd's own, in a node that needs no dispatch mode."""
+        return (
+            (backward_id() == self._id or self._is_ours())
+            and running_node_unsafe() is not self._watched_node
+            and not self._is_unpacking
+        )
+
+    def _before_root(self, _: Gradients) -> None:
+        self._is_ours()
+
+    def _before_hooks(self, gradient: Tensor | None) -> None:
+        self._before_node((gradient,))
+
+    def _before_node(self, gradients: Gradients) -> None:
+        if self._is_ours():
+            self._watched_node, self._is_node_done = running_node_unsafe(), False
+            self._push_mode()
+            self._pass(self._graph.places[self._watched_node], gradients)
+
+    def _after_node(self, results: Gradients, _: Gradients) -> None:
+        if self._is_ours():
+            self._is_node_done = True
+            self._pass_results(results)
+
+    def _after_nodes(self) -> None:
+        self._before_node(())
+
+    def unpacking(self, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
+        """Run another library's unpack hook, such as a checkpoint's, under the dispatch mode."""
+        if not self.is_unwatched():
+            return unpack(packed)
+        self._push_mode()
+        self._is_unpacking = True
+        try:
+            self._pass("unpack", (), reserves=False)
+            tensor = unpack(packed)
+            self._pass_results((tensor,))
+            return tensor
+        finally:
+            self._is_unpacking = False
+            self._pop_mode()
+
+    def _pass_results(self, results: Gradients) -> None:
+        """What watched code returns, and any hook that it adds, decide what the next nodes allocate."""
+        with internals.no_torch_function():
+            layouts = layouts_of(results)
+        self._pass((hooks.registered_so_far() - self._hooks_before, *layouts), results)
+
+    def _pass(self, event: Hashable, tensors: Gradients, reserves: bool = True) -> None:
+        """Begin the stretch that follows an event in which Python gets these tensors."""
+        with self._pool.lock, internals.no_torch_function():
+            self.reveal(tensors)
+            self.begin_stretch(event)
+            if reserves:
+                self.reserve()
+
+    def before_reads(self, tensors: list[Tensor]) -> None:
+        """A watched node's results may be added to a hidden gradient."""
+        if self._is_node_done and running_node_unsafe() is self._watched_node:
+            self.reveal(tensors)
+
+    def after_read(self, tensor: Tensor) -> None:
+        """An unwatched node has been given a saved tensor, after `begin_stretch(None)`."""
+        if type(tensor) not in PLAIN_TYPES or tensor.layout is not torch.strided:
+            self.watch(NOT_PLAIN)
+        self.reserve()
+
+    def _gradients_of(self, leaves: Iterable[int]) -> list[Tensor | None]:
+        return [self._graph.leaves[place].grad for place in leaves]
+
+    def finish(self, results: Any, has_failed: bool) -> None:
+        """Count the gradients that backward leaves behind."""
+        self._ledger.set_unseen_bytes(0)
+        self._ledger.count(tensors_in(self._gradients_of(self._graph.leaves)), _GRADIENTS)
+        self.reveal(tensors_in(results))
+
+    def reveal(self, tensors: Iterable[Tensor | None]) -> None:
+        """Count these tensors in the ledger from now on, and no longer as hidden."""
+        raise NotImplementedError
+
+    def begin_stretch(self, event: Hashable) -> None:
+        raise NotImplementedError
+
+    def watch(self, reason: str) -> None:
+        """The running node has done something that bounds cannot cover."""
+        raise NotImplementedError
+
+    def reserve(self) -> None:
+        """Make room for the stretch that has begun."""
+
+    def note_call(self, operator: Operator, args: Args, footprint: Footprint, outputs: list[Tensor]) -> None:
+        """The dispatch mode has run a call."""
+
+    def note_alias(self, tensor: Tensor) -> None:
+        """The dispatch mode is about to run `detach`."""
+
+    def _push_mode(self) -> None: ...
+
+    def _pop_mode(self) -> None: ...
+
+
+class RecordingRun(BackwardRun):
+    """Runs wholly under the dispatch mode, and adds up the tensors that will be hidden in a repeat."""
+
+    def __init__(self, pool: Pool, graph: Graph, bounds: Bounds) -> None:
+        super().__init__(pool, graph, bounds)
+        self.why_watched = "no backward like it had been recorded"
+        self._stretches = [Stretch("start", [], 0)]
+        self._recorded = Bounds(graph.calls, dict(bounds.watched))
+        self._new_leaves: list[int] = []
+        self._threads: set[int] = set()
+
+    def reveal(self, tensors: Iterable[Tensor | None]) -> None:
+        ledger = self._ledger
+        for tensor in tensors:
+            for storage in () if tensor is None else storages_of(tensor):
+                ledger.set_hidden(ledger.enter(storage, _GRADIENTS), False)
+
+    def begin_stretch(self, event: Hashable) -> None:
+        leaves, self._new_leaves = self._new_leaves, []
+        self.reveal(self._gradients_of(leaves))
+        self._ledger.collect()
+        self._stretches.append(Stretch(event, leaves, self._ledger.hidden_bytes))
+
+    def watch(self, reason: str) -> None:
+        if self.is_unwatched():
+            self._recorded.watched.setdefault(self._graph.places[running_node_unsafe()], reason)
+
+    def note_alias(self, tensor: Tensor) -> None:
+        """A leaf takes over its gradient by `detach`, but would copy one that other code still holds."""
+        if self.is_unwatched() and (place := self._graph.places[running_node_unsafe()]) in self._graph.leaves:
+            self._new_leaves.append(place)
+            if not (is_dense(tensor) and self._ledger.enter_read(tensor).is_hidden):
+                self.watch("a leaf gets its gradient from watched code")
+
+    def note_call(self, operator: Operator, args: Args, footprint: Footprint, outputs: list[Tensor]) -> None:
+        if not self.is_unwatched():
+            return
+        ledger, stretch, recorded = self._ledger, self._stretches[-1], self._recorded
+        place, size = self._graph.places[running_node_unsafe()], footprint.outputs + footprint.workspace
+        if not (operator.is_built_in and footprint.is_dense and footprint.is_cached):
+            self.watch(f"backward calls {operator.name}, whose memory does not follow from shapes alone")
+            return
+        if footprint.device.type != "cpu" and footprint.is_in_doubt:
+            self.watch(f"the workspace of {operator.name} is not certain")
+        self._threads.add(get_ident())
+        recorded.serves_smaller &= operator.is_unsteady or not footprint.is_below_rule
+        recorded.cost += footprint.cost
+        is_new = not operator.writes
+        if place in self._graph.leaves:
+            self._new_leaves.append(place)
+        elif operator.func is _ADD_IN_PLACE and self._is_sum_in_new_tensor(args[0]):
+            size, is_new = size + size_in_bytes(args[0]), True
+        stretch.peak = max(stretch.peak, ledger.hidden_bytes + size)
+        stretch.nodes.add(place)
+        for tensor in outputs if is_new else ():
+            if is_dense(tensor):
+                ledger.set_hidden(ledger.enter_read(tensor), True)
+            else:
+                self.watch(NOT_PLAIN)
+
+    def _is_sum_in_new_tensor(self, total: Tensor) -> bool:
+        """Whether autograd would add to this gradient in a new tensor, where the dispatch mode adds in place.
+
+        Autograd needs the only reference to the storage. A view's base is a second one, and so is the Python
+        object that a storage has once the ledger has counted it.
+        """
+        return internals.is_view(total) or not self._ledger.enter_read(total).is_hidden
+
+    def finish(self, results: Any, has_failed: bool) -> None:
+        super().finish(results, has_failed)
+        ledger, recorded = self._ledger, self._recorded
+        ledger.collect()
+        is_complete = recorded.watched == self._bounds.watched
+        if ledger.hidden_bytes:
+            recorded.obstacle = "C++ code keeps a tensor that backward made" if is_complete else None
+            for entry in list(ledger.entries.values()):
+                ledger.set_hidden(entry, False)
+        if len(self._threads) > 1:
+            recorded.obstacle = "backward runs on several devices"
+        recorded.stretches = self._stretches if is_complete else None
+        self.learned = None if has_failed else recorded
+
+
+class UnwatchedRun(BackwardRun):
+    """Runs with no dispatch mode, and books the recorded bytes of hidden tensors in the ledger.
+
+    If an event differs from the recorded one, or a stretch has no room, the rest of backward is watched. The
+    run is also a `Discardable`, so that what it has reserved never causes a refusal.
+    """
+
+    def __init__(self, pool: Pool, graph: Graph, bounds: Bounds, mode: DispatchMode) -> None:
+        super().__init__(pool, graph, bounds)
+        assert bounds.stretches is not None
+        self._mode = mode
+        self._stretch, self._later = bounds.stretches[0], iter(bounds.stretches[1:])
+        self._node_with_mode: Any = _NO_NODE
+
+    def install(self, tensor_hooks: Iterable[hooks.Hooks]) -> None:
+        super().install(tensor_hooks)
+        self._pool.discardables[DiscardCost.TIME].append(self)
+        self._pool.work += self._bounds.cost
+        self.reserve()
+
+    def _push_mode(self, *_: Any) -> None:
+        if (node := running_node_unsafe()) is not self._node_with_mode:
+            self._node_with_mode = node
+            internals.push_dispatch_mode(self._mode)
+
+    def _pop_mode(self) -> None:
+        if self.why_watched is None:
+            self._node_with_mode = _NO_NODE
+            internals.pop_dispatch_mode()
+
+    def reveal(self, tensors: Iterable[Tensor | None]) -> None:
+        ledger = self._ledger
+        counted = ledger.total
+        ledger.enter_all([each for each in tensors if each is not None], _GRADIENTS)
+        if ledger.total > counted and ledger.unseen_bytes:
+            still_reserved = self._stretch.peak if self.why_watched is None else 0
+            ledger.set_unseen_bytes(max(ledger.unseen_bytes - (ledger.total - counted), still_reserved))
+
+    def before_reads(self, tensors: list[Tensor]) -> None:
+        if self.why_watched is None:
+            super().before_reads(tensors)
+        else:
+            self.reveal(tensors)
+
+    def begin_stretch(self, event: Hashable) -> None:
+        stretch = next(self._later, None)
+        if stretch is None or stretch.event != event:
+            self._later = iter(())
+            self._stretch = Stretch(event, [], self._ledger.unseen_bytes)
+            self.watch("a hook or a custom Function behaves otherwise than in the recorded backward")
+            return
+        if stretch.leaves:
+            self.reveal(self._gradients_of(stretch.leaves))
+        self._stretch = stretch
+        if self.why_watched is None:
+            self._ledger.set_unseen_bytes(stretch.held)
+
+    def reserve(self) -> None:
+        stretch = self._stretch
+        if (growth := stretch.peak - stretch.held) <= 0:
+            return
+        if not self._pool.try_to_make_room(growth):
+            self.discard(())
+        elif self.why_watched is None:
+            self._ledger.set_unseen_bytes(stretch.peak)
+            self._ledger.note_peak()
+
+    def discard(self, needed_soon: Collection[Value]) -> None:
+        """Give up the room that is reserved, and have later steps watch the nodes that it was for."""
+        if self._id == -1:
+            return
+        if self.why_watched is None:
+            self._ledger.set_unseen_bytes(min(self._ledger.unseen_bytes, self._stretch.held))
+        self.watch(SHORT_OF_ROOM)
+        assert self.learned is not None
+        self.learned.watched |= dict.fromkeys(self._stretch.nodes, SHORT_OF_ROOM)
+
+    def watch(self, reason: str) -> None:
+        if self.why_watched is not None:
+            return
+        self.why_watched, self.learned = reason, Bounds(self._graph.calls, dict(self._bounds.watched))
+        self.reveal(self._gradients_of(self._graph.leaves))
+        with hooks.uncounted():
+            for node in self._graph.nodes:
+                self.enter_context(node.register_prehook(self._push_mode))
+        if backward_id() >= 0:
+            self._push_mode()
+
+    def finish(self, results: Any, has_failed: bool) -> None:
+        self._id = -1
+        super().finish(results, has_failed)

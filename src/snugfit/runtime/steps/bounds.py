@@ -1,0 +1,124 @@
+"""Remembers what each kind of backward allocated, so that the next one like it can run unwatched."""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from snugfit.runtime.sizing.footprint import Footprint
+from snugfit.runtime.steps.graph import Graph, layout_pattern
+
+_MOST_STRUCTURES, _MOST_SIZES = 16, 8
+# A report's peak includes the bounds, so they serve no step whose tensors are below this share of their own.
+_SMALLEST_SHARE = 1 / 2
+# A lack of room may be one step's alone, so bounds that it has changed are learned anew after this many uses.
+_USES_WHEN_SHORT_OF_ROOM = 64
+SHORT_OF_ROOM = "the limit leaves too little room to reserve memory ahead"
+
+
+@dataclass(slots=True)
+class Stretch:
+    """The part of a backward from one call of Python to the next, during which only autograd's C++ runs.
+
+    The sizes count *hidden* tensors: those that unwatched nodes made, and that Python has not been given.
+    """
+
+    event: Hashable  # what the stretch begins with, or None for the read of a saved tensor
+    leaves: list[int]  # the places of the leaves that got their gradients in the stretch before
+    held: int  # bytes at its start
+    peak: int = 0  # bytes during its largest call
+    nodes: set[int] = field(default_factory=set)  # the places of the nodes that allocate in it
+
+
+@dataclass(eq=False)
+class Bounds:
+    """What is known of the backward of a step that made `calls`."""
+
+    calls: list[Any]
+    watched: dict[int, str]  # the places of the nodes that need the dispatch mode, each with the reason
+    stretches: list[Stretch] | None = None  # None until a backward is recorded with just those nodes watched
+    obstacle: str | None = None  # why the whole backward needs the dispatch mode
+    serves_smaller: bool = True
+    cost: float = 0.0  # estimated seconds of the unwatched nodes
+    uses: int = 0
+    size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.size = _size_of(self.calls)
+
+    def reason_to_watch_all(self, node_count: int) -> str | None:
+        """Hooks on most nodes would cost more than the dispatch mode does."""
+        if self.obstacle is None and 2 * len(self.watched) > node_count:
+            return Counter(self.watched.values()).most_common(1)[0][0]
+        return self.obstacle
+
+    def serves(self, calls: list[Any]) -> bool:
+        return calls == self.calls or (
+            self.serves_smaller
+            and len(calls) == len(self.calls)
+            and all(_needs_no_more(*pair) for pair in set(zip(calls, self.calls, strict=True)))
+        )
+
+
+def _size_of(calls: list[Any]) -> int:
+    return sum(call.outputs for call in calls if type(call) is Footprint)
+
+
+def _needs_no_more(ours: Any, recorded: Any) -> bool:
+    """Whether the backward of one of a step's calls allocates no more than that of the recorded call."""
+    if type(ours) is not Footprint or type(recorded) is not Footprint:
+        return _is_within(ours, recorded)
+    operator, pairs = ours.key[0], list(zip(ours.key, recorded.key, strict=False))
+    if operator.is_unsteady or len(ours.key) != len(recorded.key):
+        return ours.key == recorded.key
+    if "ord" in operator.positions or "p" in operator.positions:  # a norm has a formula for each order
+        numbers = (pair for pair in pairs if type(pair[0]) is tuple and type(pair[0][0]) is not torch.Size)
+        if any(mine != theirs for mine, theirs in numbers):
+            return False
+    return all(_is_within(*pair) for pair in pairs)
+
+
+def _is_within(ours: Any, recorded: Any) -> bool:
+    """Compare two items of signatures: sizes may shrink, in the same layout, and all else must be equal."""
+    if ours == recorded or not (type(ours) is type(recorded) is tuple and type(ours[0]) is type(recorded[0])):
+        return bool(ours == recorded)
+    if type(ours[0]) is torch.Size:
+        return (
+            ours[2:] == recorded[2:]
+            and layout_pattern(*ours[:2]) == layout_pattern(*recorded[:2])
+            and all(mine <= theirs for mine, theirs in zip(ours[0], recorded[0], strict=True))
+        )
+    if ours[0] is recorded[0] is int:
+        return bool(0 <= ours[1] <= recorded[1])
+    return ours[0] is recorded[0] is float and bool(ours[1]) is bool(recorded[1])
+
+
+class BoundsCache:
+    """Keeps the bounds of the latest graphs. One structure has bounds for several sizes of batch."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, list[Bounds]] = {}  # the least recently used first
+
+    def _sizes_of(self, graph: Graph) -> list[Bounds]:
+        sizes = self._known[graph.structure] = self._known.pop(graph.structure, [])
+        if len(self._known) > _MOST_STRUCTURES:
+            del self._known[next(iter(self._known))]
+        return sizes
+
+    def find(self, graph: Graph) -> Bounds:
+        """The tightest bounds that hold for the graph, or new ones that have yet to be recorded."""
+        sizes, size = self._sizes_of(graph), _size_of(graph.calls)
+        for bounds in sorted(sizes, key=lambda bounds: bounds.size):
+            if bounds.size * _SMALLEST_SHARE <= size <= bounds.size and bounds.serves(graph.calls):
+                sizes.remove(bounds)
+                bounds.uses += 1
+                if bounds.uses < _USES_WHEN_SHORT_OF_ROOM or SHORT_OF_ROOM not in bounds.watched.values():
+                    sizes.append(bounds)
+                    return bounds
+        return Bounds(graph.calls, graph.nodes_to_watch())
+
+    def add(self, graph: Graph, bounds: Bounds) -> None:
+        sizes = self._sizes_of(graph)
+        sizes[:] = [*(each for each in sizes[1 - _MOST_SIZES :] if each.calls != bounds.calls), bounds]

@@ -1,0 +1,118 @@
+"""Describes one call of backward by everything that decides what it allocates."""
+
+from bisect import bisect_left
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.steps.trace import StepTrace
+
+ACCUMULATE_GRAD = "torch::autograd::AccumulateGrad"
+# These nodes take more memory with no dispatch mode than with one, on PyTorch's own samples of every
+# operator. `CopySlices` is among them because it may wrap any of the others.
+NODES_LARGER_WITHOUT_MODE = {
+    "CumprodBackward0", "LinalgHouseholderProductBackward0", "MaskedFillBackward1", "MaxBackward1",
+    "MedianBackward0", "MinBackward1", "NanmedianBackward0", "OrmqrBackward0", "ProdBackward0",
+    "ProdBackward1", "torch::autograd::CopySlices",
+}  # fmt: skip
+
+
+def layout_pattern(size: tuple[int, ...], stride: tuple[int, ...]) -> Hashable:
+    """What decides whether autograd's formulas copy or sum a tensor, whatever its sizes.
+
+    That is the order of its dimensions in memory, and which of them are single, broadcast or follow a gap.
+    """
+    order = sorted((dim for dim in range(len(size)) if size[dim] > 1), key=stride.__getitem__)
+    pattern, expected = [], 1
+    for dim in order:
+        pattern.append((dim, stride[dim] == expected, stride[dim] == 0))
+        expected = stride[dim] * size[dim] or expected
+    return len(size), 0 in size, *pattern
+
+
+def layouts_of(tensors: tuple[Tensor | None, ...]) -> list[Hashable]:
+    return [
+        (each.dtype, layout_pattern(each.shape, each.stride()))
+        if type(each) is Tensor and each.layout is torch.strided and not each.is_nested
+        else type(each)
+        for each in tensors
+    ]
+
+
+class Graph:
+    """The autograd nodes that a backward can reach. A node's *place* is its index in `nodes`.
+
+    Two calls of backward run the same kernels in the same order if their `structure` and `calls` are equal.
+    """
+
+    def __init__(self, arguments: tuple[Any, ...], trace: StepTrace, settings: Hashable) -> None:
+        """`arguments` are those of `internals.BACKWARD_ENTRY`, with roots that are tensors with a history."""
+        roots, gradients, keeps_graph, _, inputs = arguments[:5]
+        self.nodes = nodes = list(dict.fromkeys(root.grad_fn for root in roots))
+        self.places: dict[Any, int] = {None: -1} | {node: place for place, node in enumerate(nodes)}
+        self.root_count = len(nodes)
+        edges = self._walk()
+        self.names = [node.name() for node in nodes]
+        self.leaves: dict[int, Tensor] = {
+            place: nodes[place].variable for place, name in enumerate(self.names) if name == ACCUMULATE_GRAD
+        }
+        numbers = internals.node_numbers(nodes)
+        first = min(numbers)
+        self.is_of_this_step = first >= trace.first_node_number
+        self.calls = trace.calls[bisect_left(trace.node_numbers, first + 1) :]
+        self.calls += [(root.shape, root.stride()) for root in roots]
+        self.hooked = self._hooked_nodes(numbers, trace)
+        self.structure = (
+            tuple(self.names),
+            tuple(edges),
+            # Autograd runs nodes by falling number, and every leaf has the same, highest one.
+            tuple([number - first for number in numbers if number != internals.LEAF_NODE_NUMBER]),
+            tuple([None if (grad := leaf.grad) is None else grad.layout for leaf in self.leaves.values()]),
+            tuple(self.hooked),
+            tuple((self.places[root.grad_fn], root.output_nr) for root in roots),
+            tuple(layouts_of(gradients)),
+            self._described(inputs),
+            keeps_graph,
+            settings,
+        )
+
+    def _walk(self) -> list[int]:
+        """Add every node behind the roots, and list the place and the argument that each edge leads to."""
+        nodes, places, edges, edges_of = self.nodes, self.places, [], internals.edges_of
+        for node in nodes:
+            for successor, argument in edges_of(node):
+                if (place := places.get(successor)) is None:
+                    place = places[successor] = len(nodes)
+                    nodes.append(successor)
+                edges += place, argument
+        return edges
+
+    def _hooked_nodes(self, numbers: list[int], trace: StepTrace) -> list[int]:
+        """The places of the nodes whose tensors have gradient hooks."""
+        found = [place for place, leaf in self.leaves.items() if internals.has_gradient_hooks(leaf)]
+        if hooked := {number for number, _ in trace.tensor_hooks}:
+            found += [place for place, number in enumerate(numbers) if number in hooked]
+        return found
+
+    def _described(self, inputs: tuple[Any, ...]) -> Hashable:
+        """Where the graph has the tensors or edges whose gradients are asked for."""
+        of_leaves = {id(leaf): place for place, leaf in self.leaves.items()} if inputs else {}
+        return tuple(
+            (of_leaves.get(id(each)), self.places.get(each.grad_fn), each.output_nr)
+            if isinstance(each, Tensor)
+            else (self.places.get(each.node), each.output_nr)
+            for each in inputs
+        )
+
+    def nodes_to_watch(self) -> dict[int, str]:
+        """The nodes that need the dispatch mode whatever they did before, each with the reason."""
+        found = dict.fromkeys(self.hooked, "a tensor has a gradient hook")
+        for place, (node, name) in enumerate(zip(self.nodes, self.names, strict=True)):
+            if internals.function_of(node) is not None or "CppNode" in name:
+                found[place] = f"{name} is a custom Function's"
+            elif name in NODES_LARGER_WITHOUT_MODE:
+                found[place] = f"{name} may take more memory without a dispatch mode"
+        return found

@@ -1,0 +1,67 @@
+"""The record of the running step, by which plans and the bounds of backward are looked up."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.steps.profile import StepProfile, ValueRef
+from snugfit.runtime.tape.records import Entry, Node, Value
+
+
+class StepTrace:
+    """What the running step has done so far. It is the pool's `Observer`.
+
+    `marks` has a hash for each recorded call and each read of a saved value. Steps with equal marks can share
+    a plan. Marks leave out which value feeds which call, so they may advise, and must never decide a result.
+
+    `calls` has the signature of each call of forward that autograd differentiates, views included. Together
+    with autograd's graph, they decide what backward allocates.
+    """
+
+    def __init__(self) -> None:
+        self.begin(0, None)
+
+    def begin(self, start: int, start_state: Hashable, profile: StepProfile | None = None) -> None:
+        self.start = start  # the position on the tape of the step's first node
+        self.start_state = start_state
+        self.profile = profile  # in a step that is timed for the planner, it gets each event too
+        self.marks: list[int] = []
+        self.nodes: list[weakref.ref[Node]] = []
+        self.replayed: list[int] = []  # nodes, counted from `start`
+        self.first_node_number = internals.next_node_number()
+        self.calls: list[Any] = []
+        self.node_numbers: list[int] = []  # for each of `calls`, that of autograd's next node
+        # For each tensor with gradient hooks that is not a leaf: its node's number, and the hooks, weakly.
+        self.tensor_hooks: list[tuple[int, Callable[[], Any]]] = []
+        self.obstacle: str | None = None  # why `calls` do not tell all that backward will allocate
+
+    def note_call(self, signature: Any) -> None:
+        self.calls.append(signature)
+        self.node_numbers.append(internals.next_node_number())
+
+    def value(self, ref: ValueRef) -> Value | None:
+        node = self.nodes[ref.node]() if 0 <= ref.node < len(self.nodes) else None
+        return None if node is None or ref.result >= len(node.results) else node.results[ref.result]()
+
+    def ref_of(self, value: Value) -> ValueRef:
+        """For a value that can be replayed."""
+        assert value.node is not None
+        return ValueRef(
+            value.node.position - self.start, [each() for each in value.node.results].index(value)
+        )
+
+    def on_request(self, size: int) -> None:
+        if self.profile is not None:
+            self.profile.note_request(size)
+
+    def on_replay(self, node: Node) -> None:
+        self.replayed.append(node.position - self.start)
+
+    def on_restored(self, node: Node, result: int, entry: Entry) -> None:
+        if self.profile is not None:
+            self.profile.note_restored(node, result, entry)
+
+    def on_free(self, entry: Entry) -> None:
+        if self.profile is not None:
+            self.profile.note_freed(entry)

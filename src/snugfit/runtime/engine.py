@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ from snugfit.runtime.rowwise.loss.detect import is_head_shaped
 from snugfit.runtime.rowwise.loss.extension import TiledLoss
 from snugfit.runtime.sizing.footprint import Footprints
 from snugfit.runtime.steps.boundaries import StepBoundaries
+from snugfit.runtime.steps.collector import Collector
 from snugfit.runtime.steps.planned_policy import PlannedPolicy
 from snugfit.runtime.steps.trace import StepTrace
 from snugfit.runtime.tape import holders
@@ -117,8 +119,8 @@ class Engine:
     ) -> None:
         self.device, self._models = device, models
         backend = backend or Backend(Footprints(device))
-        trace = StepTrace()
-        ledger = Ledger(device, trace.on_free, options.explain)
+        ledger = Ledger(device, options.explain)
+        trace = StepTrace(ledger)
         tape = Tape(ledger, options.verify)
         online = OnlinePolicy(tape)
         planned_policy = PlannedPolicy(tape, online, trace)
@@ -151,17 +153,18 @@ class Engine:
             chains = TiledChains(context, Composites(pool, overwrites, interceptor, planned_policy))
         obstacle = _why_always_watched(options, backend)
         self._backwards = Backwards(pool, interceptor, trace, obstacle, given.wrappers.state)
+        self._collector = Collector(pool)
         extensions = (
             offload,
             StepBoundaries(pool, overwrites, planned_policy),
             self._sharing,
             distributed.StorageResizeHook(pool, overwrites, interceptor),
             CompiledRegions(pool, overwrites, interceptor, planned_policy),
-            reserve,
             self.in_backward,
             self._tiled_loss,
             chains,
             self._backwards,
+            self._collector,
         )
         self._extensions: tuple[Extension, ...] = tuple(filter(None, extensions))
         self.plans = planned_policy.plans
@@ -189,6 +192,7 @@ class Engine:
         state = BlockState(
             is_open=True,
             extensions=self._extensions,
+            smallest_noted=origins.smallest_noted(pool),
             stream=devices.current_stream(self.device),
             advice=lambda needed: advice.remedies(self._snapshot(needed)),
             weight_gradient_bytes=self.given.held_gradient_bytes,
@@ -215,6 +219,7 @@ class Engine:
 
     def leave_thread(self) -> Callable[[], None]:
         """Stop seeing this thread, without any of the work that ends a block. The result undoes that."""
+        self._collector.after_backward()
         return internals.remove_from_thread(self._handles.pack, self._handles.unpack)
 
     def _offloading(self) -> AbstractContextManager[None]:
@@ -270,12 +275,15 @@ class Engine:
         self._overwrites.forget_inputs()
         ledger.note_peak()
         whole_logits_at = () if self._tiled_loss is None else tuple(self._tiled_loss.context.forced_at)
+        dropped: Counter[str] = Counter()
+        for module, size in (state.dropped_by_module + self.pool.block.dropped_by_module).items():
+            dropped[state.module_names.get(module, "(outside the model)")] += size
         self.last_report = Report(
             limit=self.pool.limit,
             peak=ledger.peak,
             recompute_share=state.replay_seconds / (self._clock() - started or 1),
             by_kind={kind.label: ledger.by_kind_at_peak[kind] for kind in Kind},
-            dropped_by_module=dict(state.dropped_by_module + self.pool.block.dropped_by_module),
+            dropped_by_module=dict(dropped),
             moved_bytes=state.moved_bytes,
         )._with_details(
             timeline=ledger.timeline,

@@ -53,17 +53,13 @@ class Backwards(Extension):
     def installed(self) -> Iterator[None]:
         self.why_watched = self._lasting_obstacle or "the block has no backward"
         with ExitStack() as stack:
+            stack.enter_context(patched(*internals.BACKWARD_ENTRY, self._backward))
             if self._lasting_obstacle is None:
-                stack.enter_context(patched(*internals.BACKWARD_ENTRY, self._backward))
                 stack.enter_context(patched(Tensor, "register_hook", self._register_hook))
                 stack.enter_context(patched(Tensor, "retain_grad", self._retain_grad))
                 stack.enter_context(patched(saved_tensors_hooks, "__enter__", self._enter_saved_tensor_hooks))
                 stack.callback(self._end_run)  # Ctrl-C may have cut a backward's own cleanup short
             yield
-
-    def before_reads(self, tensors: list[Tensor]) -> None:
-        if (run := self._interceptor.backward) is not None:
-            run.before_reads(tensors)
 
     def _register_hook(self, register: Callable[..., Any], tensor: Tensor, hook: Any) -> Any:
         if internals.backward_id() >= 0 or not self._interceptor.is_active():
@@ -119,7 +115,7 @@ class Backwards(Extension):
 
     def _choose_run(self, args: Any, kwargs: Any) -> tuple[Graph, BackwardRun] | str:
         """How to run a backward by its bounds, or why it has to be watched throughout."""
-        if (obstacle := self._obstacle(args[0], args[3])) is not None:
+        if (obstacle := self._lasting_obstacle or self._obstacle(args[0], args[3])) is not None:
             return obstacle
         settings = (
             internals.read_kernel_switches(),
@@ -141,9 +137,17 @@ class Backwards(Extension):
         return graph, UnwatchedRun(self._pool, graph, bounds, self._interceptor)
 
     def _backward(self, engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        interceptor = self._interceptor
-        if internals.backward_id() >= 0 or not interceptor.is_active():
+        if internals.backward_id() >= 0 or not self._interceptor.is_active():
             return engine(*args, **kwargs)
+        try:
+            return self._run(engine, args, kwargs)
+        finally:
+            self._interceptor.awaits_forward = True
+            for extension in self._pool.block.extensions:
+                extension.after_backward()
+
+    def _run(self, engine: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        interceptor = self._interceptor
         with self._pool.lock, internals.no_torch_function():
             chosen = self._choose_run(args, kwargs)
         if isinstance(chosen, str):
@@ -155,7 +159,7 @@ class Backwards(Extension):
             with run:
                 with self._pool.lock, internals.no_torch_function():
                     run.install(own for _, ref in self._trace.tensor_hooks if (own := ref()) is not None)
-                interceptor.backward, interceptor.is_after_backward = run, True
+                interceptor.backward = run
                 if isinstance(run, UnwatchedRun):
                     internals.pop_dispatch_mode()
                 results, has_failed = engine(*args, **kwargs), False

@@ -40,6 +40,7 @@ def _operator_for(kernel: Callable[..., None], written: tuple[int, ...]) -> Oper
         positions=positions,
         writes=tuple(positions),
         changes_arguments=True,
+        may_be_retried=False,
         uses_blas=False,
         is_region=False,
     )

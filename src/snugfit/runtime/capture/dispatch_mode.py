@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, is_grad_enabled
 
 from snugfit.runtime.capture import autograd_quirks, custom_operators, origins
 from snugfit.runtime.capture.custom_functions import FunctionCall, may_write_unseen
@@ -23,7 +23,14 @@ from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.offload.calls import OffloadedCalls
 from snugfit.runtime.pytorch import devices, internals
 from snugfit.runtime.pytorch.checksums import Comparison, are_equal
-from snugfit.runtime.pytorch.internals import DispatchMode, OpOverload
+from snugfit.runtime.pytorch.internals import (
+    DispatchMode,
+    OpOverload,
+    backward_id,
+    fake_mode,
+    no_torch_function,
+    outside_custom_forward,
+)
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator, describe
 from snugfit.runtime.pytorch.tensors import has_own_dispatch, is_dense, size_in_bytes, storages_of, tensors_in
 from snugfit.runtime.sizing.footprint import Footprint
@@ -40,17 +47,13 @@ _requires_grad = attrgetter("requires_grad")
 _NOTICED_VIEWS = ("detach", "lift_fresh")
 
 
-def _first_run(
-    operator: Operator, args: Args, kwargs: Kwargs, footprint: Footprint, node: Node | None
-) -> Callable[[], Any]:
-    if operator.is_random:
-        return functools.partial(rng.draw, operator, args, kwargs, footprint.device, node)
-    if footprint.has_lazy_signs:
-        return functools.partial(_with_lazy_signs, operator, args, kwargs)
-    return functools.partial(operator.kernel, *args, **kwargs)
+def _drawing(
+    operator: Operator, device: torch.device, node: Node | None, /, *args: Any, **kwargs: Any
+) -> Any:
+    return rng.draw(operator, args, kwargs, device, node)
 
 
-def _with_lazy_signs(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+def _with_lazy_signs(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     with internals.honouring_lazy_signs():
         return operator.kernel(*args, **kwargs)
 
@@ -73,7 +76,7 @@ class Interceptor(DispatchMode):
     ) -> None:
         super().__init__()
         self._pool = pool
-        self._ledger = pool.ledger
+        self._ledger, self._tape = pool.ledger, pool.tape
         self._footprints = pool.backend.footprints
         self._overwrites = overwrites
         self._kernels = kernels
@@ -81,8 +84,8 @@ class Interceptor(DispatchMode):
         self._trace = planned_policy.trace
         self._offloaded = offloaded
         self._recorder = Recorder(pool, overwrites)
-        self._sensitive_input_size: int | None = None
-        self.is_after_backward = False
+        self.sensitive_input_size: int | None = None
+        self.awaits_forward = False
         self.phase = Phase()
         # `postpone` is offered each call with results above `postpones_above` bytes, and may give lazy ones.
         # It also hears of each call with `out=`.
@@ -96,7 +99,7 @@ class Interceptor(DispatchMode):
 
     def begin_block(self) -> None:
         """Reset every thread's phase, which Ctrl-C may have left in the middle of something."""
-        self.phase, self.is_after_backward = Phase(), False
+        self.phase, self.awaits_forward = Phase(), True
         self.phase.is_recording = self._pool.backend.records
 
     def is_active(self) -> bool:
@@ -137,18 +140,18 @@ class Interceptor(DispatchMode):
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         operator = describe(func)
         if operator.is_view and not types:
-            with internals.no_torch_function():
+            with no_torch_function():
                 return self._view(operator, args, kwargs)
-        if internals.fake_mode() is not None:
+        if fake_mode() is not None:
             return func(*args, **(kwargs or {}))
-        is_backward = internals.backward_id() >= 0
+        is_backward = backward_id() >= 0
         if types and any(map(has_own_dispatch, types)):
             if not is_backward:
                 self._trace.note_call(operator)
             elif self.backward is not None:
                 self.backward.watch(NOT_PLAIN)
             return NotImplemented  # the subclass unwraps itself, and its operators come back here
-        is_differentiable = torch.is_grad_enabled()  # which leaves out backward and updates
+        is_differentiable = is_grad_enabled()  # which leaves out backward and updates
         if (
             is_backward
             and not is_differentiable
@@ -163,32 +166,33 @@ class Interceptor(DispatchMode):
         if operator.is_composite and operator.is_only_composite_for(args):  # as under inference mode
             with self:
                 return internals.call_composite(func, args, kwargs)
-        with self._pool.lock, internals.no_torch_function():
+        with self._pool.lock, no_torch_function():
             if operator.is_view:
                 return self._view(operator, args, kwargs)
             phase = self.phase
-            if internals.outside_custom_forward():
+            if outside_custom_forward():
                 records = is_differentiable and phase.is_recording
             else:
                 call = phase.function_call
                 records = phase.records_compiled_calls or (call is not None and call.takes_operator())
                 records, is_differentiable = records and phase.is_recording, False
-            if is_backward:
-                self.is_after_backward = True
-            elif self.is_after_backward and is_differentiable and records:
-                self.is_after_backward = False
+            if self.awaits_forward and is_differentiable and records and not is_backward:
+                self.awaits_forward = False
                 for extension in self._pool.block.extensions:
-                    extension.before_next_forward()
+                    extension.before_forward()
             sized = footprint, inputs = self._footprints.of(operator, args, kwargs)
             if is_differentiable and not is_backward and any(map(_requires_grad, inputs)):
                 self._trace.note_call(footprint)
             # A compiled region's kernels need real memory, so no call inside one is postponed.
             is_offered = footprint.outputs > self.postpones_above or "out" in kwargs
-            if is_offered and self.postpone is not None and not phase.is_in_compiled_region:
-                if (lazy := self.postpone(operator, args, kwargs, footprint.outputs)) is not None:
-                    if self.backward is not None:
-                        self.backward.watch(NOT_PLAIN)
-                    return lazy
+            postpone = self.postpone if is_offered and not phase.is_in_compiled_region else None
+            if (
+                postpone is not None
+                and (lazy := postpone(operator, args, kwargs, footprint.outputs)) is not None
+            ):
+                if self.backward is not None:
+                    self.backward.watch(NOT_PLAIN)
+                return lazy
             kind = phase.output_kind or (_GRADIENTS if is_backward else _ACTIVATIONS)
             if self._offloaded is None:
                 return self._run(operator, args, kwargs, kind, records, sized)
@@ -199,7 +203,7 @@ class Interceptor(DispatchMode):
         tensor = args[0]
         if operator.name in _NOTICED_VIEWS:
             self._notice_view(operator, tensor)
-        elif torch.is_grad_enabled() and tensor.requires_grad and internals.backward_id() < 0:
+        elif is_grad_enabled() and tensor.requires_grad and backward_id() < 0:
             is_strided = tensor.layout is torch.strided and not tensor.is_nested
             self._trace.note_call((tensor.shape, tensor.stride()) if is_strided else operator)
         return operator.kernel(*args, **kwargs) if kwargs else operator.kernel(*args)
@@ -217,7 +221,7 @@ class Interceptor(DispatchMode):
 
     def foreign_call(self) -> FunctionCall | None:
         """The running forward of a custom Function, if it may call kernels of its own."""
-        call = None if internals.outside_custom_forward() else self.phase.function_call
+        call = None if outside_custom_forward() else self.phase.function_call
         return call if call is not None and call.is_foreign else None
 
     def _run(
@@ -234,7 +238,9 @@ class Interceptor(DispatchMode):
         footprint, inputs = sized or self._footprints.of(operator, args, kwargs)
         for before_reads in pool.block.before_reads:
             before_reads(inputs)
-        phase = self.phase
+        phase, backward = self.phase, self.backward
+        if backward is not None:
+            backward.before_reads(inputs)
         is_first_custom_call = operator.is_custom and custom_operators.can_measure(footprint, inputs)
         for tally in () if is_first_custom_call else phase.tallies:
             tally.add(operator, args, kwargs, footprint)
@@ -272,15 +278,32 @@ class Interceptor(DispatchMode):
                 tally.note_repeats(operator, footprint)
             pool.make_room(size, operator.name)  # a step's profile takes this as the call's event
         else:
-            ledger.note_peak(kind, min(size, footprint.outputs), max(0, size - footprint.outputs))
-            call = _first_run(operator, args, kwargs, footprint, node)
-            result, measurement = kernels.run_kernel(call, operator, footprint, size, operator.may_be_retried)
+            ledger.note_peak(kind, footprint.outputs, size - footprint.outputs)
+            kernel = operator.kernel
+            if footprint.draws:
+                kernel = functools.partial(_drawing, operator, footprint.device, node)
+            elif footprint.has_lazy_signs:
+                kernel = functools.partial(_with_lazy_signs, operator)
+            result, measurement = kernels.run_kernel(
+                kernel, args, kwargs, operator, footprint, size, operator.may_be_retried
+            )
         seconds, counted = perf_counter() - started, ledger.total
 
         outputs = [result] if type(result) is Tensor else tensors_in(result)
-        if (node := self._enter_results(outputs, written, targets, node, kind)) is not None:
+        if node is not None and not (footprint.has_dense_results or all(map(is_dense, outputs))):
+            node = None
+        if written:
+            node = self._enter_writes(outputs, written, targets, node, kind)
+        elif node is not None:
+            self._recorder.commit(node, outputs, kind)
+        else:
+            ledger.enter_all(outputs, kind)
+        if node is not None:
+            footprint.has_dense_results = operator.is_built_in
+            if written or self._tape.verifies or phase.function_call is not None:
+                self._recorder.take_checksums(node, self.foreign_call())
             self._planned_policy.note_node(node, dense_inputs, seconds)
-        if (written and kind is _ACTIVATIONS) or origins.is_notable(pool, footprint.outputs):
+        if (written and kind is _ACTIVATIONS) or footprint.outputs >= pool.block.smallest_noted:
             why_kept = None if node is not None else self._why_kept(operator, kind, records, is_off_stream)
             if why_kept is not None or kind is _ACTIVATIONS or ledger.explains:
                 origins.note_results(pool, outputs, why_kept)
@@ -289,12 +312,12 @@ class Interceptor(DispatchMode):
         if ledger.total - counted > size:
             ledger.note_peak()
             pool.make_room(0, f"{operator.name}, whose size could not be foreseen,")
-        if (backward := self.backward) is not None:
+        if backward is not None:
             if phase.tallies or is_off_stream:
                 backward.watch(NOT_PLAIN)
             backward.note_call(operator, args, footprint, outputs)
         if operator.family in autograd_quirks.MODE_SENSITIVE_OPERATORS:
-            self._sensitive_input_size = size_in_bytes(inputs[0])
+            self.sensitive_input_size = size_in_bytes(inputs[0])
         return result
 
     def _enter_sparse_inputs(
@@ -313,7 +336,7 @@ class Interceptor(DispatchMode):
         with self.tallying(tally), self:
             return internals.call_device_kernel(operator.func, device, args, kwargs)
 
-    def _enter_results(
+    def _enter_writes(
         self,
         outputs: list[Tensor],
         written: list[Tensor],
@@ -321,26 +344,20 @@ class Interceptor(DispatchMode):
         node: Node | None,
         kind: Kind,
     ) -> Node | None:
-        """Count what a call made. Gives its node if that went on the tape."""
+        """Count what a call made and wrote. Gives its node if that went on the tape."""
         ledger, recorder = self._ledger, self._recorder
-        is_shared = self._pool.tape.verifies
         for storage in targets:
             entry = ledger.enter(storage, kind)
             size = entry.size
             ledger.measure(entry, storage)
-            is_shared |= entry.is_shared
             if entry.size != size:
                 node = None
-        if node is None or not all(map(is_dense, outputs)):
+        if node is None:
             ledger.enter_all(outputs + written, kind)
-            if targets:
-                recorder.note_writes(targets, kind)
-            return None
-        recorder.commit(node, outputs, kind)
-        if written:
+            recorder.note_writes(targets, kind)
+        else:
+            recorder.commit(node, outputs, kind)
             recorder.note_recorded_writes(written, node, kind)
-        if (call := self.foreign_call()) is not None or is_shared:
-            recorder.take_checksums(node, call)
         return node
 
     def _why_kept(self, operator: Operator, kind: Kind, records: bool, is_off_stream: bool) -> str | None:
@@ -359,14 +376,10 @@ class Interceptor(DispatchMode):
         return "computed with gradients off"
 
     def _notice_view(self, operator: Operator, tensor: Tensor) -> None:
-        if (
-            internals.backward_id() >= 0
-            and not torch.is_grad_enabled()
-            and internals.outside_custom_forward()
-        ):
+        if backward_id() >= 0 and not is_grad_enabled() and outside_custom_forward():
             if self.backward is not None:
                 self.backward.note_alias(tensor)
-        elif tensor.layout is torch.strided and internals.fake_mode() is None:
+        elif tensor.layout is torch.strided and fake_mode() is None:
             with self._pool.lock:
                 if operator.name == "lift_fresh":  # torch.tensor() has allocated where no mode sees it
                     self._ledger.enter(tensor.untyped_storage(), self.phase.output_kind or _ACTIVATIONS)
@@ -382,6 +395,6 @@ class Interceptor(DispatchMode):
 
         Called for each dense saved tensor. This is the first time that the output has its `grad_fn`.
         """
-        size, self._sensitive_input_size = self._sensitive_input_size, None
+        size, self.sensitive_input_size = self.sensitive_input_size, None
         if size is not None and tensor.grad_fn is not None:
             autograd_quirks.run_without_mode(tensor.grad_fn, size, self, self._pool)

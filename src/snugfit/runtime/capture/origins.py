@@ -16,15 +16,15 @@ from snugfit.runtime.tape.records import Origin
 _SMALLEST, _SMALLEST_SHARE = 32 * 1024, 1 / 1024
 
 
-def is_notable(pool: Pool, size: int) -> bool:
-    return (size >= _SMALLEST and size >= pool.limit * _SMALLEST_SHARE) or pool.ledger.explains
+def smallest_noted(pool: Pool) -> float:
+    return 0 if pool.ledger.explains else max(_SMALLEST, pool.limit * _SMALLEST_SHARE)
 
 
 def note_results(pool: Pool, outputs: list[Tensor], why_kept: str | None) -> None:
     """Note where a call's outputs were made. `why_kept` says why they cannot be dropped, if so."""
     for tensor in filter(is_dense, outputs):
         entry = pool.ledger.find(tensor.untyped_storage())
-        if entry is not None and not entry.is_parameter and is_notable(pool, entry.size):
+        if entry is not None and not entry.is_parameter and entry.size >= pool.block.smallest_noted:
             entry.origin, entry.why_kept = _here(pool, tensor), why_kept
 
 

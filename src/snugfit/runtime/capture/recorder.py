@@ -55,7 +55,7 @@ class Recorder:
     """
 
     def __init__(self, pool: Pool, overwrites: OverwriteGuard) -> None:
-        self._pool = pool
+        self._online = pool.online
         self._ledger = pool.ledger
         self._tape = pool.tape
         self._overwrites = overwrites
@@ -75,7 +75,7 @@ class Recorder:
         `inputs` are dense, so a sparse argument is given as its `dense_parts`. `entries` are theirs.
         """
         if not footprint.repeats_itself or (
-            operator.is_random and rng.generator_for(operator, args, kwargs, footprint.device) is None
+            footprint.draws and rng.generator_for(operator, args, kwargs, footprint.device) is None
         ):
             return None
         places, geometries = footprint.places, footprint.geometries
@@ -114,9 +114,19 @@ class Recorder:
                 operands[place] = _DENSE
         position, switches = self._tape.length, operator.read_switches()
         return Node(
-            operator, operands, kwargs, places, values, geometries, overwritten, [], pins, footprint, position,
+            operator,
+            operands,
+            kwargs,
+            places,
+            values,
+            geometries,
+            overwritten,
+            [],
+            pins,
+            footprint,
+            position,
             switches,
-        )  # fmt: skip
+        )
 
     def _snapshot(
         self,
@@ -167,22 +177,23 @@ class Recorder:
 
         Those are the storages with no entry yet, and the ones whose keys are in `made`.
         """
-        ledger, tape, operator = self._ledger, self._tape, node.operator
+        ledger, tape, operator, results = self._ledger, self._tape, node.operator, node.results
         tape.append(node)
-        self._pool.online.move_to(tape.length, tape.cost)
+        self._online.cursor, self._online.cost_at_cursor = tape.length, tape.cost
         for tensor in outputs:
             storage = tensor.untyped_storage()
-            if (entry := ledger.find(storage)) is not None and (entry.key not in made or entry.value):
-                node.results.append(nothing)
+            entry = ledger.entries.get(id(storage))
+            if entry is not None and entry() is storage and (entry.key not in made or entry.value):
+                results.append(nothing)
                 continue
             value = Value(node, ledger.enter(storage, kind), storage, internals.version(tensor))
             if operator.is_uninitialized:
                 value.witness.unwritten = storage.nbytes()
-            elif not node.results:  # later results may be uninitialized scratch
+            elif not results:  # later results may be uninitialized scratch
                 if operator.is_custom:
                     value.checksum = checksums.of_all(storage)
                 value.is_fully_written = operator.is_built_in and tensor.nbytes == storage.nbytes()
-            node.results.append(weakref.ref(value))
+            results.append(weakref.ref(value))
 
     def note_writes(self, targets: list[UntypedStorage], kind: Kind) -> None:
         """Give a leaf value to each storage that a call wrote, if the tape knows it."""

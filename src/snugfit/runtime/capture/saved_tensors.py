@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from snugfit.runtime.capture.custom_functions import may_write_unseen
 from snugfit.runtime.capture.dispatch_mode import Interceptor
@@ -22,7 +22,7 @@ from snugfit.runtime.pytorch.tensors import (
 )
 from snugfit.runtime.pytorch.weak import WeakList, nothing
 from snugfit.runtime.steps.planned_policy import PlannedPolicy
-from snugfit.runtime.tape.records import Handle, SavedValue
+from snugfit.runtime.tape.records import Entry, Handle, SavedValue
 
 
 def modified_in_place(handle: Handle) -> RuntimeError:
@@ -50,7 +50,7 @@ class SavedTensorHooks:
         planned_policy: PlannedPolicy,
     ) -> None:
         self._pool = pool
-        self._tape = pool.tape
+        self._tape, self._ledger, self._online = pool.tape, pool.ledger, pool.online
         self._overwrites = overwrites
         self._replayer = replayer
         self._input_handles: WeakList[Handle] = WeakList()
@@ -60,12 +60,31 @@ class SavedTensorHooks:
 
     @internals.hidden_from_compiler
     def pack(self, tensor: Tensor) -> Handle:
+        block, tape = self._pool.block, self._tape
         with self._pool.lock, internals.no_torch_function():
             if self._unpacked:
                 tensor = self._original_of(tensor)
-            handle = self._handle_for(tensor)
-            for after_save in self._pool.block.after_save:
-                after_save(tensor, handle)
+            if block.batch_size is None:
+                block.batch_size = internals.running_batch_size()
+            handle = Handle(tensor, tape.length, tape.cost)
+            self._online.cursor, self._online.cost_at_cursor = tape.length, tape.cost
+            if (type(tensor) is not Tensor and has_own_dispatch(type(tensor))) or not is_dense(tensor):
+                self._keep_whole(handle, tensor)
+                return handle
+            if self._interceptor.sensitive_input_size is not None:
+                self._interceptor.notice_saved(tensor)
+            storage, is_output = tensor.untyped_storage(), self._is_output(tensor)
+            entry = self._ledger.find(storage)
+            if entry is not None and entry.is_parameter and block.after_weight_saved is not None:
+                block.after_weight_saved(entry, handle)
+            if not self._hand_to_pool(handle, tensor, entry, storage):
+                if tensor.is_leaf or (entry is not None and entry.is_parameter and not is_output):
+                    return handle
+                with internals.no_dispatch_modes():  # a tensor that holds its own node would form a cycle
+                    handle.tensor = handle.version_counter = tensor.detach()
+            if not is_output:
+                handle.input = weakref.ref(tensor)
+                self._input_handles.append(handle)
             return handle
 
     def _note_unpacked(self, handle: Handle) -> None:
@@ -94,32 +113,23 @@ class SavedTensorHooks:
                         return original
         return tensor
 
-    def _handle_for(self, tensor: Tensor) -> Handle:
-        if self._pool.block.batch_size is None:
-            self._pool.block.batch_size = internals.running_batch_size()
-        place = self._tape.length, self._tape.cost
-        self._pool.online.move_to(*place)
-        # A tensor that has a `grad_fn` is kept detached, or an output would form a cycle.
-        grad_fn = internals.grad_fn_of(tensor)
-        if has_own_dispatch(type(tensor)) or not is_dense(tensor):
-            self._note_why_kept(tensor)
-            return Handle(tensor if grad_fn is None else tensor.detach(), *place)
-        self._interceptor.notice_saved(tensor)
-        handle = Handle(tensor, *place)
-        with internals.no_dispatch_modes():
-            self.hand_to_pool(handle, tensor)
-            if handle.saved_value is None and grad_fn is not None:
-                handle.tensor = handle.version_counter = tensor.detach()
-        if handle.tensor is not tensor and not self._is_output(tensor, grad_fn):
-            handle.input = weakref.ref(tensor)
-            self._input_handles.append(handle)
-        return handle
+    def _keep_whole(self, handle: Handle, tensor: Tensor) -> None:
+        """For a tensor that is sparse, nested or of a subclass, which the tape cannot replay."""
+        block = self._pool.block
+        if not tensor.is_leaf:
+            handle.tensor = handle.version_counter = tensor.detach()
+        for entry in filter(None, map(self._ledger.find, storages_of(tensor))):
+            form = type(tensor).__name__ if is_dense(tensor) else "sparse, nested or quantized tensor"
+            entry.why_kept = f"saved for backward inside a {form}"
+            if entry.is_parameter and block.after_weight_saved is not None:
+                block.after_weight_saved(entry, handle)
+        for extension in block.extensions:
+            extension.after_save(tensor, handle)
 
     def keep(self, tensor: Tensor) -> Handle:
         """A handle for a dense tensor with no history, which the runtime itself will `read` later."""
         handle = Handle(tensor, self._tape.length, self._tape.cost)
-        with internals.no_dispatch_modes():
-            self.hand_to_pool(handle, tensor)
+        self.hand_to_pool(handle, tensor)
         return handle
 
     def read(self, handle: Handle) -> Tensor:
@@ -128,22 +138,17 @@ class SavedTensorHooks:
             return handle.tensor
         return self._restored(handle, is_planned=internals.backward_id() >= 0)
 
-    def _is_output(self, tensor: Tensor, grad_fn: object) -> bool:
-        """Whether a tensor with this `grad_fn` is an output of the call that is saving it."""
-        if grad_fn is None:
+    def _is_output(self, tensor: Tensor) -> bool:
+        """Whether the tensor is an output of the call that is saving it."""
+        if (grad_fn := internals.grad_fn_of(tensor)) is None:
             return False
-        call, next_node = self._interceptor.phase.last_function_call, internals.next_node_number()
-        if call is not None and call.next_node == next_node:  # a custom Function is saving it
-            return grad_fn is call.node()
+        phase, next_node = self._interceptor.phase, internals.next_node_number()
+        if (call := phase.last_function_call) is not None and call.next_node == next_node:
+            return grad_fn is call.node()  # a custom Function is saving it
         # A view also gets a new node when it is read after a write to its base.
-        may_be_result = not internals.is_view(tensor) or id(tensor) == self._interceptor.phase.last_written
-        return may_be_result and internals.node_number(grad_fn) == next_node - 1
-
-    def _note_why_kept(self, tensor: Tensor) -> None:
-        for storage in storages_of(tensor):
-            if (entry := self._pool.ledger.find(storage)) is not None:
-                form = type(tensor).__name__ if is_dense(tensor) else "sparse, nested or quantized tensor"
-                entry.why_kept = f"saved for backward inside a {form}"
+        return internals.node_number(grad_fn) == next_node - 1 and (
+            not internals.is_view(tensor) or id(tensor) == phase.last_written
+        )
 
     def before_rebinding(self, tensor: Tensor) -> None:
         """Make the handles of this saved input hold it, since its `.data` is about to be assigned.
@@ -169,25 +174,22 @@ class SavedTensorHooks:
     def hand_to_pool(self, handle: Handle, tensor: Tensor) -> None:
         """Swap the handle's tensor for a saved value that the pool may drop, if it can be replayed."""
         storage = tensor.untyped_storage()
-        entry = self._pool.ledger.find(storage)
-        if entry is None or entry.value is None or entry.value.node is None:
-            return
-        saved_value = entry.value.saved_value()
-        if saved_value is None:
-            module = self._pool.block.module_names.get(id(internals.running_module()), "(outside the model)")
-            saved_value = SavedValue(entry.value, storage, self._pool.ledger.block, module)
-            self._tape.saved_values.append(saved_value)
-            self._pool.online.note_resident(saved_value)
-        saved_value.positions.append(handle.position)
-        self.replace_tensor(handle, saved_value)
+        self._hand_to_pool(handle, tensor, self._ledger.find(storage), storage)
 
-    @staticmethod
-    def replace_tensor(handle: Handle, saved_value: SavedValue) -> None:
-        handle.saved_value = saved_value
-        if (tensor := handle.tensor) is not None:
-            handle.geometry, handle.tensor = Geometry.of(tensor), None
-            if not has_own_dispatch(type(handle.version_counter)):
-                handle.version_counter = version_counter_of(tensor)
+    def _hand_to_pool(
+        self, handle: Handle, tensor: Tensor, entry: Entry | None, storage: UntypedStorage
+    ) -> bool:
+        if entry is None or (value := entry.value) is None or value.node is None:
+            return False
+        if (saved_value := value.saved_value()) is None:
+            saved_value = SavedValue(value, storage, self._ledger.block, id(internals.running_module()))
+            self._tape.saved_values.append(saved_value)
+            self._online.note_resident(saved_value)
+        saved_value.positions.append(handle.position)
+        handle.saved_value, handle.geometry, handle.tensor = saved_value, Geometry.of(tensor), None
+        if handle.version_counter is tensor or not has_own_dispatch(type(handle.version_counter)):
+            handle.version_counter = version_counter_of(tensor)
+        return True
 
     @internals.hidden_from_compiler
     def unpack(self, handle: Handle) -> Tensor:
@@ -195,7 +197,7 @@ class SavedTensorHooks:
         with pool.lock, internals.no_torch_function():
             if internals.version(handle.version_counter) != handle.version:
                 raise modified_in_place(handle)
-            pool.online.move_to(handle.position, handle.cost_so_far)
+            self._online.cursor, self._online.cost_at_cursor = handle.position, handle.cost_so_far
             backward = self._interceptor.backward
             if backward is not None and backward.is_unwatched():
                 backward.begin_stretch(None)

@@ -1,5 +1,6 @@
 """What lasts for one `with budget:` block: its state, and the extensions that take part in it."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from snugfit.runtime.memory.protocols import Offloader, Staging
-from snugfit.runtime.tape.records import Handle
+from snugfit.runtime.tape.records import Entry, Handle
 
 
 class Extension:
@@ -22,14 +23,14 @@ class Extension:
         """A context that is entered around the user's code in each block."""
         return nullcontext()
 
-    def before_reads(self, tensors: list[Tensor]) -> None:
-        """A call is about to read these, and room has yet to be made for it."""
-
     def after_save(self, tensor: Tensor, handle: Handle) -> None:
-        """Autograd has saved the tensor for backward."""
+        """Autograd has saved a tensor that is not dense, or is of a subclass, as a lazy tensor is."""
 
-    def before_next_forward(self) -> None:
-        """An operator is about to run with gradients enabled, for the first time since a backward."""
+    def before_forward(self) -> None:
+        """An operator is about to run with gradients enabled, for the first time since a backward or at all."""
+
+    def after_backward(self) -> None:
+        """The outermost call of backward has returned or raised."""
 
     def before_update(self) -> None:
         """An optimizer is about to change weights."""
@@ -59,22 +60,17 @@ class BlockState:
     staging: Staging | None = None
     can_measure_blocks: bool = False  # the allocator tells what it has added to the sizes of tensors
     unseen_workspace_bytes: int = 0  # for a kernel that is running out of the dispatch mode's sight
+    smallest_noted: float = math.inf  # bytes of a tensor whose origin is noted
     batch_size: int | None = None  # of the block's first call of a model
     replay_seconds: float = 0.0
     moved_bytes: int = 0  # to and from slower memory
     written_bytes: int = 0  # of those, to it
-    dropped_by_module: Counter[str] = field(default_factory=Counter)
-
-    def __post_init__(self) -> None:
-        # These two events come with every operator, so only the extensions that override them are called.
-        self.before_reads = self._overriding(Extension.before_reads)
-        self.after_save = self._overriding(Extension.after_save)
+    dropped_by_module: Counter[int] = field(default_factory=Counter)  # by the module's identity
+    after_weight_saved: Callable[[Entry, Handle], None] | None = None
+    # Each of these is called with the tensors that a call is about to read, before room is made for it.
+    before_reads: list[Callable[[list[Tensor]], None]] = field(default_factory=list)
 
     @cached_property
     def module_names(self) -> dict[int, str]:
         """By the module's identity."""
         return self.list_module_names()
-
-    def _overriding(self, event: Callable[..., None]) -> list[Callable[..., None]]:
-        methods = (getattr(extension, event.__name__) for extension in self.extensions)
-        return [method for method in methods if method.__func__ is not event]

@@ -5,6 +5,7 @@ is dropped and the call runs under a `Meter`. The measurement corrects the predi
 the limit was passed, that is a `BudgetError`.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Collection
 from typing import Any
@@ -15,10 +16,10 @@ from snugfit.runtime.memory import oom
 from snugfit.runtime.memory.meters import Measurement, meter_for
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.pytorch import devices
-from snugfit.runtime.pytorch.operators import Operator
+from snugfit.runtime.pytorch.operators import Kwargs, Operator
 from snugfit.runtime.pytorch.tensors import unobserved
 from snugfit.runtime.sizing.footprint import Footprint
-from snugfit.runtime.tape.records import Kind, Node, Value
+from snugfit.runtime.tape.records import Kind, Value
 from snugfit.sizes import format_size
 
 
@@ -43,41 +44,30 @@ class KernelRunner:
         self._meter = meter_for(pool.ledger.device)
         self._blas_users: set[tuple[int, object]] = set()  # threads, each with a stream
 
-    def make_room(self, operator: Operator, footprint: Footprint) -> int:
-        """Make room for a call's first run, and return how many bytes that is.
-
-        That may be less than the footprint, if the footprint is in doubt and the call can be measured.
-        """
-        return self._make_room(operator, footprint, 0, operator.name, ())
-
-    def make_room_to_replay(self, node: Node, copied: int, needed_soon: Collection[Value]) -> int:
-        """Like `make_room`, with `copied` more bytes for copies of the node's inputs."""
-        footprint, purpose = node.footprint, f"replaying {node.operator.name}"
-        room = self._make_room(node.operator, footprint, copied, purpose, needed_soon)
-        self._ledger.note_peak(Kind.ACTIVATIONS, footprint.outputs + copied, max(0, room - footprint.outputs))
-        return room
-
-    def _make_room(
-        self,
-        operator: Operator,
-        footprint: Footprint,
-        more: int,
-        purpose: str,
-        needed_soon: Collection[Value],
+    def make_room(
+        self, operator: Operator, footprint: Footprint, copied: int = 0, needed_soon: Collection[Value] = ()
     ) -> int:
+        """Make room for a call, and return how many bytes that is. A replay may also need `copied` bytes.
+
+        The room may be less than the footprint, if the footprint is in doubt and the call can be measured.
+        """
         pool, size = self._pool, footprint.outputs + footprint.workspace
         if self._has_counters and operator.uses_blas:
             self._count_blas_workspace(needed_soon)
+        if pool.try_to_make_room(size + copied, needed_soon):
+            return size
+        purpose = f"replaying {operator.name}" if self._ledger.timeline.is_replaying else operator.name
         if not (footprint.is_in_doubt and self._meter.can_settle(operator, footprint)):
-            pool.make_room(size + more, purpose, needed_soon)
-        elif not pool.try_to_make_room(size + more, needed_soon):
-            pool.make_room(footprint.sure_outputs + more, purpose, needed_soon)
-            return min(size, max(0, pool.free_bytes - more))
-        return size
+            pool.make_room(size + copied, purpose, needed_soon)
+            return size
+        pool.make_room(footprint.sure_outputs + copied, purpose, needed_soon)
+        return min(size, max(0, pool.free_bytes - copied))
 
     def run_kernel(
         self,
-        call: Callable[[], Any],
+        kernel: Callable[..., Any],
+        args: Any,
+        kwargs: Kwargs,
         operator: Operator,
         footprint: Footprint,
         room: int,
@@ -89,12 +79,12 @@ class KernelRunner:
         A call that is in doubt is measured, and the caller passes that on to `learn`.
         """
         self._pool.work += footprint.cost
-        is_measured = footprint.is_in_doubt and self._footprints.are_of_real_calls
         while True:
             try:
-                if is_measured:
+                if footprint.is_in_doubt and self._footprints.are_of_real_calls:
+                    call = functools.partial(kernel, *args, **kwargs)
                     return self._meter.run(call, operator, footprint, room >= footprint.total)
-                return call(), None
+                return kernel(*args, **kwargs) if kwargs else kernel(*args), None
             except RuntimeError as error:
                 if not (may_retry and oom.free_for_retry(self._pool, error, footprint.total, needed_soon)):
                     raise
@@ -143,8 +133,8 @@ class KernelRunner:
         workspace = measurement.workspace
         # A rule grows with the sizes, which lets a backward's bounds serve smaller batches. So it stays.
         self._footprints.correct(footprint, made, workspace, may_lower=operator.is_unsteady or not had_room)
-        if not had_room:
-            self._pool.observer.on_request(workspace)
+        if not had_room and (on_request := self._pool.observer.on_request) is not None:
+            on_request(workspace)
         self._ledger.note_peak(workspace=workspace)
         # Take the lower of two overestimates: the ledger rounds each tensor up, and the counters include
         # tensors that the limit does not cover.

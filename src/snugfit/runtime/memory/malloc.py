@@ -37,7 +37,7 @@ _HUGE_PAGE_MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _USERS_VARIABLES = ("MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TOP_PAD_", "MALLOC_TRIM_THRESHOLD_")
 _USERS_TUNABLES = re.compile(r"glibc\.malloc\.(mmap_max|mmap_threshold|top_pad|trim_threshold|hugetlb)=")
 _PROCESS = Path("/proc/self")
-_SIZES = _PROCESS / "statm"
+_SIZES = str(_PROCESS / "statm")
 
 
 def glibc() -> ctypes.CDLL | None:
@@ -72,8 +72,11 @@ def _huge_page_mode() -> str:
 
 
 def _resident() -> int:
-    with _SIZES.open("rb", buffering=0) as file:  # under a tight limit, this runs for most operators
-        return int(file.read(64).split()[1]) * mmap.PAGESIZE
+    file = os.open(_SIZES, os.O_RDONLY)  # under a tight limit, this runs for most operators
+    try:
+        return int(os.read(file, 64).split()[1]) * mmap.PAGESIZE
+    finally:
+        os.close(file)
 
 
 class MallocTrimmer:

@@ -124,13 +124,11 @@ class OverwriteGuard:
             for entry in pinned_leaves:
                 self._detach_leaf(entry, headroom)
 
-    def keys_of_readers(self) -> set[int]:
-        """The ledger's keys of the storages that readers will read later."""
-        return {id(storage) for reader in self.readers for storage in reader.storages()}
-
     def before_unseen_update(self, storages: list[UntypedStorage], headroom: int) -> None:
         """Do for all that an update may write what the dispatch mode would do at each write."""
-        read = self.keys_of_readers()
+        if not any(self._tape.saved_values):  # forgetting the tape at once is quicker than weight by weight
+            self.cut_tape("held by your code during an update")
+        read = {id(storage) for reader in self.readers for storage in reader.storages()}
         read.update(entry.key for entry in self._entries_with_values())
         targets = [storage for storage in storages if id(storage) in read]
         self.before_writes(targets, headroom)
@@ -305,7 +303,7 @@ class OverwriteGuard:
     def _entries_with_values(self) -> list[Entry]:
         return list(filter(attrgetter("value"), list(self._ledger.entries.values())))
 
-    def cut_tape(self) -> None:
+    def cut_tape(self, why_kept: str = "held by your code when an earlier block ended") -> None:
         """Keep only the part of the tape that autograd still needs."""
         self._ledger.collect()
         saved_values = list(self._tape.saved_values)
@@ -317,7 +315,7 @@ class OverwriteGuard:
             value, storage = entry.value, entry()
             if value is not None and storage is not None and internals.tensor_count(storage):
                 # The user's tensor may be written between blocks, where no mode sees it.
-                self._tape.mark_unreplayable(value, "held by your code when an earlier block ended")
+                self._tape.mark_unreplayable(value, why_kept)
         del saved_values
         for entry in self._entries_with_values():
             if entry.value is not None and not (entry.value.leaf_pin() or entry.value.saved_value()):

@@ -35,11 +35,8 @@ class OnlinePolicy:
         self._changes_until_stale = 0
         self._longest_walk = 0
         self._kept_at: list[float] = []  # `cost_so_far` of the kept values' nodes, in order
-        self._cost_at_cursor = 0.0
         self.cursor = 0  # the place on the tape that forward or backward has reached
-
-    def move_to(self, position: int, cost_so_far: float) -> None:
-        self.cursor, self._cost_at_cursor = position, cost_so_far
+        self.cost_at_cursor = 0.0  # of the tape up to there
 
     def note_resident(self, saved_value: SavedValue) -> None:
         self._resident.append(saved_value)
@@ -148,7 +145,7 @@ class OnlinePolicy:
             if len(seen) > self._longest_walk:
                 reached = max(node.cost_so_far for node in seen)
                 later = bisect_right(self._kept_at, reached)
-                end = min((*self._kept_at[later : later + 1], self._cost_at_cursor))
+                end = min((*self._kept_at[later : later + 1], self.cost_at_cursor))
                 return cost + max(0.0, end - reached)
             for node in stack.pop().users:
                 if node not in seen and node.position <= self.cursor:

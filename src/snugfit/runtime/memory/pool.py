@@ -155,13 +155,15 @@ class Pool:
 
     def try_to_make_room(self, size: int, needed_soon: Collection[Value] = ()) -> bool:
         """Free only what can be restored, and say whether `size` more bytes now fit."""
-        fits = self.free_bytes >= size + self.margin or self._free(size, needed_soon)
-        if fits:
-            self.highest_request = max(self.highest_request, self.ledger.total + size)
-            if self.trimmer is not None and self.block.is_open:
-                self.trimmer.expect(size)
+        if self.free_bytes < size + self.margin and not self._free(size, needed_soon):
+            return False
+        if self.ledger.total + size > self.highest_request:
+            self.highest_request = self.ledger.total + size
+        if self.trimmer is not None and self.block.is_open:
+            self.trimmer.expect(size)
+        if self.observer.on_request is not None:
             self.observer.on_request(size + self.future_state_bytes + self.block.unseen_workspace_bytes)
-        return fits
+        return True
 
     def try_to_spare(self, size: int, needed_soon: Collection[Value], may_drop: bool) -> bool:
         """Like `try_to_make_room`, for a fetch ahead of need: it frees only what is first in line."""
@@ -178,9 +180,10 @@ class Pool:
         if (offloader := self.block.offloader) is not None:
             offloader.free_idle(wanted)
         self._drop_saved_values(wanted, needed_soon)
-        if self.free_bytes < size:
-            self._policy.release_holds()
-            self._drop_saved_values(size, needed_soon)
+        if self.free_bytes >= size:
+            return True
+        self._policy.release_holds()
+        self._drop_saved_values(size, needed_soon)
         if self.free_bytes < size and offloader is not None:
             offloader.free_any(size)
         if self.free_bytes < size:

@@ -1,7 +1,7 @@
 """The interfaces through which the pool and the replayer call the folders that import this one."""
 
 import enum
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -14,7 +14,7 @@ class Evictable(Protocol):
     """Memory that can be freed now and restored when it is needed, at a cost in time alone."""
 
     value: Value
-    module: str  # the report counts the dropped bytes under this name
+    module: int  # the identity of the module under whose name the report counts the dropped bytes
 
     def evict(self) -> bool:
         """Free the bytes. False if something else still holds them."""
@@ -73,8 +73,9 @@ class Staging(Protocol):
 class Observer(Protocol):
     """Is told what the pool and the replayer do."""
 
-    def on_request(self, size: int) -> None:
-        """Room was made for this many bytes."""
+    @property
+    def on_request(self) -> Callable[[int], None] | None:
+        """If set, it is called with the bytes of each request for which room was made."""
 
     def on_replay(self, node: Node) -> None:
         """The node is about to run again."""

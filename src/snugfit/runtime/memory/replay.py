@@ -3,8 +3,8 @@
 import functools
 import time
 import weakref
-from collections import Counter
 from contextlib import nullcontext
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,10 +19,12 @@ from snugfit.runtime.memory.protocols import Staging
 from snugfit.runtime.memory.replay_limit import ReplayLimiter
 from snugfit.runtime.pytorch import checksums, internals
 from snugfit.runtime.pytorch.operators import Operator
-from snugfit.runtime.pytorch.tensors import tensors_in
+from snugfit.runtime.pytorch.tensors import Geometry, tensors_in
 from snugfit.runtime.pytorch.weak import nothing
 from snugfit.runtime.tape.records import Entry, Kind, Node, Value
 from snugfit.runtime.tape.witness import Witness
+
+_ACTIVATIONS, _ANY_STREAM, _position = Kind.ACTIVATIONS, nullcontext(), attrgetter("position")
 
 
 class Replayer:
@@ -40,136 +42,155 @@ class Replayer:
         self._ledger = pool.ledger
         self._overwrites = overwrites
         self._kernels = kernels
+        self._is_host = pool.ledger.device.type == "cpu"
         self._backward_id = -1
         self._limiter = ReplayLimiter(pool)
 
     def restore(self, values: list[Value]) -> list[UntypedStorage]:
         """The storages of these values, which are results of one node. Absent ones are replayed."""
+        pool, timeline = self._pool, self._ledger.timeline
         if (current := internals.backward_id()) != self._backward_id or current < 0:
-            self._backward_id, self._limiter = current, ReplayLimiter(self._pool)
-        started, work = time.perf_counter(), self._pool.work
-        # Replay on the block's stream: backward may be on another, with which nothing synchronizes.
-        stream = self._pool.block.stream or nullcontext()
-        self._ledger.timeline.is_replaying = True
+            self._backward_id, self._limiter = current, ReplayLimiter(pool)
+        started, work, had_grad = time.perf_counter(), pool.work, torch.is_grad_enabled()
         try:
+            timeline.is_replaying = True
             # Most nodes were recorded with gradients enabled, so few need that switch changed again.
-            with stream, self._pool.backend.unobserved(), torch.enable_grad():
+            internals.set_grad_enabled(True)
+            # Replay on the block's stream: backward may be on another, with which nothing synchronizes.
+            with pool.block.stream or _ANY_STREAM, pool.backend.unobserved():
                 storages = self._restore(values)
-            self._pool.verification.after_replays()
-            return storages
         finally:
-            self._ledger.timeline.is_replaying = False
+            internals.set_grad_enabled(had_grad)
+            timeline.is_replaying = False
             # An accelerator's kernels run after the host has queued them, so their cost is by formula.
-            is_host = self._ledger.device.type == "cpu"
-            self._pool.block.replay_seconds += (
-                time.perf_counter() - started if is_host else self._pool.work - work
-            )
+            pool.block.replay_seconds += time.perf_counter() - started if self._is_host else pool.work - work
+        pool.verification.after_replays()
+        return storages
 
     def _restore(self, targets: list[Value]) -> list[UntypedStorage]:
-        schedule: list[Node] = []
-        uses: Counter[Value] = Counter()
-        intermediates: dict[Value, UntypedStorage] = {}
+        staging, intermediates = self._pool.block.staging, dict[Value, UntypedStorage]()
         self._limiter.note_restore()
-        while True:
-            found = [kept for value in targets if (kept := value.storage()) is not None]
-            if len(found) == len(targets):
-                return found
-            # Making room may have dropped something that the schedule counted on.
-            if not schedule or any(value.storage() is None for value in schedule[-1].inputs):
-                schedule, uses = self._plan(targets)
+        while None in (found := [value.storage() for value in targets]):
+            schedule, uses = self._plan(targets)
+            if intermediates:
                 intermediates = {value: kept for value, kept in intermediates.items() if value in uses}
-                self._limiter.note_plan(schedule)
-                self._verify(schedule if self._pool.block.staging is None else [])
-                continue
-            node = schedule.pop()
-            self._limiter.note_replay(node)
-            self._pool.observer.on_replay(node)
-            if (staging := self._pool.block.staging) is None:
-                self._run(node, uses, intermediates)
-            else:
-                self._run_staged(staging, node, uses, intermediates)
-            for value in node.inputs:
-                uses[value] -= 1
-                if not uses[value]:
-                    del uses[value]
-                    intermediates.pop(value, None)
+            self._limiter.note_plan(schedule)
+            for node in schedule if staging is None else ():
+                for leaf_pin in node.leaf_pins:
+                    self._overwrites.require_intact(leaf_pin, self._backward_id)
+            del found
+            for node in schedule:
+                if not self._run_if_ready(node, staging, uses, intermediates):
+                    break
+                for value in node.inputs:
+                    if uses[value] > 1:
+                        uses[value] -= 1
+                    else:
+                        del uses[value]
+                        intermediates.pop(value, None)
+        return found  # type: ignore[return-value]
 
-    def _plan(self, targets: list[Value]) -> tuple[list[Node], Counter[Value]]:
-        """The nodes to run, last first, and how often each value is read."""
+    def _plan(self, targets: list[Value]) -> tuple[list[Node], dict[Value, int]]:
+        """The nodes to run, in order, and how often each value is read."""
         nodes: set[Node] = set()
-        uses = Counter(targets)
+        uses = dict.fromkeys(targets, 1)
         missing = [value for value in targets if value.storage() is None]
-        while missing:
-            value = missing.pop()
+        for value in missing:
             if (node := value.node) is None:
                 raise (value.error or RecomputeError)()
             if node not in nodes:
                 nodes.add(node)
-                uses.update(node.inputs)
-                missing += [value for value in node.inputs if self._tape.trusted_storage(value) is None]
-        return sorted(nodes, key=lambda node: -node.position), uses
+                for source in node.inputs:
+                    uses[source] = uses.get(source, 0) + 1
+                    if source.storage() is None or (
+                        source.node and self._tape.trusted_storage(source) is None
+                    ):
+                        missing.append(source)
+        return sorted(nodes, key=_position), uses
 
-    def _verify(self, schedule: list[Node]) -> None:
-        for node in schedule:
+    def _run_if_ready(
+        self,
+        node: Node,
+        staging: Staging | None,
+        uses: dict[Value, int],
+        intermediates: dict[Value, UntypedStorage],
+    ) -> bool:
+        """False if making room has dropped an input that the schedule counted on."""
+        storages: list[Any] = [value.storage() for value in node.inputs]
+        if None in storages:
+            return False
+        self._limiter.note_replay(node)
+        self._pool.observer.on_replay(node)
+        if staging is None:
+            self._run(node, storages, uses, intermediates)
+            return True
+        # With offload, leaves are checked only once they are fetched, since the check reads them.
+        written = [storages[node.inputs.index(value)] for value in node.overwritten]
+        with staging.staged(storages, f"replaying {node.operator.name}", written, node.footprint.total, uses):
             for leaf_pin in node.leaf_pins:
                 self._overwrites.require_intact(leaf_pin, self._backward_id)
-
-    def _run_staged(
-        self, staging: Staging, node: Node, uses: Counter[Value], intermediates: dict[Value, UntypedStorage]
-    ) -> None:
-        """With offload, leaves are checked only once they are fetched, since the check reads them."""
-        inputs = [storage for value in node.inputs if (storage := value.storage()) is not None]
-        written = [storage for value in node.overwritten if (storage := value.storage()) is not None]
-        with staging.staged(inputs, f"replaying {node.operator.name}", written, node.footprint.total, uses):
-            self._verify([node])
-            staging.note_results(self._run(node, uses, intermediates))
+            storages = [
+                value.storage() for value in node.inputs
+            ]  # a changed leaf may have moved to its backup
+            staging.note_results(self._run(node, storages, uses, intermediates))
+        return True
 
     def _run(
-        self, node: Node, uses: Counter[Value], intermediates: dict[Value, UntypedStorage]
+        self,
+        node: Node,
+        storages: list[UntypedStorage],
+        uses: dict[Value, int],
+        intermediates: dict[Value, UntypedStorage],
     ) -> list[Tensor]:
-        storages: list[Any] = [value.storage() for value in node.inputs]
+        operator, footprint, kernels = node.operator, node.footprint, self._kernels
         # A tensor on each storage keeps the pool from dropping it.
-        args, kwargs = node.arguments(storages)
+        args, kwargs = node.arguments(map(Geometry.on, node.geometries, storages))
         # An in-place call gets a copy of its input, unless nothing else needs the old bytes.
-        to_copy = [
+        to_copy = node.overwritten and [
             value
             for value in node.overwritten
             if uses[value] > node.inputs.count(value) or value.node is None or value.saved_value()
         ]
-        room = self._kernels.make_room_to_replay(node, sum(value.size for value in to_copy), uses)
-        written = {value: storages[node.inputs.index(value)] for value in node.overwritten}
-        for value, storage in written.items():
-            if value in to_copy:
-                written[value] = storage.clone()
-            else:
+        copied = sum(value.size for value in to_copy) if to_copy else 0
+        room = kernels.make_room(operator, footprint, copied, uses)
+        self._ledger.note_peak(_ACTIVATIONS, footprint.outputs + copied, room - footprint.outputs)
+        written = {}
+        for value in node.overwritten:
+            storage = storages[node.inputs.index(value)]
+            written[value] = storage.clone() if value in to_copy else storage
+            if value not in to_copy:
                 value.storage = nothing
-                self._ledger.enter(storage, Kind.ACTIVATIONS).value = None
+                self._ledger.enter(storage, _ACTIVATIONS).value = None
         if to_copy:
-            args, kwargs = node.arguments(list(map(written.get, node.inputs, storages)))
-        call = functools.partial(_as_recorded, node, args, kwargs)
-        returned, measurement = self._kernels.run_kernel(
-            call, node.operator, node.footprint, room, not node.overwritten, uses
+            args, kwargs = node.arguments(
+                map(Geometry.on, node.geometries, map(written.get, node.inputs, storages))
+            )
+        kernel = operator.kernel
+        if operator.read_switches() != node.switches or node.random_state or footprint.has_lazy_signs:
+            kernel = functools.partial(_as_recorded, node)
+        returned, measurement = kernels.run_kernel(
+            kernel, args, kwargs, operator, footprint, room, not written, uses
         )
         results = [returned] if type(returned) is Tensor else tensors_in(returned)
-        made = [*map(Tensor.untyped_storage, results), *written.values()]
-        for index, (result, storage) in enumerate(zip(node.results, made, strict=True)):
+        made = *map(Tensor.untyped_storage, results), *written.values()
+        for index, result in enumerate(node.results):
             wanted = result()
             if wanted is not None and wanted.node is node and wanted.storage() is None:
-                entry = self._adopt(wanted, storage, uses, intermediates)
+                entry = self._adopt(wanted, made[index], uses, intermediates)
                 self._pool.observer.on_restored(node, index, entry)
         if measurement is not None:
-            self._kernels.learn(node.operator, node.footprint, node.footprint.outputs, room, measurement)
+            kernels.learn(operator, footprint, footprint.outputs, room, measurement)
         return results
 
     def _adopt(
         self,
         value: Value,
         storage: UntypedStorage,
-        uses: Counter[Value],
+        uses: dict[Value, int],
         intermediates: dict[Value, UntypedStorage],
     ) -> Entry:
         """Check a replay's result, and make it the value's storage."""
-        entry = self._ledger.enter(storage, Kind.ACTIVATIONS)
+        entry = self._ledger.enter(storage, _ACTIVATIONS)
         if entry.size != value.size:
             raise RuntimeError(f"A replay gave {entry.size} bytes where the first run gave {value.size}.")
         if value.checksum is not None and value.node is not None:
@@ -201,11 +222,9 @@ def _differs(operator: Operator) -> RecomputeError:
     )
 
 
-def _as_recorded(node: Node, args: Any, kwargs: Any) -> Any:
+def _as_recorded(node: Node, /, *args: Any, **kwargs: Any) -> Any:
     """Call the node's operator with the kernel switches and the random state of its first run."""
     switches = node.operator.read_switches()
-    if switches == node.switches and node.random_state is None and not node.footprint.has_lazy_signs:
-        return node.operator.kernel(*args, **kwargs)
     changed = [
         (write, present, recorded)
         for (_, write), present, recorded in zip(
@@ -217,7 +236,7 @@ def _as_recorded(node: Node, args: Any, kwargs: Any) -> Any:
         for write, _, recorded in changed:
             write(recorded)
         if node.random_state is not None:
-            return rng.redraw(node.operator, tuple(args), kwargs, node.random_state)
+            return rng.redraw(node.operator, args, kwargs, node.random_state)
         with internals.honouring_lazy_signs():
             return node.operator.func(*args, **kwargs)
     finally:

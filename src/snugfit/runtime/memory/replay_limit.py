@@ -1,7 +1,5 @@
 """Decides when one backward has replayed so much that its limit counts as not met."""
 
-from collections import Counter
-
 from snugfit.runtime.errors import BudgetError
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.tape.records import Node
@@ -26,7 +24,7 @@ class ReplayLimiter:
         self._start = self._reached = pool.online.cursor
         self._replayed = 0
         self._distinct: set[int] = set()
-        self._plans: Counter[int] = Counter()
+        self._plans: list[list[int]] = []  # of the running restore
 
     def note_restore(self) -> None:
         cursor = self._pool.online.cursor
@@ -34,14 +32,15 @@ class ReplayLimiter:
         self._plans.clear()
 
     def note_plan(self, schedule: list[Node]) -> None:
-        plan = hash(tuple(node.position for node in schedule))
-        self._plans[plan] += 1
-        if self._plans[plan] > _MOST_EQUAL_PLANS or self._plans.total() > _MOST_PLANS:
+        self._plans.append(plan := [node.position for node in schedule])
+        if self._plans.count(plan) > _MOST_EQUAL_PLANS or len(self._plans) > _MOST_PLANS:
             raise self._refusal()
 
     def note_replay(self, node: Node) -> None:
         self._replayed += 1
         self._distinct.add(node.position)
+        if self._replayed <= _ALLOWANCE:
+            return
         earned = self._per_operator * (self._start - self._reached) + _STARTING_PASSES * len(self._distinct)
         if self._replayed > earned + _ALLOWANCE:
             raise self._refusal()

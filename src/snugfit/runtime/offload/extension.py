@@ -115,7 +115,7 @@ class Offload(Extension):
     def installed(self) -> AbstractContextManager[None]:
         return patched(*internals.TENSOR_GROUPING, self._in_small_groups)
 
-    def before_next_forward(self) -> None:
+    def before_forward(self) -> None:
         """Keep a block around a whole training loop from growing."""
         self._evictor.forget_freed()
         self._addresses.forget_freed()

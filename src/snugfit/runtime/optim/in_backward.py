@@ -27,7 +27,7 @@ from snugfit.runtime.pytorch import internals, patches
 from snugfit.runtime.pytorch.patches import patched
 from snugfit.runtime.pytorch.tensors import storages_of, unobserved
 from snugfit.runtime.pytorch.weak import WeakList
-from snugfit.runtime.tape.records import Handle
+from snugfit.runtime.tape.records import Entry, Handle
 
 _CANNOT = "update_in_backward=True cannot be used with"
 _gradient_of = Tensor.grad.__get__  # type: ignore[union-attr]  # read from the class, it runs no patch
@@ -112,6 +112,8 @@ class BackwardUpdater(Extension):
     @contextmanager
     def installed(self) -> Iterator[None]:
         _require_one_process(self._models)
+        self._pool.block.before_reads.append(self.before_reads)
+        self._pool.block.after_weight_saved = self._note_saved
         with ExitStack() as stack:
             for optimizer in self._optimizers:
                 for group in optimizer.param_groups:
@@ -170,10 +172,8 @@ class BackwardUpdater(Extension):
             )
         return clip(parameters, max_norm, *rest)
 
-    def after_save(self, tensor: Tensor, handle: Handle) -> None:
-        for storage in storages_of(tensor) if handle.saved_value is None else ():
-            if (entry := self._pool.ledger.find(storage)) is not None and entry.is_parameter:
-                self._saved[id(storage)].append(handle)
+    def _note_saved(self, entry: Entry, handle: Handle) -> None:
+        self._saved[entry.key].append(handle)
 
     def after_failed_step(self, optimizer: Optimizer, error: BaseException) -> None:
         if optimizer in self._optimizers:

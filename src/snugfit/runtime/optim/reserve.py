@@ -5,14 +5,13 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from snugfit.runtime.memory.block import Extension
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.memory.protocols import DiscardCost
 from snugfit.runtime.pytorch.tensors import storages_of
 from snugfit.runtime.tape.records import Value
 
 
-class StateReserve(Extension):
+class StateReserve:
     """Releases the room reserved for unused parameters' state, when the pool would otherwise refuse.
 
     A parameter that is never used gets no state. Its share is reserved again when an operator reads it with
@@ -31,6 +30,8 @@ class StateReserve(Extension):
             id(storages_of(p)[0]): size for p, size in missing_state.items() if size and p.grad is None
         }
         self._is_released = False
+        if self._unused and self.before_reads not in self._pool.block.before_reads:
+            self._pool.block.before_reads.append(self.before_reads)
 
     def discard(self, needed_soon: Collection[Value]) -> None:
         if not self._is_released:

@@ -91,16 +91,13 @@ class Operator:
     is_replayable: bool
     updates_statistics: bool
     changes_arguments: bool
+    # A call that writes may be half done when it fails, and other ranks may have joined a collective.
+    may_be_retried: bool
     is_custom: bool  # registered by another library, so that no rule knows its kernel
     is_built_in: bool  # one of PyTorch's own, and no compiled code or pass over tiles
     is_uninitialized: bool
     read_switches: Callable[[], tuple[Any, ...]]  # those of `KERNEL_SWITCHES` that it may depend on
     is_region: bool = False  # many calls that `torch.compile` made into one
-
-    @property
-    def may_be_retried(self) -> bool:
-        """A call that writes may be half done when it fails, and other ranks may have joined a collective."""
-        return not self.changes_arguments and "c10d" not in self.name
 
     def is_only_composite_for(self, args: Args) -> bool:
         kinds = self.devices_with_kernel
@@ -133,6 +130,12 @@ class Operator:
             for name in _STATISTICS:
                 args, kwargs = self.with_argument(name, None, args, kwargs)
         return args, kwargs
+
+    def draws(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether this call draws random numbers. Attention does so only for its dropout."""
+        return self.is_random and (
+            "dropout_p" not in self.positions or bool(self.argument("dropout_p", args, kwargs))
+        )
 
     def repeats_itself(self, args: Args, kwargs: Kwargs, device: torch.device) -> bool:
         """Whether running this call again on the same inputs is expected to give the same bits."""
@@ -220,6 +223,7 @@ def _describe(func: OpOverload) -> Operator:
         and torch.Tag.nondeterministic_bitwise not in func.tags,
         updates_statistics=updates_statistics,
         changes_arguments=bool(writes) or updates_statistics,
+        may_be_retried=not (writes or updates_statistics or "c10d" in namespace),
         is_custom=is_custom,
         is_built_in=is_aten,
         is_uninitialized=is_aten and name in _UNINITIALIZED,

@@ -38,16 +38,21 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "Geometry":
-        offset = int(tensor.storage_offset())
-        return Geometry(
-            tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.is_conj(), tensor.is_neg()
+        fields = (
+            tensor.dtype,
+            tensor.shape,
+            tensor.stride(),
+            tensor.storage_offset(),
+            tensor.is_conj(),
+            tensor.is_neg(),
         )
+        return tuple.__new__(Geometry, fields)  # the class's own constructor is Python, and twice as slow
 
     def on(self, storage: UntypedStorage) -> Tensor:
-        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
-        tensor.set_(storage, self.offset, self.size, self.stride)
-        if self.conjugate or self.negative:
-            internals.set_lazy_signs(tensor, self.conjugate, self.negative)
+        dtype, size, stride, offset, conjugate, negative = self
+        tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, size, stride)
+        if conjugate or negative:
+            internals.set_lazy_signs(tensor, conjugate, negative)
         return tensor
 
 

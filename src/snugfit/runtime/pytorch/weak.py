@@ -3,11 +3,16 @@
 import functools
 import operator
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar, cast
 
 T = TypeVar("T")
 _is_alive = functools.partial(operator.is_not, None)
+
+
+def alive(refs: "Iterable[Callable[[], T | None]]") -> Iterator[T]:
+    """The targets that still exist. Unlike a generator, it does not keep the one that it last gave alive."""
+    return cast("Iterator[T]", filter(_is_alive, map(operator.call, refs)))
 
 
 class WeakList(Generic[T]):
@@ -26,8 +31,7 @@ class WeakList(Generic[T]):
             self._compact_at = 32 + 2 * len(self._refs)
 
     def __iter__(self) -> Iterator[T]:
-        """Unlike a generator, the iterator does not keep the item that it last gave alive."""
-        return cast("Iterator[T]", filter(_is_alive, map(operator.call, self._refs)))
+        return alive(self._refs)
 
 
 def nothing() -> None:

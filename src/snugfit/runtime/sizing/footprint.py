@@ -58,6 +58,8 @@ class Footprint:
     repeats_itself: bool  # a replay would give the same bits
     geometries: list[Geometry]  # of dense inputs, whose offsets may differ from call to call
     places: list[int] | None  # of the inputs among the arguments, unless some are in lists or named
+    has_dense_results: bool = False  # known once a call has been recorded
+    draws: bool = False  # random numbers
     key: tuple[Any, ...] = ()  # the signature, which begins with the operator
     signature: int = 0  # as a hash
     is_cached: bool = False  # its sizes follow from the signature, and not from the inputs' values
@@ -96,20 +98,12 @@ def scan(items: Any, signature: list[Any], tensors: list[Tensor], keep_numbers: 
         kind = type(item)
         if kind is Tensor or (kind not in _NOT_TENSORS and isinstance(item, Tensor)):
             tensors.append(item)
-            if item.layout is _STRIDED and not item.is_nested and not item.is_quantized:
-                dtype, where = item.dtype, item.is_cpu or item.device
-                signature.append(
-                    (
-                        item.shape,
-                        item.stride(),
-                        dtype,
-                        where,
-                        dtype.is_complex and item.is_conj(),
-                        item.is_neg(),
-                    )
-                )
+            dtype = item.dtype
+            if item.layout is _STRIDED and not item.is_nested:
+                sign = 2 * (dtype.is_complex and item.is_conj()) + item.is_neg()
+                signature.append((item.shape, item.stride(), dtype, item.is_cpu or item.device, sign))
             else:
-                signature.append((item.layout, item.is_nested or item.shape, item.dtype, size_in_bytes(item)))
+                signature.append((item.layout, item.is_nested or item.shape, dtype, size_in_bytes(item)))
         elif kind is list or kind is tuple:
             signature.append(len(item))
             scan(item, signature, tensors, keep_numbers)
@@ -208,6 +202,7 @@ class Footprints:
             repeats_itself=device.type != "meta" and operator.repeats_itself(args, kwargs, device),
             geometries=list(map(Geometry.of, inputs)) if are_dense else [],
             places=places if len(places) == len(inputs) else None,
+            draws=operator.draws(args, kwargs),
             is_guess=is_guess,
             knows_outputs=knows_outputs,
             likeness=likeness,

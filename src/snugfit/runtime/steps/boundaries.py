@@ -52,10 +52,15 @@ class StepBoundaries(Extension):
             pool.limit - pool.margin - pool.checksum_workspace,
         )
 
-    def before_next_forward(self) -> None:
+    def after_backward(self) -> None:
+        self._backwards += 1
+
+    def before_forward(self) -> None:
+        if not self._backwards:
+            return
         has_updated, self._overwrites.has_written_weights = self._overwrites.has_written_weights, False
         self._updates += has_updated
-        self._backwards = 0 if has_updated else self._backwards + 1
+        self._backwards *= not has_updated
         is_long = self._backwards > _MOST_BACKWARDS
         if has_updated or is_long:
             self._overwrites.forget_inputs()

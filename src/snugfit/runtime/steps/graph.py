@@ -33,7 +33,7 @@ def layout_pattern(size: tuple[int, ...], stride: tuple[int, ...]) -> Hashable:
     return len(size), 0 in size, *pattern
 
 
-def layouts_of(tensors: tuple[Tensor | None, ...]) -> list[Hashable]:
+def layouts_of(tensors: tuple[Tensor | None, ...]) -> list[Any]:
     return [
         (each.dtype, layout_pattern(each.shape, each.stride()))
         if type(each) is Tensor and each.layout is torch.strided and not each.is_nested
@@ -81,7 +81,8 @@ class Graph:
 
     def _walk(self) -> list[int]:
         """Add every node behind the roots, and list the place and the argument that each edge leads to."""
-        nodes, places, edges, edges_of = self.nodes, self.places, [], internals.edges_of
+        nodes, places, edges_of = self.nodes, self.places, internals.edges_of
+        edges: list[int] = []
         for node in nodes:
             for successor, argument in edges_of(node):
                 if (place := places.get(successor)) is None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.steps.profile import StepProfile, ValueRef
+from snugfit.runtime.tape.ledger import Ledger
 from snugfit.runtime.tape.records import Entry, Node, Value
 
 
@@ -19,13 +20,16 @@ class StepTrace:
     with autograd's graph, they decide what backward allocates.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self.begin(0, None)
 
     def begin(self, start: int, start_state: Hashable, profile: StepProfile | None = None) -> None:
         self.start = start  # the position on the tape of the step's first node
         self.start_state = start_state
         self.profile = profile  # in a step that is timed for the planner, it gets each event too
+        self.on_request = None if profile is None else profile.note_request
+        self._ledger.on_free = None if profile is None else profile.note_freed
         self.marks: list[int] = []
         self.nodes: list[weakref.ref[Node]] = []
         self.replayed: list[int] = []  # nodes, counted from `start`
@@ -51,17 +55,9 @@ class StepTrace:
             value.node.position - self.start, [each() for each in value.node.results].index(value)
         )
 
-    def on_request(self, size: int) -> None:
-        if self.profile is not None:
-            self.profile.note_request(size)
-
     def on_replay(self, node: Node) -> None:
         self.replayed.append(node.position - self.start)
 
     def on_restored(self, node: Node, result: int, entry: Entry) -> None:
         if self.profile is not None:
             self.profile.note_restored(node, result, entry)
-
-    def on_free(self, entry: Entry) -> None:
-        if self.profile is not None:
-            self.profile.note_freed(entry)

@@ -28,9 +28,7 @@ class Ledger:
     counts in `away_by_kind` instead.
     """
 
-    def __init__(
-        self, device: torch.device, on_free: Callable[[Entry], None] | None = None, explains: bool = False
-    ) -> None:
+    def __init__(self, device: torch.device, explains: bool = False) -> None:
         """With `explains`, each new peak lists its largest tensors, which takes time."""
         self.device = device
         self._is_cpu = device.type == "cpu"
@@ -51,7 +49,7 @@ class Ledger:
         self._sampled = 0  # the bytes in the timeline's latest sample
         self.explains = explains
         self.largest_at_peak: tuple[holders.LiveTensor, ...] = ()
-        self._on_free = on_free
+        self.on_free: Callable[[Entry], None] | None = None
         self._freed: list[Entry] = []  # not collected yet
         self._note_freed = self._freed.append  # a C method, so the weak reference's callback loses no Ctrl-C
 
@@ -95,13 +93,15 @@ class Ledger:
         if entry is not None:
             if entry() is storage:
                 return entry
-            self.forget(entry)
+            self.collect()
         entry = Entry(storage, self._note_freed)
         entry.key, entry.kind, entry.block = key, kind, self.block
         entry.is_parameter = entry.is_shared = entry.has_aliases = entry.is_away = entry.holds_indices = False
         entry.is_dirty, entry.used_at, entry.is_hidden = True, 0, False
         entry.value = entry.origin = entry.why_kept = None
-        size = entry.size = self.size_of(storage)
+        size = entry.size = (
+            storage.nbytes() if self._is_cpu and storage.device == self.device else self.size_of(storage)
+        )
         self.entries[key] = entry  # last, so that Ctrl-C cannot leave a half-made entry
         self.by_kind[kind] += size
         self.total += size
@@ -236,31 +236,42 @@ class Ledger:
         return self.by_kind[kind] + self.away_by_kind[kind]
 
     def forget(self, entry: Entry) -> None:
-        if self.entries.get(entry.key) is entry:
-            del self.entries[entry.key]
-            self._measured_blocks.pop(entry.key, None)
-            self._book(entry, -entry.size)
-            entry.value = None
-            if entry.is_hidden:
-                self.hidden_bytes -= entry.size
-            if self._on_free is not None:
-                self._on_free(entry)
+        self._freed.append(entry)
+        self.collect()
 
     def collect(self) -> None:
         """Remove the entries of the storages that were freed since the last call."""
-        freed = self._freed
+        freed, entries = self._freed, self.entries
         while freed:
-            self.forget(freed.pop())
+            entry = freed.pop()
+            if entries.get(entry.key) is not entry:
+                continue
+            del entries[entry.key]
+            entry.value = None
+            if entry.is_away:
+                self.away_by_kind[entry.kind] -= entry.size
+            else:
+                self.by_kind[entry.kind] -= entry.size
+                self.total -= entry.size
+            if entry.is_hidden:
+                self.hidden_bytes -= entry.size
+            if self._measured_blocks:
+                self._measured_blocks.pop(entry.key, None)
+            if self.on_free is not None:
+                self.on_free(entry)
 
     def note_peak(self, kind: Kind = Kind.WORKSPACE, outputs: int = 0, workspace: int = 0) -> None:
-        """Record the high point of a call that is about to allocate this much."""
+        """Record the high point of a call that is about to allocate this much.
+
+        `workspace` is negative if the call has less room than its results may take.
+        """
         reached = self.total + outputs + workspace
         is_sampled = abs(reached - self._sampled) * _LEVELS_IN_TIMELINE > self.peak
         if not (is_sampled or reached > self.peak):
             return
         by_kind = self.by_kind.copy()
-        by_kind[kind] += outputs
-        by_kind[_WORKSPACE] += workspace
+        by_kind[kind] += outputs if workspace >= 0 else outputs + workspace
+        by_kind[_WORKSPACE] += workspace if workspace >= 0 else 0
         self._sampled = reached
         self.timeline.add(by_kind)
         if reached > self.peak:

@@ -2,7 +2,7 @@
 
 import enum
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.checksums import Checksum
 from snugfit.runtime.pytorch.operators import Kwargs, Operator
 from snugfit.runtime.pytorch.tensors import Geometry, map_items
-from snugfit.runtime.pytorch.weak import WeakList, nothing
+from snugfit.runtime.pytorch.weak import alive, nothing
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.tape.witness import Witness
 
@@ -99,7 +99,7 @@ class Value:
         "saved_value",
         "size",
         "storage",
-        "users",
+        "user_refs",
         "witness",
     )
 
@@ -111,12 +111,17 @@ class Value:
         self.storage: Callable[[], UntypedStorage | None] = weakref.ref(storage)
         self.saved_value: Callable[[], SavedValue | None] = nothing
         self.leaf_pin: Callable[[], LeafPin | None] = nothing
-        self.users: WeakList[Node] = WeakList()  # the nodes that read this value
+        self.user_refs: list[weakref.ref[Node]] = []
         self.witness = Witness(version)  # notices unseen writes to the value's current storage
         self.checksum: Checksum | None = None  # what a replay must give, where that is checked
         self.is_fully_written = False  # it surely has no byte that is left as the allocator gave it
         self.error: Callable[[], Exception] | None = None  # makes the error to raise if it is lost
         entry.value = self
+
+    @property
+    def users(self) -> "Iterator[Node]":
+        """The nodes that read this value."""
+        return alive(self.user_refs)
 
 
 class SavedValue:
@@ -128,11 +133,11 @@ class SavedValue:
 
     __slots__ = ("__weakref__", "block", "module", "positions", "storage", "value")
 
-    def __init__(self, value: Value, storage: UntypedStorage | None, block: int, module: str) -> None:
+    def __init__(self, value: Value, storage: UntypedStorage | None, block: int, module: int) -> None:
         self.value = value
         self.storage: UntypedStorage | None = storage  # None while dropped
         self.block = block
-        self.module = module
+        self.module = module  # the identity of the module that saved it
         self.positions: list[int] = []  # where on the tape it was saved
         value.saved_value = weakref.ref(self)
 
@@ -203,17 +208,15 @@ class Node:
     random_state: torch.Generator | None = None
     cost_so_far: float = 0.0  # of the tape up to and including this node
 
-    def arguments(self, storages: list[UntypedStorage]) -> tuple[Any, Kwargs]:
-        """The call's arguments, with tensors on these storages, of which there is one for each input."""
-        tensors = map(Geometry.on, self.geometries, storages)
+    def arguments(self, tensors: Iterable[Tensor]) -> tuple[Any, Kwargs]:
+        """The call's arguments with these tensors, of which there is one for each input."""
         if self.places is None:
-            nested: tuple[Any, Kwargs] = map_items(
-                (self.args, self.kwargs), Operand, lambda o: o.take(tensors)
-            )
+            rest = iter(tensors)
+            nested: tuple[Any, Kwargs] = map_items((self.args, self.kwargs), Operand, lambda o: o.take(rest))
             return nested
         args = self.args.copy()
-        for place in self.places:
-            args[place] = next(tensors)
+        for place, tensor in zip(self.places, tensors):  # noqa: B905
+            args[place] = tensor
         return args, self.kwargs
 
     def live_results(self) -> Iterator[Value]:

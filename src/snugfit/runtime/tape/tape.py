@@ -17,6 +17,7 @@ from snugfit.runtime.tape.ledger import Ledger
 from snugfit.runtime.tape.records import Entry, Kind, LeafPin, Node, SavedValue, Value
 from snugfit.runtime.tape.witness import Witness
 
+_USERS_BETWEEN_SWEEPS = 1024  # a leaf may outlive any number of the nodes that read it
 _WRITTEN_UNSEEN = "written by a custom kernel or another thread, or shared with NumPy"
 
 
@@ -50,10 +51,13 @@ class Tape:
     def append(self, node: Node) -> None:
         self.length += 1
         self.cost = node.cost_so_far = self.cost + node.footprint.cost
+        ref = weakref.ref(node)
         for value in node.inputs:
-            value.users.append(node)
             if value.node is None:
-                node.leaf_pins.append(self.leaf_pin(value))
+                node.leaf_pins.append(value.leaf_pin() or self.leaf_pin(value))
+                if not len(value.user_refs) % _USERS_BETWEEN_SWEEPS and value.user_refs:
+                    value.user_refs = [each for each in value.user_refs if each() is not None]
+            value.user_refs.append(ref)
 
     def leaf_pin(self, value: Value) -> LeafPin:
         leaf_pin = value.leaf_pin()

@@ -51,9 +51,10 @@ class Witness:
         """A quick test that a recorded result is intact, for a call that is about to read it as `tensor`."""
         if self.checksum is not None or self._alias is not None or self.unwritten > 0:
             return False
-        if (reader := self._reader()) is None:
-            reader = self.follow(tensor, self.version)
-        return internals.version(reader) <= (self.version or 0)
+        reader = self._reader()
+        return internals.version(self.follow(tensor, self.version) if reader is None else reader) <= (
+            self.version or 0
+        )
 
     def follow_alias(self, tensor: Tensor) -> None:
         """Watch the tensor's version counter even once the tensor is gone, since `detach` shares it."""

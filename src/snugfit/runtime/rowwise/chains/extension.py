@@ -52,7 +52,7 @@ class TiledChains(Extension):
             self._builder.inputs.forget()
             self._builder.nodes.forget()
 
-    def before_next_forward(self) -> None:
+    def before_forward(self) -> None:
         self._forget_finished_chains()
 
     def after_save(self, tensor: Tensor, handle: Handle) -> None:

@@ -35,7 +35,8 @@ from snugfit.runtime.rowwise.sources import Projection
 from snugfit.runtime.rowwise.terms import SourceRef, numbered
 from snugfit.runtime.tape.records import Kind
 
-_LAZY_TYPES = (Logits, LazyResult, LazyRows)
+_LAZY_TYPES = {Logits, LazyResult, LazyRows}
+_WATCHED = {*PRODUCTS, scaled_dot_product_attention}
 _FEWEST_CLASSES = 512
 _FEWEST_ROWS = 16
 # A shape that a model has more often than this belongs to its layers, not to its embeddings and head.
@@ -107,9 +108,15 @@ class HeadMode(internals.FunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
         if is_dynamo_compiling():
-            return func(*args, **kwargs)
+            return func(*args, **(kwargs or {}))
+        if func not in _WATCHED:
+            if len(args) == 2 and type(args[1]) in _LAZY_TYPES and getattr(func, "__name__", "") == "__set__":
+                return func(
+                    args[0], with_memory(args[1])
+                )  # as in `kept.data = logits`, which calls no operator
+            return func(*args, **kwargs) if kwargs else func(*args)
+        kwargs = kwargs or {}
         if (product := PRODUCTS.get(func)) is not None and (found := product(*args, **kwargs)) is not None:
             hidden, weight, bias, class_dim = found
             if _has_head_shape(weight, class_dim):
@@ -120,8 +127,6 @@ class HeadMode(internals.FunctionMode):
         if func is scaled_dot_product_attention:
             with around_attention(self._context.room, *args, **kwargs):
                 return func(*args, **kwargs)
-        if len(args) == 2 and type(args[1]) in _LAZY_TYPES and getattr(func, "__name__", "") == "__set__":
-            args = args[0], with_memory(args[1])  # as in `kept.data = logits`, which no operator carries out
         return func(*args, **kwargs)
 
     def _is_head(self, factors: list[Any], class_dim: int) -> bool:

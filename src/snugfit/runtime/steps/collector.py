@@ -1,0 +1,45 @@
+"""Has Python's garbage collector run less often from the start of a forward to the end of its backward.
+
+A step's records all die with its backward. The collector would go through them many times before that, and
+would count them toward a full collection, which takes longer than a small step.
+"""
+
+import gc
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from snugfit.runtime.memory.block import Extension
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.memory.protocols import DiscardCost
+from snugfit.runtime.tape.records import Value
+
+_YOUNG_OBJECTS = 200_000  # about the records of ten thousand operators
+
+
+class Collector(Extension):
+    """It is also a `Discardable`, so that tensors in uncollected cycles never cause a refusal."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._usual: tuple[int, int, int] | None = None  # the thresholds, while ours replace them
+        pool.discardables[DiscardCost.TIME].append(self)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.after_backward()
+
+    def before_forward(self) -> None:
+        if 0 < (thresholds := gc.get_threshold())[0] < _YOUNG_OBJECTS:
+            self._usual = thresholds
+            gc.set_threshold(_YOUNG_OBJECTS)
+
+    def after_backward(self) -> None:
+        if self._usual is not None:
+            gc.set_threshold(*self._usual)
+            self._usual = None
+
+    def discard(self, needed_soon: Collection[Value]) -> None:
+        if self._usual is not None and gc.isenabled():
+            gc.collect(0)

@@ -146,10 +146,10 @@ def sizes_worked_out_once():
 
 @pytest.fixture
 def general_path(monkeypatch):
-    """No step takes the fast lane."""
-    from snugfit.runtime.fast_lane.extension import FastLane
+    """Every backward runs wholly under the dispatch mode."""
+    from snugfit.runtime.capture.backward import Backwards
 
-    monkeypatch.setattr(FastLane, "_obstacle_now", lambda _: "the test is of the general path")
+    monkeypatch.setattr(Backwards, "_obstacle", lambda *_: "the test is of a watched backward")
 
 
 @pytest.fixture

@@ -120,8 +120,8 @@ class Engine:
         self.device, self._models = device, models
         backend = backend or Backend(Footprints(device))
         ledger = Ledger(device, options.explain)
-        trace = StepTrace(ledger)
         tape = Tape(ledger, options.verify)
+        trace = StepTrace(tape)
         online = OnlinePolicy(tape)
         planned_policy = PlannedPolicy(tape, online, trace)
         pool = self.pool = Pool(tape, online, planned_policy, trace, backend)
@@ -219,7 +219,7 @@ class Engine:
 
     def leave_thread(self) -> Callable[[], None]:
         """Stop seeing this thread, without any of the work that ends a block. The result undoes that."""
-        self._collector.after_backward()
+        self._collector.resume()
         return internals.remove_from_thread(self._handles.pack, self._handles.unpack)
 
     def _offloading(self) -> AbstractContextManager[None]:

@@ -7,8 +7,6 @@ import sys
 
 import pytest
 import torch
-from snugfit.runtime.fast_lane import extension
-from snugfit.runtime.fast_lane.scripted_backward import ScriptedBackward
 from torch.utils.checkpoint import checkpoint
 
 import snugfit

@@ -9,7 +9,6 @@ import sys
 import numpy as np
 import pytest
 import torch
-from snugfit.runtime.fast_lane.scripted_backward import ScriptedBackward
 from torch import nn
 from torch.nn import functional as F
 

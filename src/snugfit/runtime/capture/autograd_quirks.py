@@ -45,7 +45,6 @@ _NODES_WITHOUT_ADDITION = {
 }  # fmt: skip
 # These nodes round differently under a mode. The number bounds their workspace, as a multiple of the input.
 _MODE_SENSITIVE_NODES = {"ProdBackward0": 8, "ProdBackward1": 8, "CumprodBackward0": 16}
-MODE_SENSITIVE_OPERATORS = {"prod", "cumprod"}
 
 
 def may_run_in_place(func: OpOverload, args: Args, ownership: tuple[int, ...], pool: Pool) -> bool:

@@ -77,7 +77,7 @@ class Backwards(Extension):
     def _enter_saved_tensor_hooks(self, enter: Callable[..., Any], context: saved_tensors_hooks) -> Any:
         if internals.backward_id() >= 0 or not self._interceptor.is_active():
             return enter(context)
-        self._trace.note_call(type(context))
+        self._trace.calls.append(type(context))
         return enter(
             saved_tensors_hooks(context.pack_hook, functools.partial(self._unpack, context.unpack_hook))
         )
@@ -142,7 +142,8 @@ class Backwards(Extension):
         try:
             return self._run(engine, args, kwargs)
         finally:
-            self._interceptor.awaits_forward = True
+            self._interceptor.awaits_forward, self._interceptor.is_repeating = True, self.why_watched is None
+            self._trace.note_backward()
             for extension in self._pool.block.extensions:
                 extension.after_backward()
 

@@ -89,7 +89,7 @@ class CompiledKernels:
         )
 
     def is_read_outside_its_region(self, value: Value) -> bool:
-        return any(user.position >= self._ends.get(value, 0) for user in value.users)
+        return any(user.position >= self._ends.get(value, 0) for user in self._pool.tape.users(value))
 
     def run(self, facts: CompiledFacts, run: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
         given = list(map(self._ledger.enter_read, tensors_in(inputs)))

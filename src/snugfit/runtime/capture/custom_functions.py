@@ -26,6 +26,7 @@ class FunctionCall:
     is_foreign: bool  # see `may_write_unseen`
     records: bool
     compare: Comparison  # for the checksums of what it may write
+    node_number: int = -1
     next_node: int = -1  # the number of the first autograd node to be made after it returned
     shared: dict[int, Entry] = field(default_factory=dict)  # by key: entries to unshare when it returns
     operators: int = 0

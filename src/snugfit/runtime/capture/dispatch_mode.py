@@ -15,6 +15,7 @@ from snugfit.runtime.capture import autograd_quirks, custom_operators, origins
 from snugfit.runtime.capture.custom_functions import FunctionCall, may_write_unseen
 from snugfit.runtime.capture.phase import Phase
 from snugfit.runtime.capture.recorder import Recorder, dense_parts
+from snugfit.runtime.capture.sites import Sites
 from snugfit.runtime.capture.tally import Tally
 from snugfit.runtime.memory import rng
 from snugfit.runtime.memory.kernels import KernelRunner
@@ -31,7 +32,14 @@ from snugfit.runtime.pytorch.internals import (
     no_torch_function,
     outside_custom_forward,
 )
-from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator, describe
+from snugfit.runtime.pytorch.operators import (
+    MODE_SENSITIVE_OPERATORS,
+    Args,
+    Kwargs,
+    Operator,
+    describe,
+    described,
+)
 from snugfit.runtime.pytorch.tensors import has_own_dispatch, is_dense, size_in_bytes, storages_of, tensors_in
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.steps.backward_runs import NOT_PLAIN, BackwardRun
@@ -43,6 +51,8 @@ _INPUTS, _GRADIENTS, _ACTIVATIONS = Kind.INPUTS, Kind.GRADIENTS, Kind.ACTIVATION
 _SPARSE_PRODUCTS = {"_sparse_addmm", "addmm", "bmm", "mm", "mv"}
 _FSDP_GATHER = "fsdp::split_with_sizes_copy"
 _ON_OTHER_STREAM = "made or read on another stream than the block's"
+Postpone = Callable[[Operator, Args, Kwargs, int], Any]
+_STRIDED = torch.strided
 _requires_grad = attrgetter("requires_grad")
 _NOTICED_VIEWS = ("detach", "lift_fresh")
 
@@ -86,11 +96,12 @@ class Interceptor(DispatchMode):
         self._recorder = Recorder(pool, overwrites)
         self.sensitive_input_size: int | None = None
         self.awaits_forward = False
+        self.is_repeating = False  # the latest backward ran unwatched
         self.phase = Phase()
-        # `postpone` is offered each call with results above `postpones_above` bytes, and may give lazy ones.
-        # It also hears of each call with `out=`.
-        self.postpones_above = math.inf
-        self.postpone: Callable[[Operator, Args, Kwargs, int], Any] | None = None
+        self._sites = Sites(pool, kernels, self._recorder, planned_policy)
+        self._takes_sites = offloaded is None and not (pool.tape.verifies or pool.ledger.explains)
+        self.postpone: Postpone | None = None
+        self._postpones_above = math.inf
         self.backward: BackwardRun | None = None  # the running backward, if it has bounds
 
     @classmethod
@@ -101,6 +112,14 @@ class Interceptor(DispatchMode):
         """Reset every thread's phase, which Ctrl-C may have left in the middle of something."""
         self.phase, self.awaits_forward = Phase(), True
         self.phase.is_recording = self._pool.backend.records
+        self.offer_calls_to(None)
+
+    def offer_calls_to(self, postpone: Postpone | None, above: float = math.inf) -> None:
+        """`postpone` may give lazy results for a call that makes over `above` bytes, or that has `out=`."""
+        self.postpone, self._postpones_above = postpone, above
+        # Noting where each large tensor was made is slow, so it is left out once backward repeats itself.
+        noted = math.inf if self.is_repeating else self._pool.block.smallest_noted - 1
+        self._sites.largest_result = min(above, noted)
 
     def is_active(self) -> bool:
         """Whether this thread is in the block, and not inside an operator."""
@@ -138,20 +157,25 @@ class Interceptor(DispatchMode):
         return True
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        operator = describe(func)
+        operator = described.get(id(func)) or describe(func)
         if operator.is_view and not types:
             with no_torch_function():
-                return self._view(operator, args, kwargs)
+                # A view allocates nothing, but its backward makes a gradient like the tensor that was viewed.
+                tensor = args[0]
+                if operator.name in _NOTICED_VIEWS:
+                    self._notice_view(operator, tensor)
+                elif is_grad_enabled() and tensor.requires_grad:
+                    is_strided = tensor.layout is _STRIDED and not tensor.is_nested
+                    self._trace.calls.append((tensor.shape, tensor.stride()) if is_strided else operator)
+                return operator.kernel(*args, **kwargs) if kwargs else operator.kernel(*args)
         if fake_mode() is not None:
             return func(*args, **(kwargs or {}))
-        is_backward = backward_id() >= 0
-        if types and any(map(has_own_dispatch, types)):
-            if not is_backward:
-                self._trace.note_call(operator)
-            elif self.backward is not None:
-                self.backward.watch(NOT_PLAIN)
+        is_differentiable, is_backward = is_grad_enabled(), backward_id() >= 0
+        if types:
+            if not any(map(has_own_dispatch, types)):
+                return Interceptor.__torch_dispatch__(self, func, (), args, kwargs)
+            self._note_not_plain(operator)
             return NotImplemented  # the subclass unwraps itself, and its operators come back here
-        is_differentiable = is_grad_enabled()  # which leaves out backward and updates
         if (
             is_backward
             and not is_differentiable
@@ -162,51 +186,61 @@ class Interceptor(DispatchMode):
             ownership = internals.ownership(args[0]) if is_candidate and is_dense(args[0]) else ()
             if ownership and autograd_quirks.may_run_in_place(func, args, ownership, self._pool):
                 operator = describe(autograd_quirks.IN_PLACE_VARIANTS[func])
-        kwargs = kwargs or {}
         if operator.is_composite and operator.is_only_composite_for(args):  # as under inference mode
             with self:
-                return internals.call_composite(func, args, kwargs)
-        with self._pool.lock, no_torch_function():
-            if operator.is_view:
-                return self._view(operator, args, kwargs)
-            phase = self.phase
+                return internals.call_composite(func, args, kwargs or {})
+        pool, phase = self._pool, self.phase
+        with pool.lock, no_torch_function():
+            is_usual = operator.is_ordinary and self._takes_sites and not pool.block.before_reads
             if outside_custom_forward():
-                records = is_differentiable and phase.is_recording
+                records = is_differentiable and phase.is_recording  # which leaves out backward and updates
             else:
                 call = phase.function_call
                 records = phase.records_compiled_calls or (call is not None and call.takes_operator())
                 records, is_differentiable = records and phase.is_recording, False
-            if self.awaits_forward and is_differentiable and records and not is_backward:
+            if records and is_differentiable and self.awaits_forward and not is_backward:
                 self.awaits_forward = False
-                for extension in self._pool.block.extensions:
+                for extension in pool.block.extensions:
                     extension.before_forward()
-            sized = footprint, inputs = self._footprints.of(operator, args, kwargs)
-            if is_differentiable and not is_backward and any(map(_requires_grad, inputs)):
-                self._trace.note_call(footprint)
-            # A compiled region's kernels need real memory, so no call inside one is postponed.
-            is_offered = footprint.outputs > self.postpones_above or "out" in kwargs
-            postpone = self.postpone if is_offered and not phase.is_in_compiled_region else None
-            if (
-                postpone is not None
-                and (lazy := postpone(operator, args, kwargs, footprint.outputs)) is not None
-            ):
-                if self.backward is not None:
-                    self.backward.watch(NOT_PLAIN)
-                return lazy
-            kind = phase.output_kind or (_GRADIENTS if is_backward else _ACTIVATIONS)
-            if self._offloaded is None:
-                return self._run(operator, args, kwargs, kind, records, sized)
-            return self._offloaded.run(self._run, operator, args, kwargs, kind, records, sized)
+            kind = phase.output_kind
+            if kind is None:
+                kind = _GRADIENTS if is_backward else _ACTIVATIONS
+                stream = pool.block.stream
+                is_usual = is_usual and records is is_differentiable and self._trace.profile is None
+                if is_usual and (stream is None or devices.current_stream(pool.ledger.device) == stream):
+                    result = self._sites.run(operator, args, kwargs, kind, records, self.backward)
+                    if result is not None:
+                        return result
+            return self._take(operator, args, kwargs or {}, kind, records, is_differentiable)
 
-    def _view(self, operator: Operator, args: Args, kwargs: Kwargs | None) -> Any:
-        """A view allocates nothing, but its backward makes a gradient like the tensor that was viewed."""
-        tensor = args[0]
-        if operator.name in _NOTICED_VIEWS:
-            self._notice_view(operator, tensor)
-        elif is_grad_enabled() and tensor.requires_grad and backward_id() < 0:
-            is_strided = tensor.layout is torch.strided and not tensor.is_nested
-            self._trace.note_call((tensor.shape, tensor.stride()) if is_strided else operator)
-        return operator.kernel(*args, **kwargs) if kwargs else operator.kernel(*args)
+    def _take(
+        self,
+        operator: Operator,
+        args: Args,
+        kwargs: Kwargs,
+        kind: Kind,
+        records: bool,
+        is_differentiable: bool,
+    ) -> Any:
+        """Give a call a lazy result, or run it."""
+        sized = footprint, inputs = self._footprints.of(operator, args, kwargs)
+        if is_differentiable and any(map(_requires_grad, inputs)):
+            self._trace.calls.append(footprint)
+        # A compiled region's kernels need real memory, so no call inside one is postponed.
+        is_offered = footprint.outputs > self._postpones_above or "out" in kwargs
+        postpone = self.postpone if is_offered and not self.phase.is_in_compiled_region else None
+        if postpone is not None and (lazy := postpone(operator, args, kwargs, footprint.outputs)) is not None:
+            self._note_not_plain(operator)
+            return lazy
+        if self._offloaded is None:
+            return self._run(operator, args, kwargs, kind, records, sized)
+        return self._offloaded.run(self._run, operator, args, kwargs, kind, records, sized)
+
+    def _note_not_plain(self, operator: Operator) -> None:
+        if self.backward is not None:
+            self.backward.watch(NOT_PLAIN)
+        elif is_grad_enabled():
+            self._trace.calls.append(operator)
 
     def run_recorded(self, operator: Operator, args: Args, footprint: Footprint, inputs: list[Tensor]) -> Any:
         """Take a call of forward that does not come through the dispatcher."""
@@ -290,8 +324,12 @@ class Interceptor(DispatchMode):
         seconds, counted = perf_counter() - started, ledger.total
 
         outputs = [result] if type(result) is Tensor else tensors_in(result)
-        if node is not None and not (footprint.has_dense_results or all(map(is_dense, outputs))):
-            node = None
+        if not footprint.has_dense_results:
+            are_dense = all(map(is_dense, outputs))
+            node, footprint.has_dense_results = (
+                node if are_dense else None,
+                are_dense and operator.is_built_in,
+            )
         if written:
             node = self._enter_writes(outputs, written, targets, node, kind)
         elif node is not None:
@@ -299,7 +337,6 @@ class Interceptor(DispatchMode):
         else:
             ledger.enter_all(outputs, kind)
         if node is not None:
-            footprint.has_dense_results = operator.is_built_in
             if written or self._tape.verifies or phase.function_call is not None:
                 self._recorder.take_checksums(node, self.foreign_call())
             self._planned_policy.note_node(node, dense_inputs, seconds)
@@ -316,7 +353,7 @@ class Interceptor(DispatchMode):
             if phase.tallies or is_off_stream:
                 backward.watch(NOT_PLAIN)
             backward.note_call(operator, args, footprint, outputs)
-        if operator.family in autograd_quirks.MODE_SENSITIVE_OPERATORS:
+        if operator.family in MODE_SENSITIVE_OPERATORS:
             self.sensitive_input_size = size_in_bytes(inputs[0])
         return result
 

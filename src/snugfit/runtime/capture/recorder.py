@@ -47,6 +47,17 @@ def _operand_for(tensor: Tensor) -> Operand:
     )
 
 
+def operands_in(args: Args, kwargs: Kwargs, places: list[int] | None) -> tuple[Any, Kwargs]:
+    """The arguments with an `Operand` in place of each tensor. `places` are as a `Node` has them."""
+    if places is None:
+        nested: tuple[Any, Kwargs] = map_items((args, kwargs), Tensor, _operand_for)
+        return nested
+    operands = list(args)
+    for place in places:
+        operands[place] = _DENSE
+    return operands, kwargs
+
+
 class Recorder:
     """Builds the tape's nodes, so that each input names exactly the bytes that its call read.
 
@@ -95,7 +106,7 @@ class Recorder:
                     return None
             elif value is None or value.node is None or not value.witness.admits(tensor):
                 is_filled = operator.writes and any(tensor is each for each in operator.filled(args, kwargs))
-                value = self._checked_value(tensor, entry, storage, footprint, bool(is_filled), compare)
+                value = self.checked_value(tensor, entry, storage, footprint, bool(is_filled), compare)
             values.append(value)
             if geometry.offset != tensor.storage_offset():
                 geometries = list(map(Geometry.of, inputs))
@@ -105,13 +116,7 @@ class Recorder:
             overwritten = list({by_tensor[id(tensor)]: None for tensor in operator.written(args, kwargs)})
             if any(value.node is None for value in overwritten):
                 return None  # it would need the old bytes of a leaf
-        operands: Any
-        if places is None:
-            operands, kwargs = map_items((args, kwargs), Tensor, _operand_for)
-        else:
-            operands = list(args)
-            for place in places:
-                operands[place] = _DENSE
+        operands, kwargs = operands_in(args, kwargs, places)
         position, switches = self._tape.length, operator.read_switches()
         return Node(
             operator,
@@ -147,14 +152,14 @@ class Recorder:
         pins.append(self._tape.leaf_pin(value))
         return value
 
-    def _checked_value(
+    def checked_value(
         self,
         tensor: Tensor,
         entry: Entry,
         storage: UntypedStorage,
         footprint: Footprint,
-        is_filled: bool,
-        compare: Comparison,
+        is_filled: bool = False,
+        compare: Comparison = checksums.are_equal,
     ) -> Value:
         """The value of the bytes that the call is about to read, with a witness that watches them."""
         if (value := entry.value) is not None and value.node is not None:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from weakref import ref
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -12,6 +13,7 @@ from snugfit.runtime.memory.overwrites import OverwriteGuard
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.memory.replay import Replayer
 from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.internals import next_node_number
 from snugfit.runtime.pytorch.tensors import (
     PLAIN_TYPES,
     Geometry,
@@ -53,7 +55,7 @@ class SavedTensorHooks:
         self._tape, self._ledger, self._online = pool.tape, pool.ledger, pool.online
         self._overwrites = overwrites
         self._replayer = replayer
-        self._input_handles: WeakList[Handle] = WeakList()
+        self._with_originals: WeakList[Handle] = WeakList()
         self._unpacked: list[tuple[int, weakref.ref[Tensor]]] = []  # originals, with their node's number
         self._interceptor = interceptor
         self._planned_policy = planned_policy
@@ -73,22 +75,29 @@ class SavedTensorHooks:
                 return handle
             if self._interceptor.sensitive_input_size is not None:
                 self._interceptor.notice_saved(tensor)
-            storage, is_output = tensor.untyped_storage(), self._is_output(tensor)
-            entry = self._ledger.find(storage)
-            if entry is not None and entry.is_parameter and block.after_weight_saved is not None:
-                block.after_weight_saved(entry, handle)
+            phase, next_node, storage = self._interceptor.phase, next_node_number(), tensor.untyped_storage()
+            if (call := phase.last_function_call) is not None and call.next_node == next_node:
+                handle.own_node = call.node_number  # a custom Function is saving the tensor
+            # A view also gets a new node when it is read after a write to its base.
+            elif not internals.is_view(tensor) or id(tensor) == phase.last_written:
+                handle.own_node = next_node - 1
+            entry = self._ledger.entries.get(id(storage))
+            if entry is not None and entry.is_parameter and entry() is storage:
+                if block.after_weight_saved is not None:
+                    block.after_weight_saved(entry, handle)
+                if handle.own_node < 0:
+                    return handle
             if not self._hand_to_pool(handle, tensor, entry, storage):
-                if tensor.is_leaf or (entry is not None and entry.is_parameter and not is_output):
+                if tensor.is_leaf:
                     return handle
                 with internals.no_dispatch_modes():  # a tensor that holds its own node would form a cycle
                     handle.tensor = handle.version_counter = tensor.detach()
-            if not is_output:
-                handle.input = weakref.ref(tensor)
-                self._input_handles.append(handle)
+            handle.original = ref(tensor)
+            self._with_originals.append(handle)
             return handle
 
     def _note_unpacked(self, handle: Handle) -> None:
-        node, original = internals.running_node(), handle.input()
+        node, original = internals.running_node(), handle.saved_input()
         original = handle.tensor if original is None else original
         if node is not None and type(original) in PLAIN_TYPES and original is not None and is_dense(original):
             number = internals.node_number(node)
@@ -138,18 +147,6 @@ class SavedTensorHooks:
             return handle.tensor
         return self._restored(handle, is_planned=internals.backward_id() >= 0)
 
-    def _is_output(self, tensor: Tensor) -> bool:
-        """Whether the tensor is an output of the call that is saving it."""
-        if (grad_fn := internals.grad_fn_of(tensor)) is None:
-            return False
-        phase, next_node = self._interceptor.phase, internals.next_node_number()
-        if (call := phase.last_function_call) is not None and call.next_node == next_node:
-            return grad_fn is call.node()  # a custom Function is saving it
-        # A view also gets a new node when it is read after a write to its base.
-        return internals.node_number(grad_fn) == next_node - 1 and (
-            not internals.is_view(tensor) or id(tensor) == phase.last_written
-        )
-
     def before_rebinding(self, tensor: Tensor) -> None:
         """Make the handles of this saved input hold it, since its `.data` is about to be assigned.
 
@@ -165,11 +162,11 @@ class SavedTensorHooks:
 
     def _keep_inputs(self, is_wanted: Callable[[Tensor], bool]) -> None:
         with internals.no_torch_function():
-            for handle in self._input_handles:
-                saved = handle.input()
+            for handle in self._with_originals:
+                saved = handle.saved_input()
                 # Skip a tensor changed in place: holding it would form a cycle, and backward raises anyway.
                 if saved is not None and is_wanted(saved) and internals.version(saved) == handle.version:
-                    handle.tensor, handle.saved_value, handle.input = saved, None, nothing
+                    handle.tensor, handle.saved_value, handle.original = saved, None, nothing
 
     def hand_to_pool(self, handle: Handle, tensor: Tensor) -> None:
         """Swap the handle's tensor for a saved value that the pool may drop, if it can be replayed."""
@@ -179,7 +176,7 @@ class SavedTensorHooks:
     def _hand_to_pool(
         self, handle: Handle, tensor: Tensor, entry: Entry | None, storage: UntypedStorage
     ) -> bool:
-        if entry is None or (value := entry.value) is None or value.node is None:
+        if entry is None or (value := entry.value) is None or value.node is None or entry() is not storage:
             return False
         if (saved_value := value.saved_value()) is None:
             saved_value = SavedValue(value, storage, self._ledger.block, id(internals.running_module()))
@@ -200,9 +197,12 @@ class SavedTensorHooks:
             self._online.cursor, self._online.cost_at_cursor = handle.position, handle.cost_so_far
             backward = self._interceptor.backward
             if backward is not None and backward.is_unwatched():
-                backward.begin_stretch(None)
+                backward.reads_left -= 1
+                if backward.reads_left < 0:
+                    backward.begin_stretch(None)
                 tensor = self._restored(handle) if handle.tensor is None else handle.tensor
-                backward.after_read(tensor)
+                if backward.reads_left < 0 or type(tensor) is not Tensor:
+                    backward.after_read(tensor)
                 return tensor
             tensor = self._restored(handle) if handle.tensor is None else handle.tensor
             if torch.is_grad_enabled():
@@ -215,24 +215,18 @@ class SavedTensorHooks:
 
     def _restored(self, handle: Handle, is_planned: bool = True) -> Tensor:
         """The handle's tensor, rebuilt on its saved value's storage, which is replayed if it was dropped."""
-        pool, saved_value, geometry, restore = (
-            self._pool,
-            handle.saved_value,
-            handle.geometry,
-            self._replayer.restore,
-        )
-        assert saved_value is not None and geometry is not None
-        if pool.block.is_open and is_planned:
-            reserved = pool.future_state_bytes + pool.block.unseen_workspace_bytes
-            storage = self._planned_policy.read(saved_value, handle.position, restore, reserved)
-        else:
-            storage = (
-                saved_value.storage if saved_value.storage is not None else restore([saved_value.value])[0]
-            )
-        if pool.block.is_open:
-            # Allow version 1, at which the rebuilt tensor starts: a higher derivative may read it.
-            saved_value.value.witness.version = max(1, saved_value.value.witness.version or 0)
-        else:
+        saved_value: SavedValue = handle.saved_value  # type: ignore[assignment]
+        pool, policy, storage = self._pool, self._planned_policy, saved_value.storage
+        if is_planned and pool.block.is_open:
+            policy.trace.marks.append(handle.position - policy.trace.start)
+            if policy.plan is not None or policy.trace.profile is not None:
+                reserved, storage = pool.future_state_bytes + pool.block.unseen_workspace_bytes, None
+                storage = policy.read(saved_value, self._replayer.restore, reserved)
+        if storage is None:
+            [storage] = self._replayer.restore([saved_value.value])
+        if not pool.block.is_open:
             self._tape.mark_unreplayable(saved_value.value)  # nothing sees what the caller does to it
+        elif not (witness := saved_value.value.witness).version:
+            witness.version = 1  # at which the rebuilt tensor starts: a higher derivative may read it
         with internals.no_dispatch_modes():
-            return geometry.on(storage)
+            return handle.geometry.on(storage)  # type: ignore[union-attr]

@@ -193,6 +193,7 @@ class Sharing(Extension):
     def _running_forward(self, call: FunctionCall, arguments: list[Tensor]) -> Iterator[None]:
         interceptor = self._interceptor
         outer, interceptor.phase.function_call = interceptor.phase.function_call, call
+        call.node_number = internals.next_node_number() - 1
         try:
             with self._pool.lock, internals.no_torch_function():
                 self._share_arguments(call, arguments)

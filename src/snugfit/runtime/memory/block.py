@@ -27,7 +27,7 @@ class Extension:
         """Autograd has saved a tensor that is not dense, or is of a subclass, as a lazy tensor is."""
 
     def before_forward(self) -> None:
-        """An operator is about to run with gradients enabled, for the first time since a backward or at all."""
+        """The first operator with gradients enabled, in the block or since a backward, is about to run."""
 
     def after_backward(self) -> None:
         """The outermost call of backward has returned or raised."""

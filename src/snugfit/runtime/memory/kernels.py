@@ -53,7 +53,7 @@ class KernelRunner:
         """
         pool, size = self._pool, footprint.outputs + footprint.workspace
         if self._has_counters and operator.uses_blas:
-            self._count_blas_workspace(needed_soon)
+            self.count_blas_workspace(needed_soon)
         if pool.try_to_make_room(size + copied, needed_soon):
             return size
         purpose = f"replaying {operator.name}" if self._ledger.timeline.is_replaying else operator.name
@@ -95,14 +95,14 @@ class KernelRunner:
             return
         counted = self._ledger.by_kind[Kind.WORKSPACE]
         with unobserved(), torch.inference_mode(False), torch.enable_grad():
-            self._count_blas_workspace(())
+            self.count_blas_workspace(())
             probe = torch.zeros((), device=self._ledger.device, requires_grad=True)
             result = probe.clone()
-            result.grad_fn.register_prehook(lambda _: self._count_blas_workspace(()))  # type: ignore[union-attr]
+            result.grad_fn.register_prehook(lambda _: self.count_blas_workspace(()))  # type: ignore[union-attr]
             torch.autograd.grad(result, probe)
         self._pool.first_blas_bytes = self._ledger.by_kind[Kind.WORKSPACE] - counted
 
-    def _count_blas_workspace(self, needed_soon: Collection[Value]) -> None:
+    def count_blas_workspace(self, needed_soon: Collection[Value]) -> None:
         """cuBLAS takes its workspace for good, at the first product of each thread on each stream.
 
         A tiny product brings that about and shows its size, which is zero if it was there before the block.

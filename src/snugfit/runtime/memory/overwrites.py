@@ -258,7 +258,7 @@ class OverwriteGuard:
 
     def _changed(self, leaf_pin: LeafPin) -> Callable[[], RecomputeError]:
         is_weight = self._ledger.enter(leaf_pin.storage, Kind.INPUTS).kind is Kind.WEIGHTS
-        reader = next((node.operator.name for node in leaf_pin.value.users), "forward")
+        reader = next((node.operator.name for node in self._tape.users(leaf_pin.value)), "forward")
         cause = (
             f"{'a weight or buffer' if is_weight else 'an input'} of {format_size(leaf_pin.value.size)} that "
             f"{reader} read has been freed or overwritten out of snugfit's sight: between blocks, by another "

@@ -98,7 +98,7 @@ class OnlinePolicy:
     def cost_of_dropping(self, value: Value) -> float:
         """Estimated seconds of the replays that dropping a replayable value would cause."""
         cost = self._cost_to_restore(value) + self._cost_of_dependants(value)
-        if value.node is not None and value.node.operator.is_region and not any(value.users):
+        if value.node is not None and value.node.operator.is_region and not any(self._tape.users(value)):
             # One replay brings back all that a region saved, so they share its cost and go together.
             cost *= value.size / max(value.size, value.node.footprint.outputs)
         return cost
@@ -147,7 +147,7 @@ class OnlinePolicy:
                 later = bisect_right(self._kept_at, reached)
                 end = min((*self._kept_at[later : later + 1], self.cost_at_cursor))
                 return cost + max(0.0, end - reached)
-            for node in stack.pop().users:
+            for node in self._tape.users(stack.pop()):
                 if node not in seen and node.position <= self.cursor:
                     seen.add(node)
                     absent = [result for result in node.live_results() if result.storage() is None]

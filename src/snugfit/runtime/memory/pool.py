@@ -15,6 +15,7 @@ from snugfit.runtime.memory.protocols import Discardable, DiscardCost, EvictionP
 from snugfit.runtime.memory.verification import Verification
 from snugfit.runtime.pytorch import checksums, internals
 from snugfit.runtime.pytorch.weak import WeakList
+from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.tape import holders
 from snugfit.runtime.tape.records import Kind, Value
 from snugfit.runtime.tape.tape import Tape
@@ -27,6 +28,8 @@ _MARGIN = 0.01
 _HEADROOM_KEPT = 63 / 64
 # A refusal names at most this many groups of tensors, each with at least this share of the limit.
 _MOST_NAMED, _SMALLEST_NAMED = 3, 1 / 20
+# Room that is cleared ahead counts toward a report's peak, so it is at most one such part, or 1 MiB.
+_PARTS_OF_PEAK, _MOST_AHEAD = 128, 2**20
 _MADE_FROM_FREED_LEAF = "computed from a tensor that could not be recomputed itself"
 
 
@@ -66,6 +69,7 @@ class Pool:
         self.future_state_bytes = 0  # for optimizer state that does not exist yet
         self.work = 0.0  # estimated seconds of all kernels that have run, replays included
         self.highest_request = 0  # with the bytes that were in use, since this was last reset
+        self.cleared_bytes = 0  # see `clear_ahead`. Whatever takes room away sets it to zero.
         self.trimmer: MallocTrimmer | None = None
         self.block = BlockState()
         self.lock = threading.RLock()  # with an accelerator, backward runs on more than one thread
@@ -117,7 +121,7 @@ class Pool:
     def keep_headroom(self, size: int) -> None:
         """Keep at least this much of the limit free from now on, since the device could not supply it."""
         self.oom_headroom = max(self.oom_headroom, size)
-        self.margin = max(self.margin, self.oom_headroom)
+        self.margin, self.cleared_bytes = max(self.margin, self.oom_headroom), 0
 
     def set_margin(self) -> None:
         if self.backend.records:  # an estimate of a plain step takes no checksums, and has no real limit
@@ -155,6 +159,7 @@ class Pool:
 
     def try_to_make_room(self, size: int, needed_soon: Collection[Value] = ()) -> bool:
         """Free only what can be restored, and say whether `size` more bytes now fit."""
+        self.cleared_bytes = 0
         if self.free_bytes < size + self.margin and not self._free(size, needed_soon):
             return False
         if self.ledger.total + size > self.highest_request:
@@ -163,6 +168,20 @@ class Pool:
             self.trimmer.expect(size)
         if self.observer.on_request is not None:
             self.observer.on_request(size + self.future_state_bytes + self.block.unseen_workspace_bytes)
+        return True
+
+    def clear_ahead(self, kind: Kind, footprint: Footprint) -> bool:
+        """Make room for a call and note its peak. Also clear a little more, if that much is free anyway.
+
+        Small calls then need neither for as long as the ledger stays within `cleared_bytes`.
+        """
+        size = footprint.outputs + footprint.workspace
+        ahead = min(self.free_bytes - self.margin - size, self.ledger.peak // _PARTS_OF_PEAK, _MOST_AHEAD)
+        ahead = ahead if ahead > size else 0
+        if not self.try_to_make_room(size + ahead):
+            return False
+        self.ledger.note_peak(kind, footprint.outputs + ahead, footprint.workspace)
+        self.cleared_bytes = self.ledger.total + size + ahead
         return True
 
     def try_to_spare(self, size: int, needed_soon: Collection[Value], may_drop: bool) -> bool:

@@ -149,7 +149,7 @@ class OptimizerGuard:
         missing: Counter[Tensor] = Counter()
         for each in waiting:
             missing.update(self._missing_by_parameter(each))
-        self._pool.future_state_bytes = missing.total()
+        self._pool.future_state_bytes, self._pool.cleared_bytes = missing.total(), 0
         if self._reserve is not None:
             self._reserve.watch(missing if self._pool.block.is_open else {})
 
@@ -272,11 +272,11 @@ class OptimizerGuard:
 
     def after_step(self) -> None:
         if not self._is_in_backward:
-            was_unseen = self._unseen.thread is not None
+            has_replaced_state = self._unseen.has_freed_state()
             self._unseen.end(has_succeeded=True)
-            if was_unseen and self.updating is not None:
+            if has_replaced_state and self.updating is not None:
                 with self._pool.lock, internals.no_torch_function():
-                    self.count_state(self.updating)  # in case the update has replaced a tensor of state
+                    self.count_state(self.updating)
             self.end()
             self.reserve()
 

@@ -3,6 +3,7 @@
 import functools
 import threading
 from contextlib import ExitStack
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from snugfit.runtime.optim.dry_run import UpdateForecast
 from snugfit.runtime.optim.step_code import StepCode
 from snugfit.runtime.pytorch import devices, internals
 from snugfit.runtime.pytorch.tensors import PLAIN_TYPES
+from snugfit.runtime.tape.records import Kind
 
 _OWN_HOOKS, _OWN_GLOBAL_HOOKS = 1, 2  # the budget's, and those of `listening_to_steps`
 
@@ -43,6 +45,7 @@ class UnseenUpdates:
         self._pool, self._overwrites, self._interceptor = pool, overwrites, interceptor
         self._measured: tuple[UpdateForecast, int] | None = None  # with the bytes in use when it began
         self._modes = ExitStack()
+        self._state_bytes = 0  # when the unseen update began
         self.thread: int | None = None  # on which an update is running unseen
 
     def _is_suitable(self, optimizer: Optimizer, tensors: list[Tensor]) -> bool:
@@ -56,7 +59,7 @@ class UnseenUpdates:
             and devices.current_stream(pool.ledger.device) == pool.block.stream
             and not pool.tape.verifies
             and set(map(type, tensors)).issubset(PLAIN_TYPES)
-            and all(each.layout is torch.strided for each in tensors)
+            and set(map(attrgetter("layout"), tensors)) == {torch.strided}
         )
 
     def begin(self, optimizer: Optimizer, parameters: list[Tensor], forecast: UpdateForecast) -> None:
@@ -75,7 +78,14 @@ class UnseenUpdates:
         self._overwrites.before_unseen_update(list(map(Tensor.untyped_storage, written)), size)
         if pool.try_to_make_room(size):
             pool.ledger.note_peak(workspace=size)
-            self.thread = threading.get_ident()
+            self.thread, self._state_bytes = threading.get_ident(), pool.ledger.by_kind[Kind.OPTIMIZER_STATE]
+
+    def has_freed_state(self) -> bool:
+        """Whether an update that is running unseen has let go of a tensor of state, as by replacing it."""
+        self._pool.ledger.collect()
+        return (
+            self.thread is not None and self._pool.ledger.by_kind[Kind.OPTIMIZER_STATE] != self._state_bytes
+        )
 
     def set_modes_aside(self) -> None:
         if self.thread is not None:

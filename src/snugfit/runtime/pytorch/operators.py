@@ -67,6 +67,8 @@ _PRODUCTS = {
     "_native_multi_head_attention", "_scaled_mm", "_transformer_encoder_layer_fwd", "_trilinear", "addbmm",
     "addmm", "addmv", "affine_grid_generator", "baddbmm", "bmm", "dot", "mm", "mv", "vdot",
 }  # fmt: skip
+# The backward of these rounds differently under a dispatch mode.
+MODE_SENSITIVE_OPERATORS = {"prod", "cumprod"}
 _INDEXED_WRITES = {"index_put", "_index_put_impl", "_unsafe_index_put", "put"}
 
 
@@ -96,6 +98,9 @@ class Operator:
     is_custom: bool  # registered by another library, so that no rule knows its kernel
     is_built_in: bool  # one of PyTorch's own, and no compiled code or pass over tiles
     is_uninitialized: bool
+    # It is PyTorch's own, makes new tensors, changes no argument, and can be replayed with no special care.
+    is_ordinary: bool
+    uses_library: bool  # such as BLAS or cuDNN, whose kernels depend on more switches than others do
     read_switches: Callable[[], tuple[Any, ...]]  # those of `KERNEL_SWITCHES` that it may depend on
     is_region: bool = False  # many calls that `torch.compile` made into one
 
@@ -171,11 +176,11 @@ def compiled_region(replay: Any) -> Operator:
     )
 
 
-_described: dict[int, Operator] = {}  # by identity, since hashing an operator runs Python
+described: dict[int, Operator] = {}  # by identity, since hashing an operator runs Python
 
 
 def describe(func: OpOverload) -> Operator:
-    return _described.get(id(func)) or _described.setdefault(id(func), _describe(func))
+    return described.get(id(func)) or described.setdefault(id(func), _describe(func))
 
 
 def _describe(func: OpOverload) -> Operator:
@@ -202,6 +207,12 @@ def _describe(func: OpOverload) -> Operator:
     )
     is_unsteady = any(word in name for word in ("conv", "rnn", "linalg", "fft"))
     uses_library = uses_blas or is_unsteady or any(word in name for word in ("attention", "cudnn", "mm"))
+    is_replayable = (
+        (is_aten or (is_custom and is_functional))
+        and name not in _NEVER_REPLAYED
+        and torch.Tag.nondeterministic_bitwise not in func.tags
+    )
+    is_special = updates_statistics or name in _UNINITIALIZED or name in MODE_SENSITIVE_OPERATORS
     return Operator(
         func=func,
         kernel=internals.unwrapped(func),
@@ -218,14 +229,17 @@ def _describe(func: OpOverload) -> Operator:
         and not name.startswith(("_foreach_", "_fused_")),
         is_unsteady=is_unsteady,
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
-        is_replayable=(is_aten or (is_custom and is_functional))
-        and name not in _NEVER_REPLAYED
-        and torch.Tag.nondeterministic_bitwise not in func.tags,
+        is_replayable=is_replayable,
         updates_statistics=updates_statistics,
         changes_arguments=bool(writes) or updates_statistics,
         may_be_retried=not (writes or updates_statistics or "c10d" in namespace),
         is_custom=is_custom,
         is_built_in=is_aten,
         is_uninitialized=is_aten and name in _UNINITIALIZED,
+        is_ordinary=is_aten
+        and is_functional
+        and is_replayable
+        and not (is_view or is_composite or is_special),
+        uses_library=uses_library,
         read_switches=internals.read_kernel_switches if uses_library else internals.read_common_switches,
     )

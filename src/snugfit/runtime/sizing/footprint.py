@@ -58,7 +58,7 @@ class Footprint:
     repeats_itself: bool  # a replay would give the same bits
     geometries: list[Geometry]  # of dense inputs, whose offsets may differ from call to call
     places: list[int] | None  # of the inputs among the arguments, unless some are in lists or named
-    has_dense_results: bool = False  # known once a call has been recorded
+    has_dense_results: bool = False  # known once a call has run
     draws: bool = False  # random numbers
     key: tuple[Any, ...] = ()  # the signature, which begins with the operator
     signature: int = 0  # as a hash

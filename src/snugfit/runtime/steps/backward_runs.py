@@ -23,7 +23,7 @@ from snugfit.runtime.pytorch.internals import DispatchMode, backward_id, running
 from snugfit.runtime.pytorch.operators import Args, Operator
 from snugfit.runtime.pytorch.tensors import PLAIN_TYPES, is_dense, size_in_bytes, storages_of, tensors_in
 from snugfit.runtime.sizing.footprint import Footprint
-from snugfit.runtime.steps.bounds import SHORT_OF_ROOM, Bounds, Stretch
+from snugfit.runtime.steps.bounds import SHORT_OF_ROOM, Bounds, Stretch, merged
 from snugfit.runtime.steps.graph import Graph, layouts_of
 from snugfit.runtime.tape.records import Kind, Value
 
@@ -31,6 +31,7 @@ Gradients = tuple[Tensor | None, ...]
 _GRADIENTS = Kind.GRADIENTS
 _NO_NODE = object()
 _ADD_IN_PLACE = torch.ops.aten.add_.Tensor
+_DIFFERS = "a hook or a custom Function behaves otherwise than in the recorded backward"
 NOT_PLAIN = "a tensor is sparse, nested, computed in tiles or of a subclass"
 
 
@@ -50,6 +51,7 @@ class BackwardRun(ExitStack):
         self._is_node_done = False  # the watched node has returned, and autograd is adding up its results
         self._is_unpacking = False  # another library's saved-tensor hook is running
         self._hooks_before = 0
+        self.reads_left = 0  # that the running stretch covers. Each further read begins a new one.
 
     def install(self, tensor_hooks: Iterable[hooks.Hooks]) -> None:
         """`tensor_hooks` are those of the step's tensors that are not leaves."""
@@ -139,10 +141,11 @@ class BackwardRun(ExitStack):
             self.reveal(tensors)
 
     def after_read(self, tensor: Tensor) -> None:
-        """An unwatched node has been given a saved tensor, after `begin_stretch(None)`."""
+        """An unwatched node has been given a saved tensor that begins a stretch, or is of a subclass."""
         if type(tensor) not in PLAIN_TYPES or tensor.layout is not torch.strided:
             self.watch(NOT_PLAIN)
-        self.reserve()
+        if self.reads_left < 0:
+            self.reserve()
 
     def _gradients_of(self, leaves: Iterable[int]) -> list[Tensor | None]:
         return [self._graph.leaves[place].grad for place in leaves]
@@ -166,6 +169,7 @@ class BackwardRun(ExitStack):
 
     def reserve(self) -> None:
         """Make room for the stretch that has begun."""
+        self.reads_left = 0
 
     def note_call(self, operator: Operator, args: Args, footprint: Footprint, outputs: list[Tensor]) -> None:
         """The dispatch mode has run a call."""
@@ -197,9 +201,13 @@ class RecordingRun(BackwardRun):
 
     def begin_stretch(self, event: Hashable) -> None:
         leaves, self._new_leaves = self._new_leaves, []
+        ledger = self._ledger
+        ledger.collect()
+        hidden = ledger.hidden_bytes
         self.reveal(self._gradients_of(leaves))
-        self._ledger.collect()
-        self._stretches.append(Stretch(event, leaves, self._ledger.hidden_bytes))
+        self._stretches.append(
+            Stretch(event, leaves, ledger.hidden_bytes, leaf_bytes=hidden - ledger.hidden_bytes)
+        )
 
     def watch(self, reason: str) -> None:
         if self.is_unwatched():
@@ -257,7 +265,7 @@ class RecordingRun(BackwardRun):
                 ledger.set_hidden(entry, False)
         if len(self._threads) > 1:
             recorded.obstacle = "backward runs on several devices"
-        recorded.stretches = self._stretches if is_complete else None
+        recorded.stretches = merged(self._stretches, ledger.peak) if is_complete else None
         self.learned = None if has_failed else recorded
 
 
@@ -310,16 +318,19 @@ class UnwatchedRun(BackwardRun):
         if stretch is None or stretch.event != event:
             self._later = iter(())
             self._stretch = Stretch(event, [], self._ledger.unseen_bytes)
-            self.watch("a hook or a custom Function behaves otherwise than in the recorded backward")
+            self.watch(_DIFFERS)
             return
         if stretch.leaves:
             self.reveal(self._gradients_of(stretch.leaves))
+        if event is not None and self.reads_left:
+            self.watch(_DIFFERS)
         self._stretch = stretch
         if self.why_watched is None:
             self._ledger.set_unseen_bytes(stretch.held)
 
     def reserve(self) -> None:
         stretch = self._stretch
+        self.reads_left = stretch.later_reads
         if (growth := stretch.peak - stretch.held) <= 0:
             return
         if not self._pool.try_to_make_room(growth):

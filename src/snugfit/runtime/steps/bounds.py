@@ -11,6 +11,7 @@ from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.steps.graph import Graph, layout_pattern
 
 _MOST_STRUCTURES, _MOST_SIZES = 16, 8
+_MOST_SLACK = 1 / 64  # of the peak: how much more a stretch may reserve than it needs at any of its reads
 # A report's peak includes the bounds, so they serve no step whose tensors are below this share of their own.
 _SMALLEST_SHARE = 1 / 2
 # A lack of room may be one step's alone, so bounds that it has changed are learned anew after this many uses.
@@ -30,6 +31,26 @@ class Stretch:
     held: int  # bytes at its start
     peak: int = 0  # bytes during its largest call
     nodes: set[int] = field(default_factory=set)  # the places of the nodes that allocate in it
+    leaf_bytes: int = 0  # of the gradients of `leaves`
+    later_reads: int = 0  # reads of saved tensors inside it
+
+
+def merged(stretches: list[Stretch], peak: int) -> list[Stretch]:
+    """Join neighbouring stretches where memory hardly changes, so that most reads need no bookkeeping."""
+    joined, lowest = [stretches[0]], 0
+    leaves: list[int] = []  # those whose gradients stay hidden until the next stretch
+    leaf_bytes = 0
+    for stretch in stretches[1:]:
+        last, leaves, leaf_bytes = joined[-1], leaves + stretch.leaves, leaf_bytes + stretch.leaf_bytes
+        held = stretch.held + leaf_bytes
+        highest = max(last.held, last.peak, held, stretch.peak + leaf_bytes)
+        if stretch.event is None and highest - min(lowest, held) <= peak * _MOST_SLACK:
+            last.peak, last.later_reads, lowest = highest, last.later_reads + 1, min(lowest, held)
+            last.nodes |= stretch.nodes
+        else:
+            stretch.leaves, leaves, leaf_bytes, lowest = leaves, [], 0, stretch.held
+            joined.append(stretch)
+    return joined
 
 
 @dataclass(eq=False)

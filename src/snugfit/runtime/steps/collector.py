@@ -1,6 +1,6 @@
-"""Has Python's garbage collector run less often from the start of a forward to the end of its backward.
+"""Has Python's garbage collector run less often from the start of a step's forward to the end of the step.
 
-A step's records all die with its backward. The collector would go through them many times before that, and
+A step's records all die with it. The collector would go through them many times before that, and
 would count them toward a full collection, which takes longer than a small step.
 """
 
@@ -28,14 +28,15 @@ class Collector(Extension):
         try:
             yield
         finally:
-            self.after_backward()
+            self.resume()
 
     def before_forward(self) -> None:
+        self.resume()  # so that what earlier steps of the block left is collected now
         if 0 < (thresholds := gc.get_threshold())[0] < _YOUNG_OBJECTS:
             self._usual = thresholds
             gc.set_threshold(_YOUNG_OBJECTS)
 
-    def after_backward(self) -> None:
+    def resume(self) -> None:
         if self._usual is not None:
             gc.set_threshold(*self._usual)
             self._usual = None

@@ -1,6 +1,5 @@
 """Describes one call of backward by everything that decides what it allocates."""
 
-from bisect import bisect_left
 from collections.abc import Hashable
 from typing import Any
 
@@ -61,9 +60,9 @@ class Graph:
         }
         numbers = internals.node_numbers(nodes)
         first = min(numbers)
-        self.is_of_this_step = first >= trace.first_node_number
-        self.calls = trace.calls[bisect_left(trace.node_numbers, first + 1) :]
-        self.calls += [(root.shape, root.stride()) for root in roots]
+        calls = trace.calls_since(first)
+        self.is_of_this_step = calls is not None
+        self.calls = [*(calls or ()), *((root.shape, root.stride()) for root in roots)]
         self.hooked = self._hooked_nodes(numbers, trace)
         self.structure = (
             tuple(self.names),

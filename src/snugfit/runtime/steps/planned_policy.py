@@ -1,7 +1,6 @@
 """Tells the pool what to drop: by a plan while the step matches that plan's trace, and otherwise online."""
 
 import copy
-import weakref
 from collections.abc import Container, Hashable
 
 from torch import Tensor, UntypedStorage
@@ -39,9 +38,7 @@ class PlannedPolicy:
 
     def begin_step(self, start_state: Hashable) -> None:
         self.plans.collect()
-        self.trace.begin(
-            self._tape.length, start_state, StepProfile(self._tape) if self.plans.take_profile() else None
-        )
+        self.trace.begin(start_state, StepProfile(self._tape) if self.plans.take_profile() else None)
         self.plan = self.plans.matching(start_state, [])
 
     def end_step(self, replay_seconds: float | None, limit: int) -> None:
@@ -49,7 +46,7 @@ class PlannedPolicy:
         plan, trace = self.plan, copy.copy(self.trace)
         drops, self._drops = self._drops, []
         self._abandon_plan()
-        self.trace.begin(self._tape.length, None)
+        self.trace.begin(None)
         if replay_seconds is None:
             return
         if drops:
@@ -70,14 +67,12 @@ class PlannedPolicy:
         if len(trace.marks) >= _LONGEST_TRACE:  # such as an endless forward, which no plan could serve
             self.end_step(None, 0)
         trace.marks.append(node.footprint.signature)
-        trace.nodes.append(weakref.ref(node))
         if self.plan is not None:
             self._follow(self.plan, None)
 
-    def read(self, saved_value: SavedValue, position: int, restore: Restore, reserved: int) -> UntypedStorage:
-        """The storage that was saved at this position on the tape, replayed if it was dropped."""
+    def read(self, saved_value: SavedValue, restore: Restore, reserved: int) -> UntypedStorage:
+        """The saved value's storage, in a step that has a plan or a profile. Its mark is in the trace."""
         profile, storage = self.trace.profile, None
-        self.trace.marks.append(position - self.trace.start)
         if profile is not None:
             profile.before_read(reserved)
         try:

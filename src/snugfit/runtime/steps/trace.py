@@ -1,13 +1,12 @@
 """The record of the running step, by which plans and the bounds of backward are looked up."""
 
-import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.steps.profile import StepProfile, ValueRef
-from snugfit.runtime.tape.ledger import Ledger
 from snugfit.runtime.tape.records import Entry, Node, Value
+from snugfit.runtime.tape.tape import Tape
 
 
 class StepTrace:
@@ -20,32 +19,37 @@ class StepTrace:
     with autograd's graph, they decide what backward allocates.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self.begin(0, None)
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self.begin(None)
 
-    def begin(self, start: int, start_state: Hashable, profile: StepProfile | None = None) -> None:
-        self.start = start  # the position on the tape of the step's first node
+    def begin(self, start_state: Hashable, profile: StepProfile | None = None) -> None:
+        self._tape.begin_step()
+        self.start = self._tape.length  # the position on the tape of the step's first node
         self.start_state = start_state
         self.profile = profile  # in a step that is timed for the planner, it gets each event too
         self.on_request = None if profile is None else profile.note_request
-        self._ledger.on_free = None if profile is None else profile.note_freed
+        self._tape.ledger.on_free = None if profile is None else profile.note_freed
         self.marks: list[int] = []
-        self.nodes: list[weakref.ref[Node]] = []
         self.replayed: list[int] = []  # nodes, counted from `start`
-        self.first_node_number = internals.next_node_number()
         self.calls: list[Any] = []
-        self.node_numbers: list[int] = []  # for each of `calls`, that of autograd's next node
+        # For each forward of the step: the number of autograd's first node, and where its `calls` begin.
+        self._forwards = [(internals.next_node_number(), 0)]
         # For each tensor with gradient hooks that is not a leaf: its node's number, and the hooks, weakly.
         self.tensor_hooks: list[tuple[int, Callable[[], Any]]] = []
         self.obstacle: str | None = None  # why `calls` do not tell all that backward will allocate
 
-    def note_call(self, signature: Any) -> None:
-        self.calls.append(signature)
-        self.node_numbers.append(internals.next_node_number())
+    def note_backward(self) -> None:
+        self._forwards.append((internals.next_node_number(), len(self.calls)))
+
+    def calls_since(self, node_number: int) -> list[Any] | None:
+        """The calls from the start of the forward that made this node, or None for an earlier step's."""
+        start = next((start for first, start in reversed(self._forwards) if first <= node_number), None)
+        return None if start is None else self.calls[start:]
 
     def value(self, ref: ValueRef) -> Value | None:
-        node = self.nodes[ref.node]() if 0 <= ref.node < len(self.nodes) else None
+        nodes = self._tape.nodes
+        node = nodes[ref.node]() if 0 <= ref.node < len(nodes) else None
         return None if node is None or ref.result >= len(node.results) else node.results[ref.result]()
 
     def ref_of(self, value: Value) -> ValueRef:

@@ -13,7 +13,7 @@ from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.checksums import Checksum
 from snugfit.runtime.pytorch.operators import Kwargs, Operator
 from snugfit.runtime.pytorch.tensors import Geometry, map_items
-from snugfit.runtime.pytorch.weak import alive, nothing
+from snugfit.runtime.pytorch.weak import WeakList, nothing
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.tape.witness import Witness
 
@@ -99,7 +99,7 @@ class Value:
         "saved_value",
         "size",
         "storage",
-        "user_refs",
+        "users",
         "witness",
     )
 
@@ -111,17 +111,12 @@ class Value:
         self.storage: Callable[[], UntypedStorage | None] = weakref.ref(storage)
         self.saved_value: Callable[[], SavedValue | None] = nothing
         self.leaf_pin: Callable[[], LeafPin | None] = nothing
-        self.user_refs: list[weakref.ref[Node]] = []
+        self.users: WeakList[Node] | None = None  # only `Tape.users` is up to date
         self.witness = Witness(version)  # notices unseen writes to the value's current storage
         self.checksum: Checksum | None = None  # what a replay must give, where that is checked
         self.is_fully_written = False  # it surely has no byte that is left as the allocator gave it
         self.error: Callable[[], Exception] | None = None  # makes the error to raise if it is lost
         entry.value = self
-
-    @property
-    def users(self) -> "Iterator[Node]":
-        """The nodes that read this value."""
-        return alive(self.user_refs)
 
 
 class SavedValue:
@@ -237,7 +232,8 @@ class Handle:
         "__weakref__",
         "cost_so_far",
         "geometry",
-        "input",
+        "original",
+        "own_node",
         "position",
         "saved_value",
         "tensor",
@@ -248,7 +244,8 @@ class Handle:
     def __init__(self, tensor: Tensor, position: int, cost_so_far: float) -> None:
         self.tensor: Tensor | None = tensor  # None while `saved_value` replaces it
         self.saved_value: SavedValue | None = None
-        self.input: Callable[[], Tensor | None] = nothing  # the saved object, if autograd would have kept it
+        self.original: Callable[[], Tensor | None] = nothing  # the saved object, weakly
+        self.own_node = -1  # the number that its `grad_fn` has, if it is an output of the call that saved it
         self.geometry: Geometry | None = None
         self.position = position
         self.cost_so_far = cost_so_far
@@ -256,3 +253,9 @@ class Handle:
         # `version_counter` shares the saved tensor's version counter.
         self.version_counter = tensor
         self.version = internals.version(tensor)
+
+    def saved_input(self) -> Tensor | None:
+        """The saved object, if it is alive and plain autograd would have kept it, as it does an input."""
+        tensor = self.original()
+        node = None if tensor is None else internals.grad_fn_of(tensor)
+        return None if node is not None and internals.node_number(node) == self.own_node else tensor

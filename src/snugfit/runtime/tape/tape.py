@@ -6,29 +6,18 @@ has nothing to do with autograd's leaves. Strong references point only backward 
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from torch import UntypedStorage
 
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.checksums import Comparison, are_equal
-from snugfit.runtime.pytorch.weak import WeakList, nothing
+from snugfit.runtime.pytorch.weak import WeakList, alive, nothing
 from snugfit.runtime.tape.ledger import Ledger
 from snugfit.runtime.tape.records import Entry, Kind, LeafPin, Node, SavedValue, Value
 from snugfit.runtime.tape.witness import Witness
 
-_USERS_BETWEEN_SWEEPS = 1024  # a leaf may outlive any number of the nodes that read it
 _WRITTEN_UNSEEN = "written by a custom kernel or another thread, or shared with NumPy"
-
-
-def _results_of_users(stack: list[Value]) -> Iterator[Value]:
-    """Yield the results of the nodes that read the values on `stack`. Push a result to walk on from it."""
-    seen: set[Node] = set()
-    while stack:
-        for node in stack.pop().users:
-            if node not in seen:
-                seen.add(node)
-                yield from list(node.live_results())
 
 
 class Tape:
@@ -41,6 +30,8 @@ class Tape:
     def __init__(self, ledger: Ledger, verifies: bool = False) -> None:
         self.ledger = ledger
         self.length = 0
+        self.nodes: list[weakref.ref[Node]] = []  # of the running step
+        self._linked = 0  # how many of those their inputs know of
         self.verifies = verifies  # whether every storage counts as shared, and every replay is checked
         self.cost = 0.0  # estimated seconds of all recorded calls
         self.cost_before_step = 0.0  # `cost` when the current step began
@@ -51,13 +42,38 @@ class Tape:
     def append(self, node: Node) -> None:
         self.length += 1
         self.cost = node.cost_so_far = self.cost + node.footprint.cost
-        ref = weakref.ref(node)
+        self.nodes.append(weakref.ref(node))
         for value in node.inputs:
             if value.node is None:
                 node.leaf_pins.append(value.leaf_pin() or self.leaf_pin(value))
-                if not len(value.user_refs) % _USERS_BETWEEN_SWEEPS and value.user_refs:
-                    value.user_refs = [each for each in value.user_refs if each() is not None]
-            value.user_refs.append(ref)
+
+    def begin_step(self) -> None:
+        self._link_users()
+        self.nodes, self._linked = [], 0
+
+    def users(self, value: Value) -> Iterable[Node]:
+        """The nodes that read the value."""
+        if self._linked < len(self.nodes):
+            self._link_users()
+        return value.users or ()
+
+    def _link_users(self) -> None:
+        """This is put off until a user is asked for, which a step that repeats itself seldom does."""
+        for node in alive(self.nodes[self._linked :]):
+            for value in node.inputs:
+                if value.users is None:
+                    value.users = WeakList()
+                value.users.append(node)
+        self._linked = len(self.nodes)
+
+    def _results_of_users(self, stack: list[Value]) -> Iterator[Value]:
+        """Yield the results of the nodes that read the values on `stack`. Push one to walk on from it."""
+        seen: set[Node] = set()
+        while stack:
+            for node in self.users(stack.pop()):
+                if node not in seen:
+                    seen.add(node)
+                    yield from list(node.live_results())
 
     def leaf_pin(self, value: Value) -> LeafPin:
         leaf_pin = value.leaf_pin()
@@ -119,7 +135,7 @@ class Tape:
     def bytes_pinned_by_cut(self, leaf: Value) -> int | None:
         """Bytes that `cut_dependants` would pin, or None if a dropped saved value needs the leaf."""
         pinned, stack = 0, [leaf]
-        for value in _results_of_users(stack):
+        for value in self._results_of_users(stack):
             if self.trusted_storage(value) is not None:
                 pinned += value.size
             elif value.saved_value() is not None:
@@ -138,7 +154,7 @@ class Tape:
         """
         stack = [leaf]
         while stack:
-            for node in stack.pop().users:
+            for node in self.users(stack.pop()):
                 for value in list(node.live_results()):
                     if (storage := self.trusted_storage(value)) is None:
                         value.node, value.error = None, error
@@ -151,7 +167,7 @@ class Tape:
     def keep_visible_dependants(self, leaf: Value) -> None:
         """Make leaves of the leaf's nearest dependants that a tensor uses, since any code may read those."""
         stack = [leaf]
-        for value in _results_of_users(stack):
+        for value in self._results_of_users(stack):
             storage = self.trusted_storage(value)
             if storage is not None and internals.tensor_count(storage):
                 self.make_leaf(value)
@@ -161,6 +177,6 @@ class Tape:
     def make_leaf(self, value: Value) -> None:
         """Forget how a resident value was made, and pin it for the nodes that read it."""
         value.node = None
-        for user in value.users:
+        for user in self.users(value):
             if any(user.live_results()):
                 user.leaf_pins.append(self.leaf_pin(value))

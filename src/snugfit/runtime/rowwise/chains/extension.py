@@ -5,7 +5,6 @@ and ends in a product, an attention kernel or a reduction that narrows it again.
 lazy, beneath autograd, so gradients come from PyTorch's own formulas, and the user's hooks and Functions.
 """
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -36,15 +35,12 @@ class TiledChains(Extension):
         self._evaluator.forced_at = {}
         self._forget_finished_chains()
         try:
-            interceptor.postpone, interceptor.postpones_above = (
-                builder.begin,
-                self._detector.smallest_result(),
-            )
+            interceptor.offer_calls_to(builder.begin, self._detector.smallest_result())
             self._context.chains = builder
             yield
         finally:
             self._context.chains = None
-            interceptor.postpone, interceptor.postpones_above = None, math.inf
+            interceptor.offer_calls_to(None)
             builder.nodes.undo_all()
 
     def _forget_finished_chains(self) -> None:

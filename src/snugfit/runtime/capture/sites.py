@@ -1,0 +1,154 @@
+"""Runs the calls that the dispatch mode has seen before, and in which nothing is unusual.
+
+The host sets the pace of a step whose kernels are quick, and most calls are of this kind. So what follows
+from a call's arguments is worked out once, and the rest is done in one function. A call that it cannot take
+goes to `Interceptor._run`, which puts the same records on the same tape.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from snugfit.runtime.capture.recorder import Recorder, operands_in
+from snugfit.runtime.memory import oom
+from snugfit.runtime.memory.kernels import KernelRunner
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.pytorch.internals import read_sizing_switches
+from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
+from snugfit.runtime.pytorch.tensors import Geometry, tensors_in
+from snugfit.runtime.sizing.footprint import Footprint
+from snugfit.runtime.steps.backward_runs import BackwardRun
+from snugfit.runtime.steps.planned_policy import PlannedPolicy
+from snugfit.runtime.tape.records import Kind, Node, Value
+
+_MOST_SITES = 20_000
+# Two equal items of one of these types are the same to any operator, as are two equal floats other than zero.
+_EXACT_TYPES = {int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+_ACTIVATIONS = Kind.ACTIVATIONS
+
+
+class Site(NamedTuple):
+    """What all calls with the same operator, numbers and geometries share. It holds no tensor."""
+
+    footprint: Footprint
+    args: Any  # as a `Node` has them
+    kwargs: Kwargs
+    geometries: list[Geometry]
+    switches: tuple[Any, ...] | None  # None if the operator reads more switches than a site's key has
+
+
+def _describe(items: Any, key: list[Any], tensors: list[Tensor]) -> None:
+    """Add all that a replay needs to know of these arguments to `key`, and collect their tensors."""
+    for item in items:
+        kind = type(item)
+        if kind in _EXACT_TYPES or (kind is float and item):
+            key += kind, item
+        elif kind is list:
+            key.append(len(item))
+            _describe(item, key, tensors)
+        elif kind is Tensor or kind is Parameter or isinstance(item, Tensor):
+            tensors.append(item)
+            where = item.is_cpu or item.device
+            key += item.shape, item.stride(), item.storage_offset(), item.dtype, where, item.is_neg()
+        else:
+            key.append(repr(item))
+
+
+class Sites:
+    """A cache of `Site`s, and the short way to run a call that has one."""
+
+    def __init__(self, pool: Pool, kernels: KernelRunner, recorder: Recorder, policy: PlannedPolicy) -> None:
+        self._pool, self._ledger, self._tape = pool, pool.ledger, pool.tape
+        self._kernels, self._recorder, self._policy, self._trace = kernels, recorder, policy, policy.trace
+        self._known: dict[tuple[Any, ...], Site] = {}
+        self.largest_result = 0.0  # in bytes: a call with more needs the dispatch mode's attention
+
+    def _new_site(self, operator: Operator, args: Args, kwargs: Kwargs, key: tuple[Any, ...]) -> Site | None:
+        footprint, inputs = self._pool.backend.footprints.of(operator, args, kwargs)
+        # The CPU measures a guess only when it does not fit, and `run` takes no such call.
+        is_certain = footprint.is_measured and (footprint.device.type == "cpu" or not footprint.is_in_doubt)
+        is_plain = footprint.is_dense and footprint.has_dense_results and not footprint.has_lazy_signs
+        if (
+            not (is_certain and is_plain and footprint.is_cached and footprint.repeats_itself)
+            or footprint.draws
+        ):
+            return None
+        if len(self._known) >= _MOST_SITES:
+            self._known.clear()
+        with torch.enable_grad():
+            switches = None if operator.uses_library else operator.read_switches()
+        operands = operands_in(args, kwargs, footprint.places)
+        site = self._known[key] = Site(footprint, *operands, list(map(Geometry.of, inputs)), switches)
+        return site
+
+    def run(
+        self,
+        operator: Operator,
+        args: Args,
+        kwargs: Any,
+        kind: Kind,
+        records: bool,
+        backward: BackwardRun | None,
+    ) -> Any:
+        """The result of a call of an ordinary operator, or None if the call has not been run."""
+        pool, ledger, key = self._pool, self._ledger, [operator, *read_sizing_switches()]
+        inputs: list[Tensor] = []
+        try:
+            _describe(args, key, inputs)
+            if kwargs:
+                key += kwargs
+                _describe(kwargs.values(), key, inputs)
+            storages = list(map(Tensor.untyped_storage, inputs))
+        except RuntimeError:  # a tensor is sparse or nested
+            return None
+        site = self._known.get(known := tuple(key)) or self._new_site(operator, args, kwargs or {}, known)
+        if site is None or (footprint := site[0]).outputs > self.largest_result:
+            return None
+
+        values: list[Value] = []
+        is_differentiated = False
+        for storage in storages:
+            entry = ledger.entries.get(id(storage))
+            if entry is None or entry() is not storage:
+                return None
+            if records:
+                tensor, value = inputs[len(values)], entry.value
+                if not (storage.resizable() or entry.is_parameter):
+                    return None
+                if value is None or value.node is None or not value.witness.admits(tensor):
+                    value = self._recorder.checked_value(tensor, entry, storage, footprint)
+                is_differentiated = is_differentiated or tensor.requires_grad
+                values.append(value)
+        if backward is not None:
+            backward.before_reads(inputs)
+        size = footprint.outputs + footprint.workspace
+        if operator.uses_blas and pool.block.stream is not None:
+            self._kernels.count_blas_workspace(())
+        if ledger.total + size > pool.cleared_bytes and not pool.clear_ahead(kind, footprint):
+            return None
+
+        try:
+            result = operator.kernel(*args, **kwargs) if kwargs else operator.kernel(*args)
+        except RuntimeError as error:
+            if oom.free_for_retry(pool, error, size):
+                return None
+            raise
+        pool.work += footprint.cost
+        outputs = [result] if type(result) is Tensor else tensors_in(result)
+        if records:
+            _, operands, named, geometries, switches = site
+            node = Node(
+                operator, operands, named, footprint.places, values, geometries, (), [], [], footprint,
+                self._tape.length, switches or operator.read_switches(),
+            )  # fmt: skip
+            self._recorder.commit(node, outputs, kind)
+            self._policy.note_node(node, inputs, 0.0)
+            if is_differentiated:
+                self._trace.calls.append(footprint)
+        else:
+            ledger.enter_all(outputs, kind)
+        if backward is not None:
+            backward.note_call(operator, args, footprint, outputs)
+        return result

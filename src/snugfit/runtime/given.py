@@ -39,6 +39,7 @@ class GivenTensors:
         self._updates_in_backward = updates_in_backward
         self.wrappers = distributed.Wrappers(models)
         self._gradient_sizes: list[int] = []  # as of the latest `count`
+        self._weight_bytes = 0  # likewise
         self._bucket_bytes = 0  # DDP's buckets, where they are memory beside the gradients
         self._unseen_bucket_bytes = 0  # buckets whose storages are not known, counted by size alone
         self.avoidable_bucket_bytes = 0  # what gradient_as_bucket_view would save
@@ -49,9 +50,13 @@ class GivenTensors:
         ledger.collect()
         parameters, buffers = members or members_of(self._models)
         ledger.count(buffers, Kind.WEIGHTS)
-        if any(map(is_packed, filterfalse(_is_trained, parameters))):
-            ledger.count(scales_of(self._models), Kind.WEIGHTS)
         ledger.count_parameters(parameters)
+        # The search for scales is slow, so it is repeated only once the weights have changed in size.
+        has_changed = ledger.everywhere(Kind.WEIGHTS) != self._weight_bytes
+        if has_changed and any(map(is_packed, filterfalse(_is_trained, parameters))):
+            ledger.count(scales_of(self._models), Kind.WEIGHTS)
+            ledger.count_parameters(parameters)  # a layer may have one among its attributes too
+        self._weight_bytes = ledger.everywhere(Kind.WEIGHTS)
         counted = set(map(id, parameters)) if self._updates.optimizers else set()
         for optimizer in self._updates.optimizers:
             if not counted.issuperset(map(id, own := parameters_of(optimizer))):

@@ -84,7 +84,9 @@ class Backwards(Extension):
 
     def _unpack(self, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
         run = self._interceptor.backward
-        return unpack(packed) if run is None else run.unpacking(unpack, packed)
+        if run is None or not run.is_unwatched():
+            return unpack(packed)
+        return run.read(functools.partial(run.unpack_watched, unpack), packed)
 
     def _obstacle(self, roots: tuple[Any, ...], creates_graph: bool) -> str | None:
         pool = self._pool
@@ -106,13 +108,6 @@ class Backwards(Extension):
             return "forward has read a gradient, which backward may add to"
         return self._trace.obstacle
 
-    def _has_node_hooks(self, graph: Graph) -> bool:
-        """Searching the nodes is slow, so it is done only if the process has registered a hook since."""
-        if self._hooks_at_search != hooks.registered_so_far() and any(map(hooks.node_has_hooks, graph.nodes)):
-            return True
-        self._hooks_at_search = hooks.registered_so_far()
-        return False
-
     def _choose_run(self, args: Any, kwargs: Any) -> tuple[Graph, BackwardRun] | str:
         """How to run a backward by its bounds, or why it has to be watched throughout."""
         if (obstacle := self._lasting_obstacle or self._obstacle(args[0], args[3])) is not None:
@@ -124,11 +119,10 @@ class Backwards(Extension):
             kwargs.get("accumulate_grad"),
             self._distributed_state(),
         )
-        graph = Graph(args, self._trace, settings)
+        graph = Graph(args, self._trace, settings, self._hooks_at_search != hooks.registered_so_far())
+        self._hooks_at_search = None if graph.with_node_hooks else hooks.registered_so_far()
         if not graph.is_of_this_step:
             return "part of forward ran before the block or in an earlier step"
-        if self._has_node_hooks(graph):
-            return "an autograd node has a hook"
         bounds = self._cache.find(graph)
         if (reason := bounds.reason_to_watch_all(len(graph.nodes))) is not None:
             return reason

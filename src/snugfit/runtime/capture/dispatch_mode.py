@@ -193,7 +193,11 @@ class Interceptor(DispatchMode):
         with pool.lock, no_torch_function():
             is_usual = operator.is_ordinary and self._takes_sites and not pool.block.before_reads
             if outside_custom_forward():
-                records = is_differentiable and phase.is_recording  # which leaves out backward and updates
+                if (
+                    self.backward is not None and self.backward.is_unpacking
+                ):  # a checkpoint keeps its own rerun
+                    is_differentiable = False
+                records = is_differentiable and phase.is_recording
             else:
                 call = phase.function_call
                 records = phase.records_compiled_calls or (call is not None and call.takes_operator())

@@ -127,7 +127,7 @@ class Recorder:
             geometries,
             overwritten,
             [],
-            pins,
+            tuple(pins),
             footprint,
             position,
             switches,
@@ -187,11 +187,12 @@ class Recorder:
         self._online.cursor, self._online.cost_at_cursor = tape.length, tape.cost
         for tensor in outputs:
             storage = tensor.untyped_storage()
-            entry = ledger.entries.get(id(storage))
-            if entry is not None and entry() is storage and (entry.key not in made or entry.value):
+            if (entry := ledger.entries.get(id(storage))) is None or entry() is not storage:
+                entry = ledger.enter_new(storage, kind)
+            elif entry.key not in made or entry.value:
                 results.append(nothing)
                 continue
-            value = Value(node, ledger.enter(storage, kind), storage, internals.version(tensor))
+            value = Value(node, entry, storage, internals.version(tensor))
             if operator.is_uninitialized:
                 value.witness.unwritten = storage.nbytes()
             elif not results:  # later results may be uninitialized scratch

@@ -143,8 +143,6 @@ class SavedTensorHooks:
 
     def read(self, handle: Handle) -> Tensor:
         """Plans hear of no read in forward, since they would never drop what the user's code holds then."""
-        if handle.tensor is not None:
-            return handle.tensor
         return self._restored(handle, is_planned=internals.backward_id() >= 0)
 
     def before_rebinding(self, tensor: Tensor) -> None:
@@ -185,7 +183,9 @@ class SavedTensorHooks:
         saved_value.positions.append(handle.position)
         handle.saved_value, handle.geometry, handle.tensor = saved_value, Geometry.of(tensor), None
         if handle.version_counter is tensor or not has_own_dispatch(type(handle.version_counter)):
-            handle.version_counter = version_counter_of(tensor)
+            if saved_value.base() is not (base := internals.base_of(tensor)) or saved_value.counter is None:
+                saved_value.base, saved_value.counter = ref(base), version_counter_of(tensor)
+            handle.version_counter = saved_value.counter
         return True
 
     @internals.hidden_from_compiler
@@ -197,14 +197,8 @@ class SavedTensorHooks:
             self._online.cursor, self._online.cost_at_cursor = handle.position, handle.cost_so_far
             backward = self._interceptor.backward
             if backward is not None and backward.is_unwatched():
-                backward.reads_left -= 1
-                if backward.reads_left < 0:
-                    backward.begin_stretch(None)
-                tensor = self._restored(handle) if handle.tensor is None else handle.tensor
-                if backward.reads_left < 0 or type(tensor) is not Tensor:
-                    backward.after_read(tensor)
-                return tensor
-            tensor = self._restored(handle) if handle.tensor is None else handle.tensor
+                return backward.read(self._restored, handle)
+            tensor = self._restored(handle)
             if torch.is_grad_enabled():
                 self._note_unpacked(handle)
             if may_write_unseen(internals.function_in_backward()):
@@ -214,12 +208,14 @@ class SavedTensorHooks:
             return tensor
 
     def _restored(self, handle: Handle, is_planned: bool = True) -> Tensor:
-        """The handle's tensor, rebuilt on its saved value's storage, which is replayed if it was dropped."""
+        """The handle's tensor, or a new one on its saved value's storage, replayed if need be."""
+        if handle.tensor is not None:
+            return handle.tensor
         saved_value: SavedValue = handle.saved_value  # type: ignore[assignment]
         pool, policy, storage = self._pool, self._planned_policy, saved_value.storage
         if is_planned and pool.block.is_open:
             policy.trace.marks.append(handle.position - policy.trace.start)
-            if policy.plan is not None or policy.trace.profile is not None:
+            if policy.trace.is_steered:
                 reserved, storage = pool.future_state_bytes + pool.block.unseen_workspace_bytes, None
                 storage = policy.read(saved_value, self._replayer.restore, reserved)
         if storage is None:

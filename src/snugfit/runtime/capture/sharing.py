@@ -75,8 +75,9 @@ class Sharing(Extension):
             yield
 
     def _give_pointer(self, give: Any, owner: Tensor | UntypedStorage, *args: Any, **kwargs: Any) -> Any:
-        self._fix_address(owner, is_exported=False)
-        self._share(owner, outlives_call=False)
+        if not internals.is_held(self._pool.lock):  # a quick way out for an operator's own kernel
+            self._fix_address(owner, is_exported=False)
+            self._share(owner, outlives_call=False)
         return give(owner, *args, **kwargs)
 
     def _give_alias(self, give: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:

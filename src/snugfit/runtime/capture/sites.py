@@ -26,7 +26,7 @@ from snugfit.runtime.tape.records import Kind, Node, Value
 _MOST_SITES = 20_000
 # Two equal items of one of these types are the same to any operator, as are two equal floats other than zero.
 _EXACT_TYPES = {int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
-_ACTIVATIONS = Kind.ACTIVATIONS
+_STRIDED = torch.strided
 
 
 class Site(NamedTuple):
@@ -43,15 +43,17 @@ def _describe(items: Any, key: list[Any], tensors: list[Tensor]) -> None:
     """Add all that a replay needs to know of these arguments to `key`, and collect their tensors."""
     for item in items:
         kind = type(item)
-        if kind in _EXACT_TYPES or (kind is float and item):
+        if kind is Tensor or kind is Parameter:
+            tensors.append(item)
+            where = item.layout is _STRIDED and (item.is_cpu or item.device)
+            key += item.shape, item.stride(), item.storage_offset(), item.dtype, where, item.is_neg()
+        elif kind in _EXACT_TYPES or (kind is float and item):
             key += kind, item
         elif kind is list:
             key.append(len(item))
             _describe(item, key, tensors)
-        elif kind is Tensor or kind is Parameter or isinstance(item, Tensor):
-            tensors.append(item)
-            where = item.is_cpu or item.device
-            key += item.shape, item.stride(), item.storage_offset(), item.dtype, where, item.is_neg()
+        elif isinstance(item, Tensor):
+            raise NotImplementedError
         else:
             key.append(repr(item))
 
@@ -100,32 +102,35 @@ class Sites:
             if kwargs:
                 key += kwargs
                 _describe(kwargs.values(), key, inputs)
-            storages = list(map(Tensor.untyped_storage, inputs))
-        except RuntimeError:  # a tensor is sparse or nested
+        except RuntimeError:  # a tensor is sparse, nested or of a subclass
             return None
         site = self._known.get(known := tuple(key)) or self._new_site(operator, args, kwargs or {}, known)
-        if site is None or (footprint := site[0]).outputs > self.largest_result:
+        if site is None:
+            return None
+        footprint, operands, named, geometries, switches = site
+        if footprint.outputs > self.largest_result:
             return None
 
         values: list[Value] = []
-        is_differentiated = False
-        for storage in storages:
-            entry = ledger.entries.get(id(storage))
+        entries, is_differentiated = ledger.entries, False
+        for tensor in inputs:
+            storage = tensor.untyped_storage()
+            entry = entries.get(id(storage))
             if entry is None or entry() is not storage:
                 return None
             if records:
-                tensor, value = inputs[len(values)], entry.value
-                if not (storage.resizable() or entry.is_parameter):
+                if not (entry.is_parameter or storage.resizable()):
                     return None
+                value = entry.value
                 if value is None or value.node is None or not value.witness.admits(tensor):
                     value = self._recorder.checked_value(tensor, entry, storage, footprint)
                 is_differentiated = is_differentiated or tensor.requires_grad
                 values.append(value)
         if backward is not None:
             backward.before_reads(inputs)
-        size = footprint.outputs + footprint.workspace
         if operator.uses_blas and pool.block.stream is not None:
             self._kernels.count_blas_workspace(())
+        size = footprint.outputs + footprint.workspace
         if ledger.total + size > pool.cleared_bytes and not pool.clear_ahead(kind, footprint):
             return None
 
@@ -138,15 +143,17 @@ class Sites:
         pool.work += footprint.cost
         outputs = [result] if type(result) is Tensor else tensors_in(result)
         if records:
-            _, operands, named, geometries, switches = site
             node = Node(
-                operator, operands, named, footprint.places, values, geometries, (), [], [], footprint,
+                operator, operands, named, footprint.places, values, geometries, (), [], (), footprint,
                 self._tape.length, switches or operator.read_switches(),
             )  # fmt: skip
             self._recorder.commit(node, outputs, kind)
-            self._policy.note_node(node, inputs, 0.0)
+            trace = self._trace
+            trace.marks.append(footprint.signature)
+            if trace.is_steered:
+                self._policy.follow_plan()
             if is_differentiated:
-                self._trace.calls.append(footprint)
+                trace.calls.append(footprint)
         else:
             ledger.enter_all(outputs, kind)
         if backward is not None:

@@ -25,7 +25,7 @@ _SMALL_GRAPH = 1 / 64
 # An input is checksummed in full if it has at most this many bytes for each byte that its reader makes, or is
 # no larger than `_ALWAYS_CHECKED`. A larger one is only sampled.
 _CHECKED_PER_BYTE_MADE, _ALWAYS_CHECKED = 16, 2**20
-_WEIGHTS, _INPUTS = Kind.WEIGHTS, Kind.INPUTS  # quicker to look up
+_WEIGHTS, _INPUTS, _ACTIVATIONS = Kind.WEIGHTS, Kind.INPUTS, Kind.ACTIVATIONS  # quicker to look up
 
 
 class Reader(Protocol):
@@ -102,9 +102,9 @@ class OverwriteGuard:
         witness.follow(tensor, None)
         if entry.is_shared or self._tape.verifies:
             witness.take_checksum(storage)
-        elif entry.kind is not Kind.ACTIVATIONS or entry.block != self._ledger.block:
+        elif entry.kind is not _ACTIVATIONS or entry.block != self._ledger.block:
             # Checksums of all weights would slow every step, so a weight has one only if it has an alias.
-            may_be_written = entry.has_aliases or entry.kind is not Kind.WEIGHTS
+            may_be_written = entry.has_aliases or entry.kind is not _WEIGHTS
             if may_be_written and storage.nbytes() <= max(
                 _ALWAYS_CHECKED, _CHECKED_PER_BYTE_MADE * bytes_made
             ):
@@ -244,7 +244,7 @@ class OverwriteGuard:
 
     def require_intact(self, leaf_pin: LeafPin, backward_id: int) -> None:
         """Raise unless a replay can read the leaf. Unshared bytes are read once in each call of backward."""
-        entry, witness = self._ledger.enter(leaf_pin.storage, Kind.INPUTS), leaf_pin.value.witness
+        entry, witness = self._ledger.enter(leaf_pin.storage, _INPUTS), leaf_pin.value.witness
         is_verified = 0 <= leaf_pin.verified_in == backward_id and leaf_pin.storage.nbytes() > 0
         reads_bytes = not is_verified or entry.is_shared or self._tape.verifies
         # With no backup to fall back on, a change can only be an error, so the comparison may wait.
@@ -313,13 +313,15 @@ class OverwriteGuard:
                     self._tape.make_leaf(saved_value.value)
         for entry in self._entries_with_values():
             value, storage = entry.value, entry()
-            if value is not None and storage is not None and internals.tensor_count(storage):
+            if value is not None and value.node and storage is not None and internals.tensor_count(storage):
                 # The user's tensor may be written between blocks, where no mode sees it.
                 self._tape.mark_unreplayable(value, why_kept)
         del saved_values
+        value = None  # it may be the last to hold the tape
         for entry in self._entries_with_values():
             if entry.value is not None and not (entry.value.leaf_pin() or entry.value.saved_value()):
-                self._tape.mark_unreplayable(entry.value)
+                if entry.value.node is not None:
+                    self._tape.mark_unreplayable(entry.value)
                 entry.value = None
 
     def before_block_ends(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.hooks import RemovableHandle
 
-Hooks = dict[Any, Callable[..., Any]]  # a tensor's gradient hooks, in the order in which they run
+Hooks = dict[Any, Callable[..., Any]]  # a tensor's or a node's, in the order in which they run
 
 _own = 0
 
@@ -34,8 +34,14 @@ def node_has_hooks(node: Any) -> bool:
 
 
 def put_first(hooks: Hooks, hook: Callable[..., Any]) -> Callable[[], Any]:
-    """Have `hook` run before a tensor's other hooks, and give a function that removes it again."""
+    """Have `hook` run before the others, and give a function that removes it again."""
     others = dict(hooks)
     hooks.clear()
     hooks.update({-1: hook} | others)
     return partial(hooks.pop, -1, None)
+
+
+def prehooks_of(node: Any) -> Hooks:
+    with node.register_prehook(print) as handle:
+        found: Hooks = handle.hooks_dict_ref()
+        return found

@@ -85,7 +85,7 @@ BACKWARD_ENTRY = torch.autograd, "_engine_run_backward"
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 # The sequence number of every leaf's node.
 LEAF_NODE_NUMBER = 2**64 - 1
-# Like `running_node`, but quicker. It is only for a graph on all of whose nodes `edges_of` has been called.
+# Like `running_node`, but quicker. It is only for a graph that has been through `make_safe_to_free`.
 running_node_unsafe: Callable[[], Any] = torch._C._current_autograd_node
 gradient_hooks_of: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
 
@@ -112,6 +112,7 @@ _SWITCH_READERS = [read for read, _ in KERNEL_SWITCHES]
 _default_dtype, _thread_count = torch.get_default_dtype, torch.get_num_threads
 _uses_mkldnn, _is_deterministic = torch._C._get_mkldnn_enabled, torch._C._get_deterministic_algorithms
 _node_number = methodcaller("_sequence_nr")
+_SAFE_NODES, _NODES_PER_BREAK, _GOLDEN_RATIO = 256, 16, (5**0.5 - 1) / 2
 _EDGES = "snugfit_edges"  # a key of a node's metadata
 _Key = torch._C.DispatchKey
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -405,6 +406,15 @@ def edges_of(node: Any) -> tuple[tuple[Any, int], ...]:
     edges: tuple[tuple[Any, int], ...] = node.next_functions
     node.metadata[_EDGES] = edges
     return edges
+
+
+def make_safe_to_free(nodes: list[Any]) -> None:
+    """Do as `edges_of` does for a whole graph. A few of its nodes are enough to break up the recursion.
+
+    They are spread by the golden ratio, so that no chain through a model's repeating layers misses them all.
+    """
+    for number in range(len(nodes) // _NODES_PER_BREAK if len(nodes) > _SAFE_NODES else 0):
+        edges_of(nodes[int(number * _GOLDEN_RATIO % 1 * len(nodes))])
 
 
 def _safe_to_free(node: Any) -> Any:

@@ -33,14 +33,15 @@ class _Patch:
             else functools.partial(delattr, owner, name)
         )
         is_property = hasattr(original, "__set__")
-        setattr(
-            owner, name, _Property(self, original) if is_property else _Function(self, getattr(owner, name))
-        )
+        self._originals = (original.__get__, original.__set__) if is_property else (getattr(owner, name),)
+        self.calls = list(self._originals)  # each through the handlers of all uses
+        setattr(owner, name, _Property(self, original) if is_property else _Function(self, self.calls[0]))
 
-    def through_handlers(self, call: Callable[..., Any], place: int) -> Callable[..., Any]:
-        for handlers in self.uses:
-            call = functools.partial(handlers[place], call)
-        return call
+    def set_uses(self, uses: list[tuple[Handler, ...]]) -> None:
+        calls = list(self._originals)
+        for handlers in uses:
+            calls = list(map(functools.partial, handlers, calls))
+        self.uses, self.calls = uses, calls
 
 
 class _Function:
@@ -52,7 +53,7 @@ class _Function:
 
     @internals.hidden_from_compiler
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._patch.through_handlers(self._original, 0)(*args, **kwargs)
+        return self._patch.calls[0](*args, **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -74,11 +75,11 @@ class _Property:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:
             return self._original
-        return self._patch.through_handlers(self._original.__get__, 0)(instance)
+        return self._patch.calls[0](instance)
 
     @internals.hidden_from_compiler
     def __set__(self, instance: Any, value: Any) -> None:
-        self._patch.through_handlers(self._original.__set__, 1)(instance, value)
+        self._patch.calls[1](instance, value)
 
 
 @contextmanager
@@ -89,12 +90,12 @@ def patched(owner: Any, name: str, *handlers: Handler) -> Iterator[None]:
     """
     with _lock:
         patch = _patches[owner, name] = _patches.get((owner, name)) or _Patch(owner, name)
-        patch.uses = [*patch.uses, handlers]
+        patch.set_uses([*patch.uses, handlers])
     try:
         yield
     finally:
         with _lock:
-            patch.uses = [other for other in patch.uses if other is not handlers]
+            patch.set_uses([other for other in patch.uses if other is not handlers])
             if not patch.uses and _patches.get((owner, name)) is patch:
                 _patches.pop((owner, name)).undo()
 

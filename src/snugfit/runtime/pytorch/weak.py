@@ -34,5 +34,5 @@ class WeakList(Generic[T]):
         return alive(self._refs)
 
 
-def nothing() -> None:
-    """Acts as a dead weak reference, in a field that has no target."""
+# It acts as a dead weak reference, in a field that has no target. Calling it runs no Python.
+nothing: Callable[[], None] = type(None)

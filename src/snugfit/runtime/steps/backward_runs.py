@@ -28,7 +28,7 @@ from snugfit.runtime.steps.graph import Graph, layouts_of
 from snugfit.runtime.tape.records import Kind, Value
 
 Gradients = tuple[Tensor | None, ...]
-_GRADIENTS = Kind.GRADIENTS
+_GRADIENTS, _STRIDED = Kind.GRADIENTS, torch.strided
 _NO_NODE = object()
 _ADD_IN_PLACE = torch.ops.aten.add_.Tensor
 _DIFFERS = "a hook or a custom Function behaves otherwise than in the recorded backward"
@@ -49,9 +49,9 @@ class BackwardRun(ExitStack):
         self._id: int | None = None
         self._watched_node: Any = _NO_NODE
         self._is_node_done = False  # the watched node has returned, and autograd is adding up its results
-        self._is_unpacking = False  # another library's saved-tensor hook is running
+        self.is_unpacking = False  # another library's saved-tensor hook is running
         self._hooks_before = 0
-        self.reads_left = 0  # that the running stretch covers. Each further read begins a new one.
+        self._reads_left = 0  # that the running stretch covers. Each further read begins a new one.
 
     def install(self, tensor_hooks: Iterable[hooks.Hooks]) -> None:
         """`tensor_hooks` are those of the step's tensors that are not leaves."""
@@ -65,8 +65,8 @@ class BackwardRun(ExitStack):
                 node, leaf = graph.nodes[place], graph.leaves.get(place)
                 if leaf is not None and (own := internals.gradient_hooks_of(leaf)):
                     self.callback(hooks.put_first(own, self._before_hooks))
-                    continue
-                self.enter_context(node.register_prehook(self._before_node))
+                else:
+                    self.callback(hooks.put_first(hooks.prehooks_of(node), self._before_node))
                 if leaf is None:
                     self.enter_context(node.register_hook(self._after_node))
         self._hooks_before = hooks.registered_so_far()
@@ -83,7 +83,7 @@ class BackwardRun(ExitStack):
         return (
             (backward_id() == self._id or self._is_ours())
             and running_node_unsafe() is not self._watched_node
-            and not self._is_unpacking
+            and not self.is_unpacking
         )
 
     def _before_root(self, _: Gradients) -> None:
@@ -101,51 +101,49 @@ class BackwardRun(ExitStack):
     def _after_node(self, results: Gradients, _: Gradients) -> None:
         if self._is_ours():
             self._is_node_done = True
-            self._pass_results(results)
+            # What watched code returns, and any hook that it adds, decide what the next nodes allocate.
+            with internals.no_torch_function():
+                self._pass((hooks.registered_so_far() - self._hooks_before, *layouts_of(results)), results)
 
     def _after_nodes(self) -> None:
         self._before_node(())
 
-    def unpacking(self, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
-        """Run another library's unpack hook, such as a checkpoint's, under the dispatch mode."""
-        if not self.is_unwatched():
-            return unpack(packed)
-        self._push_mode()
-        self._is_unpacking = True
-        try:
-            self._pass("unpack", (), reserves=False)
+    def read(self, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
+        """Give an unwatched node a saved tensor. Whatever `unpack` allocates must be counted."""
+        if self._reads_left:
+            self._reads_left -= 1
             tensor = unpack(packed)
-            self._pass_results((tensor,))
-            return tensor
+        else:
+            with self._pool.lock:
+                self.begin_stretch(None)
+            tensor = unpack(packed)
+            with self._pool.lock:
+                self.reserve()
+        if type(tensor) not in PLAIN_TYPES or tensor.layout is not _STRIDED:
+            self.watch(NOT_PLAIN)
+        return tensor
+
+    def unpack_watched(self, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
+        """Run another library's unpack hook, such as a checkpoint's, under the dispatch mode."""
+        self._push_mode()
+        self.is_unpacking = True
+        try:
+            return unpack(packed)
         finally:
-            self._is_unpacking = False
+            self.is_unpacking = False
             self._pop_mode()
 
-    def _pass_results(self, results: Gradients) -> None:
-        """What watched code returns, and any hook that it adds, decide what the next nodes allocate."""
-        with internals.no_torch_function():
-            layouts = layouts_of(results)
-        self._pass((hooks.registered_so_far() - self._hooks_before, *layouts), results)
-
-    def _pass(self, event: Hashable, tensors: Gradients, reserves: bool = True) -> None:
+    def _pass(self, event: Hashable, tensors: Gradients) -> None:
         """Begin the stretch that follows an event in which Python gets these tensors."""
         with self._pool.lock, internals.no_torch_function():
             self.reveal(tensors)
             self.begin_stretch(event)
-            if reserves:
-                self.reserve()
+            self.reserve()
 
     def before_reads(self, tensors: list[Tensor]) -> None:
         """A watched node's results may be added to a hidden gradient."""
         if self._is_node_done and running_node_unsafe() is self._watched_node:
             self.reveal(tensors)
-
-    def after_read(self, tensor: Tensor) -> None:
-        """An unwatched node has been given a saved tensor that begins a stretch, or is of a subclass."""
-        if type(tensor) not in PLAIN_TYPES or tensor.layout is not torch.strided:
-            self.watch(NOT_PLAIN)
-        if self.reads_left < 0:
-            self.reserve()
 
     def _gradients_of(self, leaves: Iterable[int]) -> list[Tensor | None]:
         return [self._graph.leaves[place].grad for place in leaves]
@@ -169,7 +167,7 @@ class BackwardRun(ExitStack):
 
     def reserve(self) -> None:
         """Make room for the stretch that has begun."""
-        self.reads_left = 0
+        self._reads_left = 0
 
     def note_call(self, operator: Operator, args: Args, footprint: Footprint, outputs: list[Tensor]) -> None:
         """The dispatch mode has run a call."""
@@ -322,7 +320,7 @@ class UnwatchedRun(BackwardRun):
             return
         if stretch.leaves:
             self.reveal(self._gradients_of(stretch.leaves))
-        if event is not None and self.reads_left:
+        if event is not None and self._reads_left:
             self.watch(_DIFFERS)
         self._stretch = stretch
         if self.why_watched is None:
@@ -330,7 +328,7 @@ class UnwatchedRun(BackwardRun):
 
     def reserve(self) -> None:
         stretch = self._stretch
-        self.reads_left = stretch.later_reads
+        self._reads_left = stretch.later_reads
         if (growth := stretch.peak - stretch.held) <= 0:
             return
         if not self._pool.try_to_make_room(growth):

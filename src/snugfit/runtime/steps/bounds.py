@@ -10,7 +10,7 @@ import torch
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.steps.graph import Graph, layout_pattern
 
-_MOST_STRUCTURES, _MOST_SIZES = 16, 8
+_MOST_STRUCTURES, _MOST_SIZES = 32, 8
 _MOST_SLACK = 1 / 64  # of the peak: how much more a stretch may reserve than it needs at any of its reads
 # A report's peak includes the bounds, so they serve no step whose tensors are below this share of their own.
 _SMALLEST_SHARE = 1 / 2
@@ -84,7 +84,7 @@ class Bounds:
 
 
 def _size_of(calls: list[Any]) -> int:
-    return sum(call.outputs for call in calls if type(call) is Footprint)
+    return sum([call.outputs for call in calls if type(call) is Footprint])
 
 
 def _needs_no_more(ours: Any, recorded: Any) -> bool:
@@ -120,17 +120,20 @@ class BoundsCache:
     """Keeps the bounds of the latest graphs. One structure has bounds for several sizes of batch."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, list[Bounds]] = {}  # the least recently used first
+        self._known: dict[Hashable, list[Bounds]] = {}  # the oldest first
 
     def _sizes_of(self, graph: Graph) -> list[Bounds]:
-        sizes = self._known[graph.structure] = self._known.pop(graph.structure, [])
-        if len(self._known) > _MOST_STRUCTURES:
-            del self._known[next(iter(self._known))]
+        sizes = self._known.get(graph.structure)
+        if sizes is None:
+            if len(self._known) == _MOST_STRUCTURES:
+                del self._known[next(iter(self._known))]
+            sizes = self._known[graph.structure] = []
         return sizes
 
     def find(self, graph: Graph) -> Bounds:
         """The tightest bounds that hold for the graph, or new ones that have yet to be recorded."""
-        sizes, size = self._sizes_of(graph), _size_of(graph.calls)
+        sizes = self._sizes_of(graph)
+        size = sizes[-1].size if sizes and sizes[-1].calls == graph.calls else _size_of(graph.calls)
         for bounds in sorted(sizes, key=lambda bounds: bounds.size):
             if bounds.size * _SMALLEST_SHARE <= size <= bounds.size and bounds.serves(graph.calls):
                 sizes.remove(bounds)

@@ -1,12 +1,13 @@
 """Describes one call of backward by everything that decides what it allocates."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch import hooks, internals
 from snugfit.runtime.steps.trace import StepTrace
 
 ACCUMULATE_GRAD = "torch::autograd::AccumulateGrad"
@@ -19,6 +20,7 @@ NODES_LARGER_WITHOUT_MODE = {
 }  # fmt: skip
 
 
+@functools.lru_cache(maxsize=4096)
 def layout_pattern(size: tuple[int, ...], stride: tuple[int, ...]) -> Hashable:
     """What decides whether autograd's formulas copy or sum a tensor, whatever its sizes.
 
@@ -47,8 +49,13 @@ class Graph:
     Two calls of backward run the same kernels in the same order if their `structure` and `calls` are equal.
     """
 
-    def __init__(self, arguments: tuple[Any, ...], trace: StepTrace, settings: Hashable) -> None:
-        """`arguments` are those of `internals.BACKWARD_ENTRY`, with roots that are tensors with a history."""
+    def __init__(
+        self, arguments: tuple[Any, ...], trace: StepTrace, settings: Hashable, searches_hooks: bool
+    ) -> None:
+        """`arguments` are those of `internals.BACKWARD_ENTRY`, with roots that are tensors with a history.
+
+        Asking a node for its own hooks is slow, so that is done only with `searches_hooks`.
+        """
         roots, gradients, keeps_graph, _, inputs = arguments[:5]
         self.nodes = nodes = list(dict.fromkeys(root.grad_fn for root in roots))
         self.places: dict[Any, int] = {None: -1} | {node: place for place, node in enumerate(nodes)}
@@ -63,7 +70,11 @@ class Graph:
         calls = trace.calls_since(first)
         self.is_of_this_step = calls is not None
         self.calls = [*(calls or ()), *((root.shape, root.stride()) for root in roots)]
-        self.hooked = self._hooked_nodes(numbers, trace)
+        built_in = (each for each in enumerate(nodes) if not internals.function_of(each[1]))
+        self.with_node_hooks = (
+            [place for place, node in built_in if hooks.node_has_hooks(node)] if searches_hooks else []
+        )
+        self.hooked = self._with_tensor_hooks(numbers, trace) + self.with_node_hooks
         self.structure = (
             tuple(self.names),
             tuple(edges),
@@ -80,17 +91,18 @@ class Graph:
 
     def _walk(self) -> list[int]:
         """Add every node behind the roots, and list the place and the argument that each edge leads to."""
-        nodes, places, edges_of = self.nodes, self.places, internals.edges_of
+        nodes, places = self.nodes, self.places
         edges: list[int] = []
         for node in nodes:
-            for successor, argument in edges_of(node):
+            for successor, argument in node.next_functions:
                 if (place := places.get(successor)) is None:
                     place = places[successor] = len(nodes)
                     nodes.append(successor)
                 edges += place, argument
+        internals.make_safe_to_free(nodes)
         return edges
 
-    def _hooked_nodes(self, numbers: list[int], trace: StepTrace) -> list[int]:
+    def _with_tensor_hooks(self, numbers: list[int], trace: StepTrace) -> list[int]:
         """The places of the nodes whose tensors have gradient hooks."""
         found = [place for place, leaf in self.leaves.items() if internals.has_gradient_hooks(leaf)]
         if hooked := {number for number, _ in trace.tensor_hooks}:
@@ -109,7 +121,7 @@ class Graph:
 
     def nodes_to_watch(self) -> dict[int, str]:
         """The nodes that need the dispatch mode whatever they did before, each with the reason."""
-        found = dict.fromkeys(self.hooked, "a tensor has a gradient hook")
+        found = dict.fromkeys(self.hooked, "a tensor or a node has a hook")
         for place, (node, name) in enumerate(zip(self.nodes, self.names, strict=True)):
             if internals.function_of(node) is not None or "CppNode" in name:
                 found[place] = f"{name} is a custom Function's"

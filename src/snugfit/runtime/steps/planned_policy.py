@@ -14,7 +14,6 @@ from snugfit.runtime.steps.trace import StepTrace
 from snugfit.runtime.tape.records import Node, SavedValue, Value
 from snugfit.runtime.tape.tape import Tape
 
-_LONGEST_TRACE = 2**20
 _MOST_DRIFT = 4  # an earlier step's drop is repeated only this many marks before or after its own place
 
 
@@ -40,6 +39,7 @@ class PlannedPolicy:
         self.plans.collect()
         self.trace.begin(start_state, StepProfile(self._tape) if self.plans.take_profile() else None)
         self.plan = self.plans.matching(start_state, [])
+        self.trace.is_steered |= self.plan is not None
 
     def end_step(self, replay_seconds: float | None, limit: int) -> None:
         """Report the step to the plan cache. `replay_seconds` is None if the step failed."""
@@ -64,9 +64,11 @@ class PlannedPolicy:
         trace = self.trace
         if trace.profile is not None:
             trace.profile.note_node(node, list(map(Tensor.untyped_storage, inputs)), seconds)
-        if len(trace.marks) >= _LONGEST_TRACE:  # such as an endless forward, which no plan could serve
-            self.end_step(None, 0)
         trace.marks.append(node.footprint.signature)
+        self.follow_plan()
+
+    def follow_plan(self) -> None:
+        """Act on the mark of a recorded call."""
         if self.plan is not None:
             self._follow(self.plan, None)
 

@@ -30,6 +30,7 @@ class StepTrace:
         self.profile = profile  # in a step that is timed for the planner, it gets each event too
         self.on_request = None if profile is None else profile.note_request
         self._tape.ledger.on_free = None if profile is None else profile.note_freed
+        self.is_steered = profile is not None  # the planned policy must hear of each mark
         self.marks: list[int] = []
         self.replayed: list[int] = []  # nodes, counted from `start`
         self.calls: list[Any] = []

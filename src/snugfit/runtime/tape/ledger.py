@@ -88,17 +88,16 @@ class Ledger:
 
     def enter(self, storage: UntypedStorage, kind: Kind) -> Entry:
         """The storage's entry, made with `kind` if it has none."""
-        key = id(storage)
-        entry = self.entries.get(key)
-        if entry is not None:
-            if entry() is storage:
-                return entry
+        entry = self.entries.get(id(storage))
+        return entry if entry is not None and entry() is storage else self.enter_new(storage, kind)
+
+    def enter_new(self, storage: UntypedStorage, kind: Kind) -> Entry:
+        if (key := id(storage)) in self.entries:  # that storage has been freed, and this one has its address
             self.collect()
         entry = Entry(storage, self._note_freed)
         entry.key, entry.kind, entry.block = key, kind, self.block
-        entry.is_parameter = entry.is_shared = entry.has_aliases = entry.is_away = entry.holds_indices = False
-        entry.is_dirty, entry.used_at, entry.is_hidden = True, 0, False
-        entry.value = entry.origin = entry.why_kept = None
+        entry.is_parameter = entry.is_away = entry.is_hidden = entry.is_shared = False
+        entry.value = None
         size = entry.size = (
             storage.nbytes() if self._is_cpu and storage.device == self.device else self.size_of(storage)
         )

@@ -45,40 +45,36 @@ class Origin(NamedTuple):
 class Entry(weakref.ref[UntypedStorage]):
     """One live storage. Calling it gives the storage, or None once that is freed."""
 
+    # These fields are set for every entry. The others have defaults, which are quicker than setting each.
     __slots__ = (
+        "__dict__",
         "block",
-        "has_aliases",
-        "holds_indices",
         "is_away",
-        "is_dirty",
         "is_hidden",
         "is_parameter",
         "is_shared",
         "key",
         "kind",
-        "origin",
         "size",
-        "used_at",
         "value",
-        "why_kept",
     )
 
     key: int
     size: int  # zero on another device
     kind: Kind
     block: int  # the number of the block that first saw the storage
+    value: "Value | None"  # what the tape knows of its present contents
     is_parameter: bool
     is_shared: bool  # its bytes were handed to code that may write them unseen
-    has_aliases: bool  # of a weight: more than one tensor used the storage when the block began
-    origin: Origin | None  # noted for large storages, and for all with `explain=True`
-    why_kept: str | None  # why it cannot be dropped, where that is known
-    value: "Value | None"  # what the tape knows of its present contents
     is_hidden: bool  # in a backward that is being recorded: a repeat of it would not see the storage
+    is_away: bool  # offload has it only in slower memory, so its size is not counted
+    has_aliases = False  # of a weight: more than one tensor used the storage when the block began
+    origin: Origin | None = None  # noted for large storages, and for all with `explain=True`
+    why_kept: str | None = None  # why it cannot be dropped, where that is known
     # The rest matter only with offload.
-    is_away: bool  # it is only in slower memory, so its size is not counted
-    is_dirty: bool  # it may differ from its home there
-    holds_indices: bool
-    used_at: int  # when an operator last used it
+    is_dirty = True  # it may differ from its home in slower memory
+    holds_indices = False
+    used_at = 0  # when an operator last used it
 
 
 class Value:
@@ -126,7 +122,7 @@ class SavedValue:
     write, `value` is the new version, because plain backward would read the new bytes too.
     """
 
-    __slots__ = ("__weakref__", "block", "module", "positions", "storage", "value")
+    __slots__ = ("__weakref__", "base", "block", "counter", "module", "positions", "storage", "value")
 
     def __init__(self, value: Value, storage: UntypedStorage | None, block: int, module: int) -> None:
         self.value = value
@@ -134,6 +130,9 @@ class SavedValue:
         self.block = block
         self.module = module  # the identity of the module that saved it
         self.positions: list[int] = []  # where on the tape it was saved
+        # The tensor whose views were last saved, and one that shares their version counter but no memory.
+        self.base: Callable[[], Tensor | None] = nothing
+        self.counter: Tensor | None = None
         value.saved_value = weakref.ref(self)
 
     def evict(self) -> bool:
@@ -196,7 +195,7 @@ class Node:
     overwritten: Sequence[Value]
     # Weak references to a value for each returned tensor, then to one for each overwritten input.
     results: list[Callable[[], Value | None]]
-    leaf_pins: list[LeafPin]
+    leaf_pins: tuple[LeafPin, ...]
     footprint: Footprint
     position: int  # on the tape
     switches: tuple[Any, ...]  # what `Operator.read_switches` gave at the first run

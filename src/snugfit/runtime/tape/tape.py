@@ -17,6 +17,7 @@ from snugfit.runtime.tape.ledger import Ledger
 from snugfit.runtime.tape.records import Entry, Kind, LeafPin, Node, SavedValue, Value
 from snugfit.runtime.tape.witness import Witness
 
+_INPUTS, _WEIGHTS = Kind.INPUTS, Kind.WEIGHTS  # quicker to look up
 _WRITTEN_UNSEEN = "written by a custom kernel or another thread, or shared with NumPy"
 
 
@@ -45,7 +46,7 @@ class Tape:
         self.nodes.append(weakref.ref(node))
         for value in node.inputs:
             if value.node is None:
-                node.leaf_pins.append(value.leaf_pin() or self.leaf_pin(value))
+                node.leaf_pins += (self.leaf_pin(value),)
 
     def begin_step(self) -> None:
         self._link_users()
@@ -81,7 +82,7 @@ class Tape:
             storage = value.storage()
             assert storage is not None
             leaf_pin = LeafPin(value, storage)
-            is_weight = self.ledger.enter(storage, Kind.INPUTS).kind is Kind.WEIGHTS
+            is_weight = self.ledger.enter(storage, _INPUTS).kind is _WEIGHTS
             (self.weight_pins if is_weight else self.other_pins).append(leaf_pin)
         return leaf_pin
 
@@ -162,7 +163,7 @@ class Tape:
                     else:
                         self.ledger.enter(storage, Kind.ACTIVATIONS).why_kept = why_kept
                         self.make_leaf(value)
-                node.leaf_pins.clear()
+                node.leaf_pins = ()
 
     def keep_visible_dependants(self, leaf: Value) -> None:
         """Make leaves of the leaf's nearest dependants that a tensor uses, since any code may read those."""
@@ -179,4 +180,4 @@ class Tape:
         value.node = None
         for user in self.users(value):
             if any(user.live_results()):
-                user.leaf_pins.append(self.leaf_pin(value))
+                user.leaf_pins += (self.leaf_pin(value),)

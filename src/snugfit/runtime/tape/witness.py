@@ -39,22 +39,21 @@ class Witness:
     def is_following(self) -> bool:
         return self._reader() is not None
 
-    def follow(self, tensor: Tensor, version: int | None) -> Tensor:
+    def follow(self, tensor: Tensor, version: int | None) -> None:
         """Watch the version counter of a tensor that reads the bytes, without keeping the bytes alive."""
         base = internals.base_of(tensor)
         # A parameter is held strongly, because `torch.utils.swap_tensors` refuses one with a weak reference.
         self._reader = weakref.ref(base) if type(base) is Tensor or not base.is_leaf else lambda: base
         self.version = internals.version(base) if version is None else version
-        return base
 
     def admits(self, tensor: Tensor) -> bool:
         """A quick test that a recorded result is intact, for a call that is about to read it as `tensor`."""
-        if self.checksum is not None or self._alias is not None or self.unwritten > 0:
+        if self.checksum is not None or self._alias is not None or self.unwritten > 0 or self.version is None:
             return False
-        reader = self._reader()
-        return internals.version(self.follow(tensor, self.version) if reader is None else reader) <= (
-            self.version or 0
-        )
+        if (reader := self._reader()) is None:
+            reader = internals.base_of(tensor)
+            self._reader = weakref.ref(reader)
+        return internals.version(reader) <= self.version
 
     def follow_alias(self, tensor: Tensor) -> None:
         """Watch the tensor's version counter even once the tensor is gone, since `detach` shares it."""

@@ -23,6 +23,7 @@ sys.path.insert(1, str(_CHECKOUT / "src"))
 PARTS = {
     "gradients": "accelerator_parts.gradients:PART",
     "race": "accelerator_parts.race:PART",
+    "stacks": "accelerator_parts.stacks:PART",
     "offload": "accelerator_parts.offload:PART",
     "tests": "accelerator_parts.suite:PART",
     "benchmarks": "accelerator_parts.benches:EAGER",

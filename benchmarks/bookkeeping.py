@@ -1,4 +1,4 @@
-"""What the general path costs for each operator, on a Llama so narrow that its kernels take almost no time.
+"""What a block costs for each operator, on a Llama so narrow that its kernels take almost no time.
 
     python benchmarks/bookkeeping.py [LAYERS ...]
 
@@ -19,7 +19,6 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import snugfit
 from snugfit.runtime.budget import plans_of
-from snugfit.runtime.fast_lane.extension import FastLane
 
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 64}
 
@@ -79,6 +78,5 @@ def measure(layers: int) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    FastLane._obstacle_now = lambda _: "this measures the general path"
     for depth in sys.argv[1:] or (24, 240):
         measure(int(depth))

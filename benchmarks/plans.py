@@ -14,7 +14,6 @@ from collections import defaultdict
 import numpy as np
 from scipy.optimize import linprog
 from scipy.sparse import dok_array
-from snugfit.runtime.fast_lane.extension import FastLane
 
 import snugfit
 from snugfit.bench.catalogue import CATALOGUE, Job
@@ -112,7 +111,6 @@ def measure(name, watcher):
 
 
 if __name__ == "__main__":
-    FastLane._obstacle_now = lambda _: "replays are counted on the general path"
     watcher = Watcher()
     for workload in sys.argv[1:] or LIMITS:
         measure(workload, watcher)

@@ -15,6 +15,13 @@ CHECKPOINT, CHUNKED, CHECKPOINT_CHUNKED, GRADCACHE = (
 )
 PEAK, PROCESS = "peak", "process"  # what the two sides of a duel have equal
 
+# `snugfit bench stacks` times these. The last races plain PyTorch, and the others per-block checkpointing.
+ALL_STACKS, ROOM_TO_SPARE, STACK_LAYERS = "stacks", "room-to-spare", 24
+STACKS = (
+    "full", "lora", "autocast", "accumulation", "tied", "lengths", "qlora", "checkpointing", "hooks",
+    "experts", "expert-loop", "ddp", "offload", ROOM_TO_SPARE,
+)  # fmt: skip
+
 
 class Shape(NamedTuple):
     batch: int

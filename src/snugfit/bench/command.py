@@ -1,17 +1,21 @@
 """Runs a race or a search, and shows what it found."""
 
 import json
+import os
 import sys
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
+from snugfit.bench import stacks
 from snugfit.bench.catalogue import Job
 from snugfit.bench.duel import Duel
 from snugfit.bench.largest import find_largest
 from snugfit.bench.race import Race, Rules
-from snugfit.bench.results import Row, largest_table, race_table
-from snugfit.errors import InputError
+from snugfit.bench.results import Row, largest_table, race_table, stacks_table
+from snugfit.errors import CommandError, InputError
 from snugfit.runtime.pytorch.devices import free_and_total, resolve_share
 from snugfit.sizes import DeviceShare, format_size
 from snugfit.training.display import Display, counted, log
@@ -49,6 +53,29 @@ def largest(job: Job, limit: int | DeviceShare, display: Display, as_json: bool,
             plot_bars(plot, title, job.size_name, {row.method.name: row.job.size for row in results.rows})
             log.info("Drew %s", plot)
     results.raise_failures()
+
+
+def time_stacks(
+    names: Sequence[str],
+    device: torch.device,
+    layers: int,
+    rounds: int,
+    seed: int,
+    display: Display,
+    as_json: bool,
+) -> None:
+    _require_peaks(device.type)
+    torch.set_num_threads(1)  # more would only wait for each other, on operators this small
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
+    rows = []
+    for name in names:
+        log.info("Timing %s", name)
+        rows.append(stacks.measure(name, device, layers, rounds, seed))
+    title = f"A Llama of {layers} layers and width 32, on {device}, PyTorch {torch.__version__}"
+    text = json.dumps(list(map(asdict, rows))) if as_json else f"{title}\n{stacks_table(rows)}"
+    display.write(text, sys.stdout)
+    if over := [row.stack for row in rows if (row.peak_bytes or 0) > row.limit_bytes]:
+        raise CommandError(f"the peak passed the limit with {', '.join(over)}")
 
 
 def _require_peaks(device: str) -> None:

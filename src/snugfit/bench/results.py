@@ -7,6 +7,7 @@ from typing import Any
 from snugfit.bench.catalogue import Job
 from snugfit.bench.methods import PLAIN, Method
 from snugfit.bench.runner import Measurement
+from snugfit.bench.stacks import StackRow
 from snugfit.errors import CommandError
 
 
@@ -104,3 +105,28 @@ def largest_table(rows: list[Row]) -> str:
         for row in rows
     ]
     return f"{_table(header, lines)}\nPeaks include the weights. Each time is of one first step."
+
+
+def stacks_table(rows: list[StackRow]) -> str:
+    header = [
+        "stack",
+        "limit MiB",
+        "peak MiB",
+        "by hand, ms",
+        "against it",
+        "first step",
+        "new shape",
+        "weight error",
+    ]
+    lines = [
+        [
+            row.stack,
+            *(_mib(size, 2) if size else "" for size in (row.limit_bytes, row.peak_bytes)),
+            f"{1000 * row.seconds_by_hand:.0f}",
+            "{:.2f} ({:.2f}-{:.2f})".format(row.ratio, *row.ratio_range),
+            *(f"{ratio:.1f}" for ratio in (row.first_step_ratio, row.new_shape_ratio)),
+            f"{row.weight_error:.0e}" if row.weight_error else "0",
+        ]
+        for row in rows
+    ]
+    return f"{_table(header, lines)}\nSizes include the weights and the optimizer's state."

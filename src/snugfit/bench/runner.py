@@ -59,7 +59,7 @@ class Runner:
         return time.perf_counter() - started
 
     def warm_up(self, is_quick: bool) -> None:
-        """Reach the state of a long run, in which a budget has a plan, and a script that follows it."""
+        """Reach the state of a long run, in which a budget has a plan and the bounds of its backward."""
         if is_quick:
             self.timed_step()
             return

@@ -6,14 +6,25 @@ from typing import Annotated
 from typer import Argument, Option
 
 from snugfit.bench import limits
-from snugfit.bench.catalogue import CATALOGUE, CHECKPOINT, PEAK, PROCESS, Job, Shape
+from snugfit.bench.catalogue import (
+    ALL_STACKS,
+    CATALOGUE,
+    CHECKPOINT,
+    PEAK,
+    PROCESS,
+    STACK_LAYERS,
+    STACKS,
+    Job,
+    Shape,
+)
 from snugfit.cli import flags
 from snugfit.cli.flags import checked_by, one_of, refuse_both
 from snugfit.cli.running import running
 from snugfit.errors import InputError
 from snugfit.sizes import parse_limit
 
-_ROUNDS, _QUICK_ROUNDS = 7, 3
+_ROUNDS, _QUICK_ROUNDS, _QUICK_LAYERS = 7, 3, 4
+_NAMES = (*CATALOGUE, ALL_STACKS)
 
 
 def _check_shares(shares: list[float]) -> None:
@@ -23,7 +34,7 @@ def _check_shares(shares: list[float]) -> None:
 
 def bench(
     name: Annotated[
-        str, Argument(metavar="NAME", help=f"{', '.join(CATALOGUE)}.", parser=one_of(*CATALOGUE)["parser"])
+        str, Argument(metavar="NAME", help=f"{', '.join(_NAMES)}.", parser=one_of(*_NAMES)["parser"])
     ],
     *,
     room: Annotated[
@@ -71,6 +82,14 @@ def bench(
     min_seq_len: Annotated[
         int | None, Option(metavar="N", help="In a duel, give each step another length from N to --seq-len.")
     ] = None,
+    stack: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            parser=one_of(*STACKS)["parser"],
+            help=f"With {ALL_STACKS}, time only this one: {', '.join(STACKS)}. Repeat it for several.",
+        ),
+    ] = None,
     quick: Annotated[bool, Option("--quick", help="A small input, fewer limits and no plans.")] = False,
     rounds: Annotated[
         int | None,
@@ -92,6 +111,21 @@ def bench(
     """Measure step time against peak memory on a reference model, for snugfit and its peers."""
     with running(sys.stderr, log_level) as display:
         of_a_race = {"--room": room, "--compile": compile_shares, "--compile-blocks": compile_blocks}
+        if name == ALL_STACKS:
+            sizes = {"--batch-size": batch_size, "--seq-len": seq_len, "--resolution": resolution}
+            others = {"--largest": largest, "--duel": duel, "--min-seq-len": min_seq_len, "--plot": plot}
+            for flag, unused in (of_a_race | sizes | others).items():
+                refuse_both(ALL_STACKS, True, flag, unused)
+            from snugfit.bench import command
+            from snugfit.training.devices import choose_device
+
+            layers, usual = (_QUICK_LAYERS, _QUICK_ROUNDS) if quick else (STACK_LAYERS, _ROUNDS)
+            command.time_stacks(
+                stack or STACKS, choose_device(device), layers, rounds or usual, seed, display, as_json
+            )
+            return
+        if stack:
+            raise InputError(f"--stack is for {ALL_STACKS}, and not {name}")
         for flag, given in (of_a_race | {"--rounds": rounds, "--duel": duel}).items():
             refuse_both("--largest", largest, flag, given)
         for flag, other in (of_a_race | {"--plot": plot}).items():

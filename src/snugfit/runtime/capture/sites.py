@@ -20,7 +20,7 @@ from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
 from snugfit.runtime.pytorch.tensors import Geometry, tensors_in
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.steps.backward_runs import BackwardRun
-from snugfit.runtime.steps.planned_policy import PlannedPolicy
+from snugfit.runtime.steps.planned_policy import LONGEST_TRACE, PlannedPolicy
 from snugfit.runtime.tape.records import Kind, Node, Value
 
 _MOST_SITES = 20_000
@@ -150,8 +150,8 @@ class Sites:
             self._recorder.commit(node, outputs, kind)
             trace = self._trace
             trace.marks.append(footprint.signature)
-            if trace.is_steered:
-                self._policy.follow_plan()
+            if trace.is_steered or len(trace.marks) >= LONGEST_TRACE:
+                self._policy.after_mark()
             if is_differentiated:
                 trace.calls.append(footprint)
         else:

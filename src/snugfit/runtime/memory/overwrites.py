@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 from snugfit.runtime.errors import RecomputeError, calling_line
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.memory.protocols import DiscardCost
-from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch import checksums, internals
 from snugfit.runtime.pytorch.checksums import Comparison, are_equal
 from snugfit.runtime.pytorch.tensors import unobserved
 from snugfit.runtime.pytorch.weak import WeakList
@@ -248,8 +248,9 @@ class OverwriteGuard:
         is_verified = 0 <= leaf_pin.verified_in == backward_id and leaf_pin.storage.nbytes() > 0
         reads_bytes = not is_verified or entry.is_shared or self._tape.verifies
         # With no backup to fall back on, a change can only be an error, so the comparison may wait.
-        may_wait = witness.checksum is not None and not isinstance(leaf_pin.discardable, _Backup)
-        compare = self._pool.verification.later(self._changed(leaf_pin)) if may_wait else are_equal
+        compare: Comparison = are_equal
+        if not (checksums.are_ready(witness.checksum) or isinstance(leaf_pin.discardable, _Backup)):
+            compare = self._pool.verification.later(self._changed(leaf_pin))
         if witness.is_intact(leaf_pin.storage, reads_bytes, compare):
             entry.value = entry.value or leaf_pin.value  # a released leaf has come back
             leaf_pin.verified_in = backward_id if entry.value is leaf_pin.value else -1

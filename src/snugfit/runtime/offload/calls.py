@@ -20,7 +20,7 @@ from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.sizing.meta import meta_call, meta_result
 from snugfit.runtime.tape.records import Kind
 
-Run = Callable[[Operator, Args, Kwargs, Kind, bool], Any]  # the dispatch mode's own way to run one call
+Run = Callable[..., Any]  # `Interceptor._run`, the dispatch mode's own way to run one call
 
 # Shares of the limit: for all the tensors of one part of a `foreach` call, and for one slice of each operand.
 PART_SHARE, SLICE_SHARE = 1 / 8, 1 / 8
@@ -76,7 +76,7 @@ class OffloadedCalls:
                 or self._fits(operands, footprint)
             ):
                 with self._stager.fetched(operands, operator.name, written, footprint.sure_outputs):
-                    return self._noted(run(operator, args, kwargs, kind, records))
+                    return self._noted(run(operator, args, kwargs, kind, records, (footprint, inputs)))
         return self._run_in_slices(run, operator, args, kwargs, kind, inputs)
 
     def _allocate(

@@ -63,7 +63,9 @@ class Prefetcher:
         if (is_backward := internals.backward_id() >= 0) != self._is_backward:
             self._is_backward, self._began_at = is_backward, evictor.clock
             self._gradient_reads = self._away_activations = None
-        if evictor.is_recent(entry) or entry.kind not in LASTING_KINDS or not evictor.is_large(entry):
+        if entry.kind not in LASTING_KINDS or entry.size < self._transfers.store.smallest_fetched_ahead:
+            return
+        if evictor.is_recent(entry) or not evictor.is_large(entry):
             return
         read = self._gradients().get(entry.key) if entry.kind is Kind.GRADIENTS else Read(entry.key, entry)
         if read is not None:

@@ -78,8 +78,9 @@ class Stager:
                 self._prefetcher.note_read(entry)
                 entry.used_at = evictor.clock
                 if not entry.is_away:
-                    self._transfers.finish_fetch(entry)
-                    evictor.note_use(entry)
+                    if entry.key in self._transfers.pending:
+                        self._transfers.finish_fetch(entry)
+                    evictor.enqueue(entry)
             yield
         finally:
             self._depth, evictor.held_from = depth, held_from if depth else evictor.clock + 1
@@ -129,7 +130,7 @@ class Stager:
                 transfers.send_home(entry)
             away = [operand for operand in operands.values() if operand[0].is_away]
         in_place = [each for each in away if is_in_place or self._is_used_in_place(each[0], each[2])]
-        targets = self.operands(written)
+        targets = self.operands(written) if written else {}
         counted: list[tuple[Entry, Kind, int]] = []
         try:
             if away and maps_homes:

@@ -26,6 +26,8 @@ class Store:
         self.maps_homes = device.type == "cpu"
         # Rough rates, like those of `devices.rough_seconds`: of a fast disk, or of PCIe 5.
         self.seconds_per_byte_read = self.seconds_per_byte_written = 1 / 2e9 if self.maps_homes else 1 / 50e9
+        # Mapping fewer bytes than this takes less time than handing them to the thread that reads ahead.
+        self.smallest_fetched_ahead = 64 * 1024 if self.maps_homes else 0
 
     def begin_block(self, storages: Iterable[UntypedStorage]) -> None:
         """Look for homes that these storages came with."""

@@ -23,7 +23,7 @@ from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.optim.guard import OptimizerGuard, parameters_of
 from snugfit.runtime.optim.probe import Group, is_per_parameter
 from snugfit.runtime.optim.step_code import StepCode
-from snugfit.runtime.pytorch import internals, patches
+from snugfit.runtime.pytorch import hooks, internals, patches
 from snugfit.runtime.pytorch.patches import patched
 from snugfit.runtime.pytorch.tensors import storages_of, unobserved
 from snugfit.runtime.pytorch.weak import WeakList
@@ -115,15 +115,9 @@ class BackwardUpdater(Extension):
         self._pool.block.before_reads.append(self.before_reads)
         self._pool.block.after_weight_saved = self._note_saved
         with ExitStack() as stack:
-            for optimizer in self._optimizers:
-                for group in optimizer.param_groups:
-                    hook = functools.partial(self._on_gradient, optimizer, group)
-                    for parameter in group["params"]:
-                        if parameter.requires_grad:
-                            stack.enter_context(parameter.register_post_accumulate_grad_hook(hook))
-                stack.enter_context(
-                    optimizer.register_step_post_hook(torch.compiler.disable(self._after_step))
-                )
+            with hooks.uncounted():
+                for optimizer in self._optimizers:
+                    self._register_hooks(optimizer, stack)
             stack.enter_context(patched(Tensor, "grad", self._read_gradient, self._assign_gradient))
             stack.enter_context(patched(*internals.NORM_CLIPPING, self._refuse_clipping))
             stack.enter_context(patched(torch.amp.GradScaler, "scale", self._refuse_scaling))
@@ -139,6 +133,14 @@ class BackwardUpdater(Extension):
                 raise
             finally:
                 self.forget()
+
+    def _register_hooks(self, optimizer: Optimizer, stack: ExitStack) -> None:
+        for group in optimizer.param_groups:
+            hook = functools.partial(self._on_gradient, optimizer, group)
+            for parameter in group["params"]:
+                if parameter.requires_grad:
+                    stack.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+        stack.enter_context(optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)))
 
     def _is_gone(self, tensor: Tensor) -> bool:
         """Whether the tensor's gradient has been applied and dropped, and no optimizer is to pass over it."""

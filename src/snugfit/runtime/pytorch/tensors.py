@@ -67,6 +67,8 @@ def has_own_dispatch(kind: type[Tensor]) -> bool:
 
 def storages_of(tensor: Tensor) -> list[UntypedStorage]:
     layout = tensor.layout
+    if type(tensor) is Tensor and layout is torch.strided:
+        return [tensor.untyped_storage()]
     parts: Iterable[Tensor]
     if type(tensor) not in PLAIN_TYPES and has_own_dispatch(type(tensor)):
         parts = internals.wrapped_tensors(tensor)

@@ -46,9 +46,8 @@ class StepBoundaries(Extension):
 
     def _end_step(self) -> None:
         pool = self._pool
-        # The planner knows nothing of transfers, so a step that has any is left to the online policy.
         self._planned_policy.end_step(
-            None if pool.block.moved_bytes else pool.block.replay_seconds - self._replayed_before,
+            pool.block.replay_seconds - self._replayed_before,
             pool.limit - pool.margin - pool.checksum_workspace,
         )
 

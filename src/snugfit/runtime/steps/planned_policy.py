@@ -14,6 +14,7 @@ from snugfit.runtime.steps.trace import StepTrace
 from snugfit.runtime.tape.records import Node, SavedValue, Value
 from snugfit.runtime.tape.tape import Tape
 
+LONGEST_TRACE = 2**20
 _MOST_DRIFT = 4  # an earlier step's drop is repeated only this many marks before or after its own place
 
 
@@ -65,11 +66,13 @@ class PlannedPolicy:
         if trace.profile is not None:
             trace.profile.note_node(node, list(map(Tensor.untyped_storage, inputs)), seconds)
         trace.marks.append(node.footprint.signature)
-        self.follow_plan()
+        self.after_mark()
 
-    def follow_plan(self) -> None:
-        """Act on the mark of a recorded call."""
-        if self.plan is not None:
+    def after_mark(self) -> None:
+        """The trace has a new mark, for a recorded call."""
+        if len(self.trace.marks) >= LONGEST_TRACE:  # such as an endless forward, which no plan could serve
+            self.end_step(None, 0)
+        elif self.plan is not None:
             self._follow(self.plan, None)
 
     def read(self, saved_value: SavedValue, restore: Restore, reserved: int) -> UntypedStorage:

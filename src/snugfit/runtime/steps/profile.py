@@ -83,7 +83,8 @@ class StepProfile:
                 else:
                     self._end_hold(number)
         self._ledger.collect()
-        other = self._ledger.total - self._resident_bytes + size
+        # Offload may have moved profiled values away, and the plan counts on it to do so again.
+        other = max(0, self._ledger.total - self._resident_bytes) + size
         self.events.append(ProfileEvent(self.trace_index, other, self._held_bytes, is_read))
 
     def _begin_hold(self, number: int, entry: Entry) -> None:

@@ -118,11 +118,8 @@ class Ledger:
 
     def enter_all(self, tensors: list[Tensor], kind: Kind) -> None:
         for tensor in tensors:
-            if type(tensor) is Tensor and tensor.layout is torch.strided:
-                self.enter(tensor.untyped_storage(), kind)
-            else:
-                for storage in storages_of(tensor):
-                    self.enter(storage, kind)
+            for storage in storages_of(tensor):
+                self.enter(storage, kind)
 
     def measure(self, entry: Entry, storage: UntypedStorage) -> None:
         """Update the entry's size, since its storage may have been resized."""

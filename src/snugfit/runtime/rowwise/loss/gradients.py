@@ -132,7 +132,7 @@ class ReductionState:
             return
         request, by_source = self._request_of_sum(), self._buffers_by_source(self.originals)
         size = tile_loop.working_size(request, by_source)
-        # A request that is sure to fail would still drop every saved tensor, and end a step in the fast lane.
+        # A request that is sure to fail would still drop every saved tensor.
         may_fit = size <= pool.limit - (0 if pool.block.offloader else pool.fixed_bytes)
         if may_fit and pool.try_to_make_room(size):
             self.prepared = _accumulate(request, by_source)

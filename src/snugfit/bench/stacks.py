@@ -1,0 +1,182 @@
+"""Times the stacks that people train with, on a Llama so narrow that the host sets the pace, as for a GPU."""
+
+import contextlib
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import distributed, nn
+
+from snugfit.bench import catalogue
+from snugfit.diagnostics.allocator import allocator_peak
+from snugfit.runtime import Budget, plans_of
+from snugfit.runtime.budget import resident_bytes
+
+_ABOVE_PEAK = 512 * 1024
+_LONGEST, _SHORTEST = 64, 7
+_WORDS, _TILED_WORDS = 256, 4096
+_WARM_UP_STEPS, _WARM_UP_LENGTHS = 5, 24
+
+
+def _model(stack: str, layers: int) -> Any:
+    import transformers
+
+    sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": layers}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "use_cache": False}
+    sizes |= {
+        "vocab_size": _TILED_WORDS if stack == "tied" else _WORDS,
+        "tie_word_embeddings": stack == "tied",
+    }
+    if stack not in ("experts", "expert-loop"):
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    model: Any = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, num_local_experts=4))
+    model.set_experts_implementation("grouped_mm" if stack == "experts" else "eager")
+    return model
+
+
+def _quantize(model: Any) -> None:
+    from bitsandbytes.nn import Linear4bit
+
+    for parent in list(model.model.modules()):
+        for name, layer in list(parent.named_children()):
+            if isinstance(layer, nn.Linear):
+                packed: Any = Linear4bit(
+                    layer.in_features, layer.out_features, False, torch.float32, quant_type="nf4"
+                )
+                packed.load_state_dict(layer.state_dict())
+                setattr(parent, name, packed)
+    model.is_loaded_in_4bit = True
+
+
+class Training:
+    """One stack's model and optimizer. A step has clipping and a fused AdamW, and its own random tokens."""
+
+    def __init__(self, stack: str, device: torch.device, layers: int, seed: int, checkpoints: bool) -> None:
+        torch.manual_seed(seed)
+        with torch.device("cpu"):
+            model = _model(stack, layers)
+            if stack == "qlora":
+                _quantize(model)
+        model.to(device).train()
+        if checkpoints or stack == "checkpointing":
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if stack in ("lora", "qlora"):
+            import peft
+
+            model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"]))
+        self.trained = [weight for weight in model.parameters() if weight.requires_grad]
+        for weight in self.trained if stack == "hooks" else ():
+            weight.register_hook(lambda gradient: None)
+        self.model = nn.parallel.DistributedDataParallel(model) if stack == "ddp" else model
+        self.optimizer = torch.optim.AdamW(self.trained, 1e-4, fused=True)
+        self.budget: Budget | None = None
+        self._stack, self._device, self._random = stack, device, random.Random(seed)
+
+    def step(self, length: int | None = None) -> None:
+        length = length or (
+            self._random.randint(_SHORTEST, _LONGEST) if self._stack == "lengths" else _LONGEST
+        )
+        ids = torch.tensor([self._random.choices(range(_WORDS), k=length)], device=self._device)
+        with self.budget or contextlib.nullcontext():
+            for _ in range(2 if self._stack == "accumulation" else 1):
+                with torch.autocast(self._device.type, torch.bfloat16, enabled=self._stack == "autocast"):
+                    loss = self.model(input_ids=ids, labels=ids).loss
+                loss.backward()
+            nn.utils.clip_grad_norm_(self.trained, 1.0)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+    def seconds(self, length: int | None = None) -> float:
+        started = time.perf_counter()
+        self.step(length)
+        torch.get_device_module(self._device).synchronize()
+        return time.perf_counter() - started
+
+    def peak(self) -> int:
+        """Of a step at the greatest length, above what is held before it."""
+        return allocator_peak(lambda: self.step(_LONGEST), self._device.type)
+
+
+@contextlib.contextmanager
+def _process_group(device: torch.device) -> Iterator[None]:
+    backend = distributed.get_default_backend_for_device(device)
+    distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        distributed.destroy_process_group()
+
+
+@contextlib.contextmanager
+def rivals(
+    stack: str, device: torch.device, layers: int, seed: int = 0
+) -> Iterator[tuple[Training, Training]]:
+    """The stack by hand, and in a budget for that one's peak. Neither has taken a step."""
+    with _process_group(device) if stack == "ddp" else contextlib.nullcontext():
+        trial, theirs, ours = (
+            Training(stack, device, layers, seed, checkpoints and stack != catalogue.ROOM_TO_SPARE)
+            for checkpoints in (True, True, False)
+        )
+        for _ in range(2):
+            trial.step(_LONGEST)
+        held, peak = resident_bytes(trial.model, trial.optimizer), trial.peak()
+        del trial
+        limit = {"offload": held // 2, catalogue.ROOM_TO_SPARE: held + 4 * peak}.get(
+            stack, held + peak + _ABOVE_PEAK
+        )
+        ours.budget = Budget(limit, ours.model, ours.optimizer, offload=stack == "offload")
+        yield theirs, ours
+
+
+@dataclass
+class StackRow:
+    """Ratios are of snugfit's step over the same step by hand."""
+
+    stack: str
+    limit_bytes: int
+    peak_bytes: int | None  # by the allocator, which does not see what offload maps from a disk
+    seconds_by_hand: float
+    ratio: float
+    ratio_range: list[float]
+    first_step_ratio: float
+    new_shape_ratio: float
+    weight_error: float  # the greatest difference from the weights by hand, after all steps
+    why_no_fast_lane: str | None
+
+
+def measure(stack: str, device: torch.device, layers: int, rounds: int, seed: int = 0) -> StackRow:
+    with rivals(stack, device, layers, seed) as (theirs, ours):
+        assert ours.budget is not None
+        budget = ours.budget
+        in_turn: Callable[..., tuple[float, float]] = lambda *length: (
+            theirs.seconds(*length),
+            ours.seconds(*length),
+        )
+        first = in_turn(_LONGEST)
+        plans_of(budget).search_seconds = math.inf  # a search would run beside timed steps
+        for _ in range(_WARM_UP_LENGTHS if stack == "lengths" else _WARM_UP_STEPS):
+            in_turn()
+        times = [in_turn() for _ in range(rounds)]
+        why_not = budget.report().why_no_fast_lane
+        theirs.step(_LONGEST)
+        peak = resident_bytes(ours.model, ours.optimizer) + ours.peak()
+        new_shape = in_turn(_SHORTEST - 1)
+        ratios = [mine / by_hand for by_hand, mine in times]
+        pairs = zip(ours.trained, theirs.trained, strict=True)
+        return StackRow(
+            stack,
+            budget.report().limit,
+            None if stack == "offload" else peak,
+            statistics.median(by_hand for by_hand, _ in times),
+            statistics.median(ratios),
+            [min(ratios), max(ratios)],
+            first[1] / first[0],
+            new_shape[1] / new_shape[0],
+            max(float((mine - by_hand).detach().abs().max()) for mine, by_hand in pairs),
+            why_not,
+        )

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import sys
 from collections import Counter
 from dataclasses import dataclass
@@ -22,7 +23,9 @@ PATCHED_NAMES = {
     torch: "to_dlpack",
     torch.autograd: "_engine_run_backward",
     torch.utils.dlpack: "to_dlpack",
-    torch.Tensor: "retain_grad grad data data_ptr const_data_ptr numpy __dlpack__ apply_ map_ map2_",
+    torch.autograd.graph.saved_tensors_hooks: "__enter__",
+    torch.Tensor: """register_hook retain_grad grad data data_ptr const_data_ptr numpy __dlpack__ apply_ map_
+        map2_""",
     torch.UntypedStorage: "data_ptr resize_",
     torch.autograd.function.BackwardCFunction: "__init__",
     torch.autograd.profiler.record_function: "__exit__",
@@ -99,6 +102,7 @@ def is_heap_marked_for_huge_pages():
 
 
 ORIGINAL_ATTRIBUTES = patched_attributes()
+GC_THRESHOLDS = gc.get_threshold()
 WAS_HEAP_MARKED = is_heap_marked_for_huge_pages()
 
 
@@ -110,6 +114,7 @@ def assert_nothing_installed():
     assert not _global_optimizer_pre_hooks, "a global optimizer pre-hook is left"
     assert not _global_optimizer_post_hooks, "a global optimizer post-hook is left"
     assert not patches._patches
+    assert gc.get_threshold() == GC_THRESHOLDS
     assert not (left := attributes_left_patched()), f"still patched: {left}"
     assert is_heap_marked_for_huge_pages() == WAS_HEAP_MARKED, "the heap is still marked for huge pages"
 

@@ -35,7 +35,7 @@ QUICK = Tier(
         "test_unseen_writes.py": [r"each_writer.*\[(pointer|function)\]", "input_into", "empty_tensor"],
         "test_random_programs.py": [r"program\[.*-[0-2]\]"],
         "test_repeated_steps.py": ["smaller_batches", "tiled_loss"],
-        "test_leaving.py": ["differs.*(two forwards|hook in)"],
+        "test_changed_steps.py": ["differs.*(two forwards|hook in)"],
         "test_cuda_sizing.py": [""],
         "test_explain.py": [""],
         "test_update_in_backward.py": ["it_fits.*AdamW"],

@@ -256,3 +256,13 @@ def test_ctrl_c_ends_every_process_with_one_line():
         os.killpg(process.pid, signal.SIGINT)
         assert process.stderr.read() == "Interrupted.\n"  # the pipe ends only when all have let go of it
     assert process.returncode == 130
+
+
+def test_stacks(cli, monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    [row] = json.loads(bench(cli, "stacks --stack hooks --quick --json").out)
+    assert (
+        row["peak_bytes"] <= row["limit_bytes"] and row["weight_error"] == 0 and not row["why_no_fast_lane"]
+    )
+    assert "room-to-spare" in bench(cli, "stacks --stack room-to-spare --quick").out
+    assert "--duel" in bench(cli, "stacks --duel peak").err and "--stack" in bench(cli, "vit --stack ddp").err

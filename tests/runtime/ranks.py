@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import distributed, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
@@ -21,6 +22,7 @@ from snugfit.diagnostics.allocator import cpu_allocations
 from snugfit.runtime.capture.distributed import buckets_of
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.tensors import local_part
+from snugfit.runtime.steps.backward_runs import UnwatchedRun
 from tests.runtime.offload.training import stack
 from tests.support import adamw, drop_everything, storage_bytes
 
@@ -62,8 +64,8 @@ def allocator_peak(work):
     return max(itertools.accumulate(size for _, size in sorted(changes)))
 
 
-def run(make, limit=None, batches=1, exact=True, given=lambda model: model, split=False):
-    """Two steps, as DDP makes new buckets in its second. The peak includes the model and its wrapper."""
+def run(make, limit=None, batches=1, exact=True, given=lambda model: model, split=False, steps=2):
+    """DDP makes new buckets in its second step. The peak includes the model and its wrapper."""
     found = {}
 
     def work():
@@ -71,7 +73,7 @@ def run(make, limit=None, batches=1, exact=True, given=lambda model: model, spli
         optimizer = adamw(model) if exact else torch.optim.SGD(model.parameters(), lr=0.1)
         budget = snugfit.Budget(limit, given(model), optimizer, exact=exact) if limit else None
         torch.manual_seed(distributed.get_rank())
-        for _ in range(2):
+        for _ in range(steps):
             for batch in range(batches):
                 is_last = batch == batches - 1
                 with contextlib.nullcontext() if is_last else model.no_sync():
@@ -111,7 +113,22 @@ def ddp_given_the_inner_model():
 
 def ddp_with_unused_parameters_and_no_sync():
     options = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
-    compare(lambda: DistributedDataParallel(Model(has_unused=True), **options), 0.5, batches=2)
+    compare(lambda: DistributedDataParallel(Model(has_unused=True), **options), 0.5, batches=2, steps=4)
+
+
+def ddp_repeats_unwatched_with_a_communication_hook():
+    def make():
+        model = DistributedDataParallel(Model(), bucket_cap_mb=0.1)
+        model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+        states.append(internals.reduction_state(model))
+        return model
+
+    states, finish, unwatched = [], UnwatchedRun.finish, []
+    with mock.patch.object(
+        UnwatchedRun, "finish", lambda run, *a: (unwatched.append(run.why_watched), finish(run, *a))
+    ):
+        compare(make, 0.5, batches=3, steps=5)
+    assert unwatched[-6:] == [None] * 6 and states[0] == (True, False, 1)
 
 
 def ddp_with_a_tiled_head():
@@ -231,7 +248,7 @@ def fsdp_from_a_cold_start():
 
 
 def fsdp():
-    report = compare(lambda: sharded(Model()), 0.45)
+    report = compare(lambda: sharded(Model()), 0.45, steps=5)
     assert (
         report.by_kind["weights"] > storage_bytes(Model().parameters()) // 2
     )  # shards, and what is gathered
@@ -251,7 +268,7 @@ def fsdp_with_a_tiled_head():
 
 def fsdp_with_tiled_mlps():
     """The limit is below what one untiled MLP needs."""
-    compare(lambda: sharded(Model()), 0.28, exact=False)
+    compare(lambda: sharded(Model()), 0.28, exact=False, steps=5)
 
 
 def fsdp_with_a_head_of_its_own():
@@ -297,6 +314,7 @@ def updating_in_backward_is_refused():
 
 SCENARIOS = [
     ddp_given_the_inner_model, ddp_with_unused_parameters_and_no_sync, ddp_with_a_tiled_head,
+    ddp_repeats_unwatched_with_a_communication_hook,
     ddp_buckets_count_from_the_start, fsdp_from_a_cold_start, fsdp, fsdp_with_backward_in_another_block,
     fsdp_in_bf16, fsdp_with_a_tiled_head, fsdp_with_a_head_of_its_own, fsdp_hooks_are_known,
     a_collective_is_never_replayed, updating_in_backward_is_refused, ddp_with_sparse_gradients,

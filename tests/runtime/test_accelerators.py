@@ -64,10 +64,10 @@ def test_running_out_inside_a_replay(monkeypatch):
 
     failures, as_recorded = [RuntimeError("DefaultCPUAllocator: can't allocate memory")], replay._as_recorded
 
-    def failing_once(*call):
+    def failing_once(*call, **named):
         if failures:
             raise failures.pop()
-        return as_recorded(*call)
+        return as_recorded(*call, **named)
 
     monkeypatch.setattr(replay, "_as_recorded", failing_once)
     with pytest.warns(UserWarning, match="ran out of memory"):

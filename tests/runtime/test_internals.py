@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch import hooks, internals
 
 aten = torch.ops.aten
 
@@ -52,7 +52,8 @@ def test_every_name_has_a_test():
         if isinstance(node, ast.FunctionDef):
             defined.add(node.name)
         elif isinstance(node, ast.Assign | ast.AnnAssign):
-            defined.add((node.targets[0] if isinstance(node, ast.Assign) else node.target).id)
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            defined.update(each.id for each in ast.walk(target) if isinstance(each, ast.Name))
     # Some need a compiler, or a second rank.
     files = (Path(__file__).with_name(name) for name in ("test_internals.py", "test_compiled.py", "ranks.py"))
     tests = "".join(file.read_text(encoding="utf-8") for file in files)
@@ -201,7 +202,7 @@ def test_an_unwrapped_operator_is_the_same_operator():
 
 
 def test_all_kernel_switches_are_read_at_once():
-    assert internals.read_kernel_switches() == [read() for read, _ in internals.KERNEL_SWITCHES]
+    assert internals.read_kernel_switches() == tuple(read() for read, _ in internals.KERNEL_SWITCHES)
 
 
 def test_modes_can_be_set_aside():
@@ -539,7 +540,7 @@ def test_an_alias_from_inside_a_mode_shares_a_counter_only_when_tracking_version
     with Spy(run):
         tensor.sin()
     tensor.add_(1)
-    assert internals.counter_of(aliases[1]) == internals.counter_of(tensor) == 1
+    assert internals.version(aliases[1]) == internals.version(tensor) == 1
     assert list(internals.tensor_counts([tensor.untyped_storage()])) == [4]
 
 
@@ -547,8 +548,8 @@ def test_gradient_hooks_are_seen_until_they_are_removed():
     weight = torch.ones(2, requires_grad=True)
     for register in (weight.register_hook, weight.register_post_accumulate_grad_hook):
         with register(print):
-            assert internals.have_hooks([weight])
-        assert not internals.have_hooks([weight])
+            assert internals.has_gradient_hooks(weight)
+        assert not internals.has_gradient_hooks(weight)
 
 
 def test_step_hooks_are_counted():
@@ -561,10 +562,41 @@ def test_step_hooks_are_counted():
 
 
 def test_the_quick_readers_see_their_switches():
-    common, every = internals.read_common_switches(), internals.read_all_switches()
-    with torch.no_grad():
-        assert internals.read_common_switches() == common and internals.read_all_switches() != every
-    assert list(common) == internals.read_sizing_switches()
+    for is_enabled in (True, False):
+        with torch.set_grad_enabled(is_enabled):
+            assert internals.read_common_switches() == internals.read_kernel_switches()[:4]
+    assert internals.read_sizing_switches() == (*internals.read_common_switches()[1:], False)
+
+
+def test_a_hook_that_is_put_first_runs_first_and_sees_its_node():
+    weight, order = torch.ones(2, requires_grad=True), []
+    weight.register_hook(lambda _: order.append("theirs"))
+    hooks.put_first(
+        internals.gradient_hooks_of(weight), lambda _: order.append(internals.running_node_unsafe())
+    )
+    (loss := weight.sum()).backward()
+    nodes = [loss.grad_fn, loss.grad_fn.next_functions[0][0]]
+    assert order == [nodes[1], "theirs"]
+    assert internals.node_numbers(nodes) == [internals.node_number(nodes[0]), internals.LEAF_NODE_NUMBER]
+
+
+def test_a_long_graph_that_python_has_walked_is_freed_without_a_crash():
+    def free():
+        result = torch.ones((), requires_grad=True)
+        for _ in range(40_000):
+            result = result.neg()
+        nodes = [result.grad_fn]
+        for node in nodes:
+            nodes += [successor for successor, _ in node.next_functions]
+        internals.make_safe_to_free(nodes)
+        freed.append(weakref.ref(nodes[-1].variable))
+        del nodes, node, result
+
+    freed, usual = [], threading.stack_size(512 * 1024)
+    (thread := threading.Thread(target=free)).start()
+    threading.stack_size(usual)
+    thread.join()
+    assert freed[0]() is None
 
 
 def test_only_own_function_modes_are_set_aside():

@@ -12,8 +12,8 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 import snugfit
-from snugfit.runtime.capture.autograd_quirks import NODES_LARGER_WITHOUT_MODE
 from snugfit.runtime.pytorch.operators import describe
+from snugfit.runtime.steps.graph import NODES_LARGER_WITHOUT_MODE
 from tests.runtime.audit import audit, underestimates
 from tests.support import drop_everything
 

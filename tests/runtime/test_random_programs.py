@@ -3,6 +3,7 @@
 `SNUGFIT_TEST_PROGRAMS` sets how many are run.
 """
 
+import contextlib
 import math
 import os
 import random
@@ -18,6 +19,7 @@ import snugfit
 from snugfit.runtime.steps.follower import Follower
 from snugfit.runtime.steps.lowering import GraphLowering
 from tests.runtime import writers
+from tests.runtime.steps.stepping import checked_reports, plain_peak, rerun
 from tests.support import assert_identical, gradient_bytes, in_bf16, train, weight_bytes
 
 pytestmark = pytest.mark.usefixtures("device", "sizes_worked_out_once")
@@ -94,7 +96,7 @@ def in_half_precision(model, rng, a, b):
         return rng.choice(model.linears)(a).float()
 
 
-SCRIPTED_OPERATIONS = [
+PLAIN_OPERATIONS = [
     *[lambda model, rng, a, b: rng.choice(model.linears)(a)] * 3,
     lambda model, rng, a, b: model.norm(a),
     lambda model, rng, a, b: F.layer_norm(a, (WIDTH,)),
@@ -119,7 +121,7 @@ SCRIPTED_OPERATIONS = [
     in_half_precision,
 ]
 REPEATING_OPERATIONS = [
-    *SCRIPTED_OPERATIONS,
+    *PLAIN_OPERATIONS,
     write_behind_autograds_back,
     update_buffer,
     *map(on_a_leaf, (writers.pointer, writers.function, writers.dlpack, writers.on_a_thread(writers.data))),
@@ -134,7 +136,7 @@ OPERATIONS = [
 ]
 
 
-def run_program(model, rng, operations, may_retain=True):
+def run_program(model, rng, operations):
     live = [model.linears[0](torch.randn(ROWS, WIDTH))]
     for operation in operations:
         live.append(operation(model, rng, live[-1], rng.choice(live)))
@@ -142,7 +144,7 @@ def run_program(model, rng, operations, may_retain=True):
             del live[rng.randrange(3)]
     loss = sum(tensor.sin().mean() for tensor in live)
     del live
-    if rng.random() < 0.2 and may_retain:
+    if rng.random() < 0.2:
         loss.backward(retain_graph=True)
     loss.backward()
     return loss
@@ -172,27 +174,67 @@ def repeating_steps(seed):
     return step
 
 
-def scripted_steps(seed):
-    """Makes a step whose third call can take the fast lane. The fourth and fifth leave it, each elsewhere."""
-    calls = count(1)
+def hooked(model, rng, a, b):
+    copies, result = rng.choice([1, 4]), a.sin() + b
+    if result.requires_grad:
+        result.register_hook(lambda gradient: gradient.expand(copies, -1, -1).sin().sum(0))
+    return result
+
+
+def checkpointed(model, rng, a, b):
+    return rerun(rng.choice(model.linears), (a + b).requires_grad_(), use_reentrant=rng.random() < 0.5)
+
+
+def with_settings(model, rng, a, b):
+    """Each of these numbers, views and modes may differ in a late step, with the same operators."""
+    exponent, alpha, window, copies, is_half = rng.settings
+    wide = a[:, :window].unfold(1, window // 2, 1).flatten(1)[:, :1] + b.expand(copies, -1, -1)[0]
+    with in_bf16() if is_half else contextlib.nullcontext():
+        return model.linears[1](torch.add(a.tanh().pow(exponent), wide.sin(), alpha=alpha)).float()
+
+
+LATE_OPERATIONS = [*PLAIN_OPERATIONS, hooked, checkpointed, *[with_settings] * 3]
+SETTINGS = (0, 1, 2, 3), (1, 0.5), (2, 8), (1, 3), (False, True)
+
+
+def step_of(seed, change):
+    """A program's step. A `change` above 0 alters one of its settings, its operations or a weight's hooks."""
 
     def step(model):
-        rng, number = random.Random(seed), next(calls)
-        operations = rng.choices(SCRIPTED_OPERATIONS, k=rng.randrange(20, 50))
-        if number > 3:
-            detour = random.Random(seed + number)
-            operations.insert(detour.randrange(1, len(operations) + 1), detour.choice(OPERATIONS))
-        return run_program(model, rng, operations, may_retain=number > 3)
+        rng, late = random.Random(seed), random.Random(seed + change)
+        operations = rng.choices(LATE_OPERATIONS, k=rng.randrange(15, 35))
+        rng.settings, what = list(map(rng.choice, SETTINGS)), late.randrange(8) if change else None
+        with contextlib.ExitStack() as stack:
+            if what in range(5):
+                rng.settings[what] = late.choice(SETTINGS[what])
+            elif what == 5:
+                stack.enter_context(
+                    model.linears[0].weight.register_hook(lambda slope: slope.repeat(16, 1)[:WIDTH] * 1)
+                )
+            elif what is not None:
+                operations.insert(late.randrange(1, len(operations)), late.choice(OPERATIONS))
+            return run_program(model, rng, operations)
 
     return step
 
 
 @pytest.mark.parametrize("seed", SEEDS[::2])
-def test_random_program_in_the_fast_lane(seed):
-    def has_taken_it(ours):
-        return ours.dropped > 0 and ours.why_no_fast_lane[2] is None
-
-    check_until(has_taken_it, "dropped a tensor and took the fast lane", seed, scripted_steps, steps=5)
+def test_random_program_with_late_changes(seed):
+    for attempt in range(seed, seed + ATTEMPTS * 10**6, 10**6):
+        torch.manual_seed(attempt)
+        model, steps = Parts(), [step_of(attempt, change) for change in (0, 0, 0, 0, 1, 1, 1, 0, 2, 3, 0)]
+        peak = plain_peak(model, steps)
+        limit = int(random.Random(attempt).uniform(0.3, 0.9) * peak)
+        while True:
+            try:
+                reports = checked_reports(model, steps, limit)
+                break
+            except snugfit.BudgetError as error:
+                assert limit < error.needed <= 1.2 * peak
+                limit = int(1.05 * error.needed)
+        if any(report.took_fast_lane and report.dropped_by_module for report in reports):
+            return
+    pytest.fail(f"none of {ATTEMPTS} programs dropped a tensor in an unwatched step")
 
 
 @pytest.mark.parametrize("seed", SEEDS)

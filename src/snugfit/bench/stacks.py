@@ -5,7 +5,8 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,8 @@ _WARM_UP_STEPS, _WARM_UP_LENGTHS = 5, 24
 
 
 def _model(stack: str, layers: int) -> Any:
-    import transformers
+    from transformers.models.llama import modeling_llama as llama
+    from transformers.models.mixtral import modeling_mixtral as mixtral
 
     sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": layers}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "use_cache": False}
@@ -33,8 +35,8 @@ def _model(stack: str, layers: int) -> Any:
         "tie_word_embeddings": stack == "tied",
     }
     if stack not in ("experts", "expert-loop"):
-        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
-    model: Any = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, num_local_experts=4))
+        return llama.LlamaForCausalLM(llama.LlamaConfig(**sizes))
+    model: Any = mixtral.MixtralForCausalLM(mixtral.MixtralConfig(**sizes, num_local_experts=4))
     model.set_experts_implementation("grouped_mm" if stack == "experts" else "eager")
     return model
 
@@ -64,7 +66,8 @@ class Training:
                 _quantize(model)
         model.to(device).train()
         if checkpoints or stack == "checkpointing":
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # it is being renamed
+                model.gradient_checkpointing_enable({"use_reentrant": False})
         if stack in ("lora", "qlora"):
             import peft
 
@@ -153,10 +156,10 @@ def measure(stack: str, device: torch.device, layers: int, rounds: int, seed: in
     with rivals(stack, device, layers, seed) as (theirs, ours):
         assert ours.budget is not None
         budget = ours.budget
-        in_turn: Callable[..., tuple[float, float]] = lambda *length: (
-            theirs.seconds(*length),
-            ours.seconds(*length),
-        )
+
+        def in_turn(length: int | None = None) -> tuple[float, float]:
+            return theirs.seconds(length), ours.seconds(length)
+
         first = in_turn(_LONGEST)
         plans_of(budget).search_seconds = math.inf  # a search would run beside timed steps
         for _ in range(_WARM_UP_LENGTHS if stack == "lengths" else _WARM_UP_STEPS):

@@ -3,8 +3,6 @@
 import contextlib
 import copy
 import gc
-import itertools
-import sys
 
 import numpy as np
 import pytest
@@ -14,7 +12,10 @@ from torch.nn import functional as F
 
 import snugfit
 from snugfit.runtime.capture.dispatch_mode import Interceptor
+from snugfit.runtime.memory.policy import OnlinePolicy
+from snugfit.runtime.steps.backward_runs import UnwatchedRun
 from tests.runtime import test_architectures as models
+from tests.runtime.steps.stepping import checked_reports
 from tests.runtime.test_plans import Residual, residual_limit
 from tests.support import (
     MiB,
@@ -67,7 +68,7 @@ def test_the_report_bounds_the_allocators_peak_closely():
     assert report.took_fast_lane and "Took the fast lane" in str(report)
 
 
-def test_smaller_batches_follow_the_script_of_a_larger_one():
+def test_smaller_batches_use_the_bounds_of_a_larger_one():
     def make_step():
         rows = iter([512, 512, 400, 511, 300, 512])
         return backward_of(lambda model: model(next(rows)))
@@ -77,7 +78,7 @@ def test_smaller_batches_follow_the_script_of_a_larger_one():
 
 def test_each_step_has_its_own_numbers_and_layers():
     def make_step():
-        scales = iter([0.0, 0.0, -0.0, 2.0, 0.5])
+        scales = iter([3.0, 3.0, -3.0, 2.0, 0.5])
 
         def step(model):
             scale = next(scales)
@@ -124,14 +125,14 @@ def test_a_batch_that_numpy_refills_before_backward():
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("padding, why_not", [(None, "None"), (0, "depends on the data")])
-def test_a_sparse_embedding(padding, why_not):
+@pytest.mark.parametrize("padding", [None, 0])
+def test_a_sparse_embedding(padding):
     model = nn.Sequential(nn.Embedding(100, 32, padding, sparse=True), nn.Linear(32, 32), nn.Tanh())
     step = backward_of(lambda model: model(torch.randint(100, (256,))).mean())
     options = {"steps": 4, "make_optimizer": lambda model: torch.optim.SGD(model.parameters(), 0.1)}
     ours = train(model, step, MiB, **options)
     assert_identical(ours, train(model, step, **options))
-    assert ours.peak <= ours.budget.report().peak + 1024 and why_not in str(ours.why_no_fast_lane[-1])
+    assert ours.peak <= ours.budget.report().peak + 1024 and ours.why_no_fast_lane[-1] is None
 
 
 class Tied(Residual):
@@ -147,7 +148,7 @@ class Tied(Residual):
         return F.cross_entropy(F.linear(stream, self.table.weight), ids)
 
 
-def test_a_tiled_loss_after_the_script_has_the_general_paths_bits(request):
+def test_a_tiled_loss_has_the_bits_of_a_watched_step(request):
     model, limit = Tied(), 7 * MiB // 2
     ours = train(model, STEP, limit, steps=4, exact=False)
     assert ours.why_no_fast_lane[2:] == [None] * 2 and ours.peak <= limit
@@ -157,8 +158,8 @@ def test_a_tiled_loss_after_the_script_has_the_general_paths_bits(request):
 
 
 def test_accumulation_inside_one_block_around_the_loop(monkeypatch):
-    finish, scripted = ScriptedBackward.finish, []
-    monkeypatch.setattr(ScriptedBackward, "finish", lambda *args: scripted.append(finish(*args)))
+    finish, unwatched = UnwatchedRun.finish, []
+    monkeypatch.setattr(UnwatchedRun, "finish", lambda *args: unwatched.append(finish(*args)))
     original = Residual()
 
     def run(limit):
@@ -178,66 +179,34 @@ def test_accumulation_inside_one_block_around_the_loop(monkeypatch):
 
     peak, *ours = run(limit := residual_limit(original))
     torch.testing.assert_close(ours, run(None)[1:], rtol=0, atol=0)
-    assert peak <= limit and len(scripted) >= 5
+    assert peak <= limit and len(unwatched) >= 9
 
 
-def test_a_plan_is_found_from_the_lane_and_becomes_the_script(instant_plans, monkeypatch):
+def test_an_unwatched_step_gets_a_plan(instant_plans):
     model = Residual()
-    budget = snugfit.Budget(residual_limit(model), model)
-    plans, costs = snugfit.runtime.plans_of(budget), []
-    plans.search_seconds = 1e9
-    for _ in range(8):
-        with budget:
-            STEP(model)
-        model.zero_grad()
-        if budget.report().took_fast_lane:
-            costs.append(budget._engine.fast_lane.scripts[0].backward.replay_cost)
-            plans.search_seconds = 0
-    assert plans.searches == 1 and budget.report().took_fast_lane
-    assert costs[-1] < costs[0] / 2
+    ours = assert_in_the_lane(model, lambda: STEP, residual_limit(model), steps=6, make_optimizer=None)
+    assert [plan.served for plan in ours.budget._engine.plans.known] == [3]
 
 
-def python_calls(work):
-    """How many calls of snugfit's functions the work makes, on any thread."""
-    calls = itertools.count()
+def test_a_step_repeats_the_online_policys_choices_without_scoring_again(monkeypatch):
+    choose, choices = OnlinePolicy.choose, []
+    monkeypatch.setattr(OnlinePolicy, "choose", lambda *args: choices.append(1) or choose(*args))
 
-    def note(frame, event, _):
-        if event == "call" and "snugfit" in frame.f_globals.get("__name__", ""):
-            next(calls)
-
-    previous = sys.getprofile()
-    sys.setprofile(note)
-    try:
-        work()
-    finally:
-        sys.setprofile(previous)
-    return next(calls)
-
-
-@pytest.mark.cpu_only
-@pytest.mark.parametrize("is_tight, most", [(False, 8), (True, 20)])
-def test_python_calls_for_each_operator(is_tight, most):
-    class Counting(torch.utils._python_dispatch.TorchDispatchMode):
-        operators = 0
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            self.operators += 1
-            return func(*args, **(kwargs or {}))
+    def step(model):
+        choices.clear()
+        return STEP(model)
 
     model = Residual()
-    with Counting() as counting:
-        STEP(model)
-    budget = snugfit.Budget(residual_limit(model) * (1 if is_tight else 100), model)
+    assert train(model, step, residual_limit(model), steps=1).dropped and choices
+    assert train(model, step, residual_limit(model), steps=5).dropped and not choices
 
-    def work():
-        model.zero_grad()
-        with budget:
-            STEP(model)
 
-    general = [python_calls(work) for _ in range(2)][-1]
-    in_lane = python_calls(work)
-    assert budget.report().took_fast_lane
-    assert in_lane < most * counting.operators and in_lane < general / 3, in_lane / counting.operators
+def test_update_in_backward():
+    model = Residual()
+    ours = train(model, STEP, residual_limit(model), steps=4, update_in_backward=True)
+    plain = train(model, STEP, steps=4)
+    torch.testing.assert_close(ours.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0)
+    assert ours.peak <= residual_limit(model) and ours.why_no_fast_lane[2:] == [None] * 2
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adafactor])
@@ -281,11 +250,20 @@ def test_an_update_with_no_mode_keeps_what_logits_and_a_graph_need(always_deferr
     torch.testing.assert_close(run(True), run(False))
 
 
-@pytest.mark.parametrize("is_enabled", [True, False])
-def test_the_collector_is_left_as_it_was(is_enabled):
-    (gc.enable if is_enabled else gc.disable)()
-    try:
-        assert_in_the_lane(model := Residual(), lambda: STEP, residual_limit(model), steps=3)
-        assert gc.isenabled() == is_enabled
-    finally:
-        gc.enable()
+def test_tensors_in_cycles_that_the_collector_has_not_met_cause_no_refusal():
+    layer = nn.Linear(8, 8)
+    with snugfit.Budget(4 * MiB, layer):
+        for _ in range(20):
+            cycle = [layer(torch.ones(1, 8)), torch.zeros(MiB // 4)]
+            cycle.append(cycle)
+            del cycle
+        assert gc.get_threshold()[0] > 100_000
+
+
+def test_a_replay_has_the_sign_of_its_own_zero():
+    def step_with(zero):
+        return backward_of(lambda model: model(visit=lambda _, stream: stream.cos().copysign(zero) + stream))
+
+    model = Residual()
+    steps = list(map(step_with, (0.0, 0.0, -0.0, 0.0)))
+    assert checked_reports(model, steps, residual_limit(model))[2].dropped_by_module

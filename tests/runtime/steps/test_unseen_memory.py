@@ -8,7 +8,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import snugfit
-from snugfit.runtime.capture import autograd_quirks
 from tests.support import (
     MiB,
     assert_identical,
@@ -57,7 +56,7 @@ class Reduced(nn.Module):
 
 
 def repeated_step(model, limit, around=never_waiting):
-    """The allocator's peak in a fourth step, with the weights, and that step's report."""
+    """The allocator's peak in a fifth step, with the weights, and that step's report."""
     budget = snugfit.Budget(limit, model)
 
     def step():
@@ -65,7 +64,7 @@ def repeated_step(model, limit, around=never_waiting):
             model().backward()
         model.zero_grad()
 
-    for _ in range(3):
+    for _ in range(4):
         step()
     return weight_bytes(model) + measured_peak(step), budget.report()
 
@@ -76,10 +75,10 @@ def test_a_sum_of_gradients_that_needs_a_third_tensor_is_counted():
 
 
 @pytest.mark.parametrize("limit", [15, 16, 20, 24])
-def test_so_is_a_sum_with_a_gradient_from_after_the_script(device, limit):
+def test_so_is_a_sum_with_a_gradient_from_a_watched_node(device, limit):
     peak, report = repeated_step(TiedHead(), limit * MiB, around=nullcontext)  # a tiled loss waits
     assert peak <= min(limit * MiB, report.peak + 1024)
-    assert report.took_fast_lane or (device.type != "cpu" and "rounding" in report.why_no_fast_lane)
+    assert report.took_fast_lane
 
 
 @pytest.mark.cpu_only
@@ -100,19 +99,6 @@ def test_without_room_for_that_tensor_the_lane_adds_in_place():
 
 
 @pytest.mark.cpu_only
-def test_a_step_that_can_no_longer_add_in_place_is_refused(monkeypatch):
-    model = TiedTable()
-    budget = snugfit.Budget(14 * MiB, model)
-    for _ in range(3):
-        with budget:
-            model().backward()
-        model.zero_grad()
-    monkeypatch.setattr(autograd_quirks, "may_run_in_place", lambda *_: False)
-    with pytest.raises(snugfit.BudgetError, match="something holds a gradient"), budget:
-        model().backward()
-
-
-@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     "reduce",
     [
@@ -124,10 +110,9 @@ def test_a_step_that_can_no_longer_add_in_place_is_refused(monkeypatch):
     ],
     ids=["masked_fill", "max", "min", "median", "nanmedian"],
 )
-def test_a_formula_that_is_larger_without_a_mode_keeps_the_general_path(reduce):
+def test_a_formula_that_is_larger_without_a_mode_is_watched(reduce):
     peak, report = repeated_step(Reduced(reduce), 64 * MiB)
     assert peak <= report.peak + 1024
-    assert "takes more memory without" in str(report)
 
 
 def assert_changing_step_fits(function, usual, changed, shape=(512, 512)):
@@ -162,7 +147,7 @@ def assert_changing_step_fits(function, usual, changed, shape=(512, 512)):
     ],
     ids=["pow", "alpha", "beta", "a third norm", "the largest", "unfold", "expand"],
 )
-def test_a_number_or_a_view_that_makes_backward_larger_leaves_the_lane(function, usual, changed):
+def test_a_number_or_a_view_that_makes_backward_larger_is_counted(function, usual, changed):
     assert_changing_step_fits(function, usual, changed)
 
 

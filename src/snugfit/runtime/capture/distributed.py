@@ -2,8 +2,9 @@
 
 import gc
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from snugfit.runtime.memory.block import Extension
 from snugfit.runtime.memory.overwrites import OverwriteGuard
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.modules import members_of
 from snugfit.runtime.pytorch.patches import patched
 from snugfit.runtime.pytorch.tensors import sparse_weights
 from snugfit.runtime.pytorch.weak import WeakList
@@ -48,15 +50,13 @@ class Wrappers:
     def find(self) -> list[DistributedDataParallel]:
         if not has_group():
             return []
-        if (
-            self._reference_counts() != self._counts_at_search
-        ):  # the search goes through every object of the process
+        # The search goes through every object of the process.
+        if self._reference_counts() != self._counts_at_search:
             self._all = WeakList(self._search())
             self._counts_at_search = self._reference_counts()
-        ours = {parameter for model in self._models for parameter in model.parameters()}
-        return [
-            each for each in self._all if hasattr(each, "reducer") and not ours.isdisjoint(each.parameters())
-        ]
+        ours = set(map(id, members_of(self._models).parameters))
+        wrappers = (each for each in self._all if hasattr(each, "reducer"))
+        return [each for each in wrappers if not ours.isdisjoint(map(id, each.parameters()))]
 
     def state(self) -> Hashable:
         """What DDP's hooks will do in the next backward, for the wrappers that `find` last knew of."""
@@ -65,10 +65,9 @@ class Wrappers:
         )
 
     def _search(self) -> set[DistributedDataParallel]:
-        objects: list[Any] = [
-            *(part for model in self._models for part in model.modules()),
-            *gc.get_objects(),
-        ]
+        objects: Iterable[Any] = chain(
+            (part for model in self._models for part in model.modules()), gc.get_objects()
+        )
         return {each for each in objects if issubclass(type(each), DistributedDataParallel)}
 
     def _reference_counts(self) -> tuple[int, int]:

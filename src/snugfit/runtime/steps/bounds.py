@@ -111,9 +111,9 @@ def _is_within(ours: Any, recorded: Any) -> bool:
             and layout_pattern(*ours[:2]) == layout_pattern(*recorded[:2])
             and all(mine <= theirs for mine, theirs in zip(ours[0], recorded[0], strict=True))
         )
-    if ours[0] is recorded[0] is int:
-        return bool(0 <= ours[1] <= recorded[1])
-    return ours[0] is recorded[0] is float and bool(ours[1]) is bool(recorded[1])
+    if ours[0] is not recorded[0] or ours[1] in (0, 1) or recorded[1] in (0, 1):  # formulas have shortcuts
+        return False
+    return ours[0] is float or (ours[0] is int and 0 <= ours[1] <= recorded[1])
 
 
 class BoundsCache:

@@ -43,4 +43,4 @@ class Collector(Extension):
 
     def discard(self, needed_soon: Collection[Value]) -> None:
         if self._usual is not None and gc.isenabled():
-            gc.collect(0)
+            gc.collect(1)

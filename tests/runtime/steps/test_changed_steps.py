@@ -1,20 +1,20 @@
-"""A step that differs from its script goes on by the general path, with the same bits and limit."""
+"""A step that differs from the steps before it has plain PyTorch's bits, and keeps the limit."""
 
 import contextlib
-import gc
 import itertools
 import sys
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 import snugfit
+from snugfit.runtime.steps import backward_runs, bounds
 from tests.runtime import writers
+from tests.runtime.steps.stepping import checked_reports, rerun
 from tests.runtime.test_long_blocks import interrupting, small_model
 from tests.runtime.test_plans import Residual, residual_limit
 from tests.runtime.test_unseen_writes import NAMED_CAUSES
-from tests.support import MiB, assert_identical, assert_nothing_installed, train
+from tests.support import MiB, assert_nothing_installed
 
 pytestmark = pytest.mark.usefixtures("device", "sizes_worked_out_once")
 
@@ -133,57 +133,107 @@ def with_an_overwritten_bias(model):
     return loss
 
 
+class Greedy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, stream):
+        return stream.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return greedy(gradient)
+
+
+def with_node_hooks(stream):
+    stream.grad_fn.register_prehook(lambda gradients: (greedy(gradients[0]),))
+    stream.grad_fn.register_hook(lambda results, _: tuple(map(greedy, results)))
+    return stream
+
+
+def with_own_saved_tensors(stream):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, greedy):
+        return stream.sin()
+
+
+def with_a_penalty(model):
+    loss = model(128)
+    [slope] = torch.autograd.grad(loss, model.layers[22].weight, create_graph=True)
+    (loss + slope.square().sum()).backward()
+    return loss
+
+
+def on_a_weight(register):
+    return using(lambda model: register(model.layers[9].weight))
+
+
+def on_its_node(weight):
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    with node.register_prehook(lambda gradients: (greedy(gradients[0].expand(16, 32, 32))[0],)):
+        yield
+
+
+# Each of these has a backward that is watched the first time, and runs unwatched once it has been recorded.
 DEPARTURES = {
-    "another call": (at_layer(12, torch.tanh), "calls differ"),
-    "another tensor": (at_layer(12, lambda stream: stream.detach()), "calls differ"),
-    "a skipped layer": (using(skipping_a_layer), "recorded step"),
-    "a frozen weight": (using(freezing_a_weight), "other tensors"),
-    "a longer batch": (lambda model: usual(model, rows=600), "no step like it"),
-    "a hook in forward": (at_layer(20, with_hook), "hook"),
-    "a hook on a weight": (using(lambda model: model.layers[9].weight.register_hook(greedy)), "hook"),
-    "retain_grad": (at_layer(12, with_retained_gradient), "retain_grad"),
-    "a checkpoint": (
-        at_layer(12, lambda stream: checkpoint(torch.sin, stream, use_reentrant=False)),
-        "other tensors",
+    "another call": at_layer(12, torch.tanh),
+    "another tensor": at_layer(12, lambda stream: stream.detach()),
+    "a skipped layer": using(skipping_a_layer),
+    "a frozen weight": using(freezing_a_weight),
+    "a longer batch": lambda model: usual(model, rows=600),
+    "a much shorter batch": lambda model: usual(model, rows=100),
+    "a hook in forward": at_layer(20, with_hook),
+    "hooks on a node": at_layer(20, with_node_hooks),
+    "a hook on a weight": on_a_weight(lambda weight: weight.register_hook(greedy)),
+    "a hook on its node": on_a_weight(contextlib.contextmanager(on_its_node)),
+    "a hook after accumulation": on_a_weight(
+        lambda weight: weight.register_post_accumulate_grad_hook(
+            lambda _: torch.zeros(10, 512, 32) is None or None
+        )
     ),
-    "two forwards": (two_forwards, "calls differ"),
-    "an exception": (after_an_exception, "calls differ"),
-    "a bad call": (after_a_bad_call, "calls differ"),
-    "streams that are held": (holding_streams, "more memory"),
-    "more before backward": (holding_more_before_backward, "calls differ"),
-    "retain_graph": (twice_backward, "earlier graph"),
-    "autograd.grad": (of_chosen_inputs, "chosen inputs"),
-    "a second loss": (from_the_middle, "calls differ"),
-    "a gradient that is present": (with_a_gradient_present, "calls differ"),
-    "an overwritten bias": (with_an_overwritten_bias, "calls differ"),
+    "a custom Function": at_layer(20, Greedy.apply),
+    "a checkpoint": at_layer(12, lambda stream: rerun(torch.sin, stream, use_reentrant=False)),
+    "a reentrant checkpoint": at_layer(12, lambda stream: rerun(torch.sin, stream, use_reentrant=True)),
+    "other saved-tensor hooks": at_layer(20, with_own_saved_tensors),
+    "a product": at_layer(20, lambda stream: stream * stream[:, :2].cos().prod(1, keepdim=True)),
+    "a size from the data": at_layer(20, lambda stream: stream + stream[torch.arange(512) % 3 == 0].mean()),
+    "two forwards": two_forwards,
+    "a bad call": after_a_bad_call,
+    "an exception": after_an_exception,
+    "retain_graph": twice_backward,
+    "autograd.grad": of_chosen_inputs,
+    "a second loss": from_the_middle,
+    "a gradient that is present": with_a_gradient_present,
 }
+# These change only what is in memory, so the bounds of backward still hold.
+HARMLESS = {
+    "streams that are held": holding_streams,
+    "more before backward": holding_more_before_backward,
+    "an overwritten bias": with_an_overwritten_bias,
+}
+ALWAYS_WATCHED = {"retain_grad": at_layer(12, with_retained_gradient), "create_graph": with_a_penalty}
 
 
-def after_three(departure, usual_step=usual):
-    steps = iter([usual_step] * 3 + [departure])
-    return lambda model: next(steps)(model)
-
-
-def assert_leaves(departure, reason, limit_share=1.0, usual_step=usual, **options):
+def reasons_after_three(*steps, usual_step=usual):
     model = Residual()
-    limit = int(residual_limit(model) * limit_share)
-    run = lambda *limit, **more: train(  # noqa: E731
-        model, after_three(departure, usual_step), *limit, steps=4, make_optimizer=None, **more
-    )
-    ours = run(limit, **options)
-    assert_identical(ours, run())
-    assert ours.peak <= limit
-    assert ours.why_no_fast_lane[2] is None
-    assert reason in ours.why_no_fast_lane[3]
-    assert_nothing_installed()
+    reports = checked_reports(model, [usual_step] * 3 + list(steps), residual_limit(model))
+    assert reports[2].took_fast_lane and reports[2].dropped_by_module
+    return [report.why_no_fast_lane for report in reports[3:]]
 
 
 @pytest.mark.parametrize("name", DEPARTURES)
-def test_a_step_that_differs(device, name):
-    departure, reason, *rest = DEPARTURES[name]
-    if name == "a checkpoint" and device.type == "cuda":
-        reason = "calls differ"  # there, a checkpoint begins with calls of its own
-    assert_leaves(departure, reason, *rest)
+def test_a_step_that_differs(name):
+    first, *_, repeated, back = reasons_after_three(*[DEPARTURES[name]] * 3, usual)
+    assert repeated is None and back is None
+    assert first is not None or name == "retain_graph"  # whose second backward is a usual one
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_a_step_that_differs_only_in_memory(name):
+    assert reasons_after_three(HARMLESS[name]) == [None]
+
+
+@pytest.mark.parametrize("name", ALWAYS_WATCHED)
+def test_a_step_that_is_always_watched_names_its_line(name):
+    *_, repeated, back = reasons_after_three(*[ALWAYS_WATCHED[name]] * 3, usual)
+    assert name in repeated and __file__ in repeated and back is None
 
 
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.view(-1).view(512, 32)], ids=["itself", "a view"])
@@ -191,11 +241,55 @@ def test_a_leaf_in_place_of_the_tensor_that_it_was_detached_from(view):
     def using(choose):
         return at_layer(12, lambda stream: view(choose(stream, stream.detach().requires_grad_())))
 
-    assert_leaves(using(lambda stream, cut: cut), "", usual_step=using(lambda stream, cut: stream))
+    assert reasons_after_three(using(lambda stream, cut: cut), usual_step=using(lambda stream, cut: stream))[
+        0
+    ]
+
+
+def with_changing_hook(change):
+    def attach(stream):
+        stream.register_hook(change)
+        return stream
+
+    return at_layer(20, attach)
+
+
+def test_a_hook_that_begins_to_allocate_or_to_keep_its_gradient():
+    kept = []
+    keeping = with_changing_hook(lambda gradient: kept.append(gradient))
+
+    def keeping_step(model):
+        loss = keeping(model)
+        kept.clear()
+        return loss
+
+    steps = with_changing_hook(greedy), keeping_step
+    assert reasons_after_three(*steps, usual_step=with_changing_hook(lambda _: None)) == [None, None]
+
+
+def test_a_hook_that_begins_to_return_another_layout_has_the_rest_watched():
+    transposing = with_changing_hook(lambda gradient: gradient.t().contiguous().t())
+    first, _, last = reasons_after_three(*[transposing] * 3, usual_step=with_changing_hook(lambda _: None))
+    assert "behaves otherwise" in first and last is None
+
+
+def test_a_step_with_no_room_to_reserve_is_watched_and_not_refused(monkeypatch):
+    def with_inflated_bounds(model):
+        with monkeypatch.context() as patches:
+            patches.setattr(backward_runs.UnwatchedRun, "reserve", inflated)
+            return usual(model)
+
+    def inflated(run):
+        run._stretch.peak *= 1 + 100 * (next(stretches) == 20)
+        reserve(run)
+
+    reserve, stretches = backward_runs.UnwatchedRun.reserve, itertools.count()
+    short, _, repeated = reasons_after_three(with_inflated_bounds, usual, usual)
+    assert "too little room" in short and repeated is None
 
 
 @pytest.mark.cpu_only
-def test_ctrl_c_at_any_line_of_the_lane_leaves_the_collector_on():
+def test_ctrl_c_at_any_line_of_an_unwatched_backward_leaves_nothing_behind():
     model, x = small_model(), torch.randn(64, 32)
     budget = snugfit.Budget(MiB, model, exact=True)
 
@@ -211,32 +305,14 @@ def test_ctrl_c_at_any_line_of_the_lane_leaves_the_collector_on():
         return model[0].weight.grad
 
     expected = step()
-    for countdown in range(1, 150):
+    for countdown in range(1, 420, 2):
         while not budget.report().took_fast_lane:
             assert torch.equal(step(), expected)
         with contextlib.suppress(KeyboardInterrupt):
-            step(interrupting(countdown, ("following.py", "extension.py")))
-        assert gc.isenabled(), countdown
+            step(interrupting(countdown, ("backward.py", "backward_runs.py", "collector.py")))
+        assert_nothing_installed()
         assert torch.equal(step(), expected)
     assert_nothing_installed()
-
-
-def test_what_a_loose_script_kept_can_be_dropped_afterwards():
-    assert_leaves(two_forwards, "calls differ", limit_share=4.5)
-
-
-@pytest.mark.cpu_only
-def test_the_later_part_of_backward_takes_the_scripts_memory():
-    def step_with(copies):
-        def step(model):
-            loss = model()
-            scale = torch.ones(1, dtype=torch.complex64).abs()  # a call that no script follows
-            (loss := (loss * scale.expand(copies, 512, 32)).mean()).backward()
-            return loss
-
-        return step
-
-    assert_leaves(step_with(5), "needed its memory", usual_step=step_with(1))
 
 
 def test_backward_after_the_block():
@@ -252,40 +328,35 @@ def test_backward_after_the_block():
         if not is_inside:
             loss.backward()
         gradients.append(([p.grad.clone() for p in model.parameters()], budget.report().took_fast_lane))
-    assert [took for _, took in gradients] == [False, False, True, False]
+    assert [took for _, took in gradients] == [False, True, True, False]
     torch.testing.assert_close(gradients[3][0], gradients[0][0], rtol=0, atol=0)
 
 
-def test_an_error_in_a_scripted_backward_leaves_the_budget_usable(monkeypatch):
+def test_an_error_in_an_unwatched_backward_leaves_the_budget_usable():
     def failing(model):
-        with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
-            reads = itertools.count()
-            loss = model()
-            unpack = ScriptedBackward.unpack
-            patches.setattr(
-                ScriptedBackward, "unpack", lambda *a: unpack(*a) if next(reads) < 40 else interrupt()
-            )
+        def overwrite(number, stream):
+            if number == 12:
+                doomed.append(stream.exp())
+                return stream + doomed[0]
+            return stream
+
+        doomed = []
+        loss = model(visit=overwrite)
+        if next(steps) % 5 == 3:
+            with torch.no_grad():
+                doomed.pop().add_(1)
+            with pytest.raises(RuntimeError, match="modified by an inplace"):
+                loss.backward()
+        else:
+            doomed.clear()
             loss.backward()
-        model.zero_grad()
-        return usual(model)
+        return loss
 
-    def interrupt():
-        raise KeyboardInterrupt
-
-    def forward_only(model):
-        model()
-        return usual(model)
-
-    model = Residual()
-    ours = train(model, after_three(failing), residual_limit(model), steps=4, make_optimizer=None)
-    assert_identical(ours, train(model, after_three(forward_only), steps=4, make_optimizer=None))
-    assert ours.peak <= residual_limit(model)
-    assert_nothing_installed()
+    steps = itertools.count()
+    assert reasons_after_three(failing, failing, usual_step=failing)[-1] is None
 
 
-def test_steps_that_never_repeat_are_seldom_recorded(monkeypatch):
-    recordings, make = [], extension.Recording.__init__
-    monkeypatch.setattr(extension.Recording, "__init__", lambda *a, **k: recordings.append(make(*a, **k)))
+def test_steps_that_never_repeat_keep_few_bounds():
     layer = torch.nn.Linear(4, 4)
     budget = snugfit.Budget(MiB, layer)
     for number in range(100):
@@ -295,7 +366,7 @@ def test_steps_that_never_repeat_are_seldom_recorded(monkeypatch):
                 x = x + 1
             x.sum().backward()
         layer.zero_grad()
-    assert 3 < len(recordings) < 12
+    assert len(budget._engine._backwards._cache._known) == bounds._MOST_STRUCTURES
 
 
 TARGETS = ["input", "weight", "bias", "saved", "unsaved", "no_grad"]
@@ -365,7 +436,7 @@ def refusals(prepare):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("writer", writers.ALL, ids=lambda writer: writer.__name__)
-def test_each_writer_in_a_step_that_began_in_the_lane(writer):
+def test_each_writer_in_a_step_that_repeats(writer):
     refused = refusals(lambda tensor: lambda: writer(tensor))
     if writer in writers.ON_THIS_THREAD:
         assert refused <= {"weight", "bias"}

@@ -1,0 +1,52 @@
+"""Runs steps that may differ, and checks each one against plain PyTorch and against the allocator."""
+
+import contextlib
+import copy
+import functools
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import snugfit
+from tests.support import assert_nothing_installed, measured_peak, weight_bytes
+
+SCALARS = 2048  # no hook sees the Python numbers that autograd saves
+# No operator makes a checkpoint's copy of the random state, so a report would not count it.
+rerun = functools.partial(checkpoint, preserve_rng_state=False)
+
+
+def _outcomes(model, steps, limit, **options):
+    model = copy.deepcopy(model)
+    budget = None if limit is None else snugfit.Budget(limit, model, **options)
+    torch.manual_seed(1)
+    for step in steps:
+        results = []
+
+        def work(step=step, results=results):
+            with budget or contextlib.nullcontext():
+                results.append(step(model).detach())
+
+        peak = weight_bytes(model) + measured_peak(work)
+        results += [
+            None if weight.grad is None else weight.grad.cpu().clone() for weight in model.parameters()
+        ]
+        model.zero_grad()
+        yield results, peak, budget and budget.report()
+
+
+def plain_peak(model, steps):
+    return max(peak for _, peak, _ in _outcomes(model, steps, None))
+
+
+def checked_reports(model, steps, limit, **options):
+    """The report of each step, once its bits are plain PyTorch's and its peak is within the report's."""
+    plain = [results for results, _, _ in _outcomes(model, steps, None)]
+    reports = []
+    for expected, (results, peak, report) in zip(
+        plain, _outcomes(model, steps, limit, exact=True, **options), strict=True
+    ):
+        torch.testing.assert_close(results, expected, rtol=0, atol=0, equal_nan=True)
+        assert peak <= min(limit, report.peak + SCALARS), f"step {len(reports)}: {peak}\n{report}"
+        reports.append(report)
+    assert_nothing_installed()
+    return reports

@@ -1,0 +1,74 @@
+"""The stacks of `snugfit bench stacks` stay cheap. Python's calls are counted, since they need no clock."""
+
+import itertools
+import sys
+
+import pytest
+import torch
+
+from snugfit.bench.catalogue import STACKS
+from snugfit.bench.stacks import rivals
+from tests.simulated_device import device as simulated
+
+LAYERS = 3
+# Calls of snugfit's functions for each operator of the stack's plain forward and backward.
+MOST_CALLS = {"qlora": 27, "checkpointing": 10, "tied": 16, "expert-loop": 40, "offload": 107}
+USUAL_CALLS = 15
+ALWAYS_WATCHED = ("expert-loop", "offload")
+
+
+def python_calls(work):
+    calls = itertools.count()
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_globals.get("__name__", "").startswith("snugfit.runtime"):
+            next(calls)
+
+    previous = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        work()
+    finally:
+        sys.setprofile(previous)
+    return next(calls)
+
+
+class Counting(torch.utils._python_dispatch.TorchDispatchMode):
+    operators = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.operators += 1
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_python_calls_for_each_operator(stack):
+    if stack == "offload" and sys.platform != "linux":
+        pytest.skip("offload on the CPU needs Linux")
+    with rivals(stack, torch.device("cpu"), LAYERS) as (theirs, ours):
+        for _ in range(4):
+            theirs.step(64), ours.step(64)
+        length = 50 if stack == "lengths" else 64
+        theirs.step(length), ours.step(length), theirs.step(length)
+        calls = python_calls(lambda: ours.step(length))
+        torch.testing.assert_close(ours.trained, theirs.trained, rtol=0, atol=1e-6 * (stack == "tied"))
+        assert ours.budget.report().took_fast_lane == (stack not in ALWAYS_WATCHED)
+        ours.budget = None
+        with Counting() as counting:
+            ours.step(length)
+    assert calls / counting.operators <= MOST_CALLS.get(stack, USUAL_CALLS), round(
+        calls / counting.operators, 1
+    )
+
+
+@pytest.mark.usefixtures("accelerator")
+def test_a_qlora_step_seldom_waits_for_the_device(device):
+    if device.type != simulated.NAME:
+        pytest.skip("only the simulated device counts waits")
+    with rivals("qlora", device, 12) as (_, ours):
+        for _ in range(4):
+            ours.step()
+        with simulated.waits() as found:
+            ours.step()
+        assert ours.budget.report().dropped_by_module
+    assert len(found) <= 4, found

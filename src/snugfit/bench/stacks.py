@@ -15,8 +15,7 @@ from torch import distributed, nn
 
 from snugfit.bench import catalogue
 from snugfit.diagnostics.allocator import allocator_peak
-from snugfit.runtime import Budget, plans_of
-from snugfit.runtime.budget import resident_bytes
+from snugfit.runtime import Budget, plans_of, resident_bytes
 
 _ABOVE_PEAK = 512 * 1024
 _LONGEST, _SHORTEST = 64, 7

@@ -78,7 +78,7 @@ def test_smaller_batches_use_the_bounds_of_a_larger_one():
 
 def test_each_step_has_its_own_numbers_and_layers():
     def make_step():
-        scales = iter([3.0, 3.0, -3.0, 2.0, 0.5])
+        scales = iter([3.0, 3.0, 4.0, 2.0, 0.5])
 
         def step(model):
             scale = next(scales)

@@ -112,7 +112,8 @@ class Recorder:
                 geometries = list(map(Geometry.of, inputs))
         overwritten: Sequence[Value] = ()
         if operator.changes_arguments:
-            by_tensor = dict(zip(map(id, inputs), values, strict=True))
+            # Ask the entries again, since a call that also reads its unwritten target makes that a leaf.
+            by_tensor: dict[int, Any] = {id(t): entry.value for t, entry in zip(inputs, entries, strict=True)}
             overwritten = list({by_tensor[id(tensor)]: None for tensor in operator.written(args, kwargs)})
             if any(value.node is None for value in overwritten):
                 return None  # it would need the old bytes of a leaf

@@ -8,9 +8,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import snugfit
+from snugfit.runtime.pytorch import checksums
 from tests.support import assert_nothing_installed, measured_peak, weight_bytes
 
-SCALARS = 2048  # no hook sees the Python numbers that autograd saves
+SCALARS = 2048  # no hook sees the Python numbers that autograd saves, and an accelerator rounds each up
 # No operator makes a checkpoint's copy of the random state, so a report would not count it.
 rerun = functools.partial(checkpoint, preserve_rng_state=False)
 
@@ -41,12 +42,13 @@ def plain_peak(model, steps):
 def checked_reports(model, steps, limit, **options):
     """The report of each step, once its bits are plain PyTorch's and its peak is within the report's."""
     plain = [results for results, _, _ in _outcomes(model, steps, None)]
-    reports = []
+    reports, device = [], torch.get_default_device()
+    unreported = SCALARS if device.type == "cpu" else 16 * SCALARS + checksums.workspace(limit, device)
     for expected, (results, peak, report) in zip(
         plain, _outcomes(model, steps, limit, exact=True, **options), strict=True
     ):
         torch.testing.assert_close(results, expected, rtol=0, atol=0, equal_nan=True)
-        assert peak <= min(limit, report.peak + SCALARS), f"step {len(reports)}: {peak}\n{report}"
+        assert peak <= min(limit, report.peak + unreported), f"step {len(reports)}: {peak}\n{report}"
         reports.append(report)
     assert_nothing_installed()
     return reports

@@ -215,6 +215,7 @@ class RecordingRun(BackwardRun):
         """A leaf takes over its gradient by `detach`, but would copy one that other code still holds."""
         if self.is_unwatched() and (place := self._graph.places[running_node_unsafe()]) in self._graph.leaves:
             self._new_leaves.append(place)
+            self._stretches[-1].nodes.add(place)
             if not (is_dense(tensor) and self._ledger.enter_read(tensor).is_hidden):
                 self.watch("a leaf gets its gradient from watched code")
 

@@ -342,18 +342,23 @@ def test_lazy_signs_can_be_set_and_are_honoured_inside_a_mode():
 
 def test_references_to_a_tensors_bytes_are_counted():
     x = torch.ones(4)
-    alone = internals.ownership(x)
+    alone = internals.ownership((x,))
     assert internals.tensor_count(x.untyped_storage()) == 1
     alias = x.detach()
     assert internals.tensor_count(x.untyped_storage()) == 2
     del alias
-    unchanged = internals.ownership(x)
+    unchanged = internals.ownership((x,))
     saver = x * torch.ones(4, requires_grad=True)
-    saved = internals.ownership(x)
+    saved = internals.ownership((x,))
     del saver
     holder = [x]
-    held = internals.ownership(x)
+    held = internals.ownership((x,))
     assert alone == unchanged and alone not in (saved, held) and holder
+
+
+def test_dynamos_frame_hook_does_not_change_those_counts():
+    args = (torch.ones(4),)
+    assert torch._dynamo.run(lambda: internals.ownership(args))() == internals.ownership(args)
 
 
 def test_versions_and_views():

@@ -75,7 +75,7 @@ class _OwnershipProbe(DispatchMode):
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         if func in IN_PLACE_VARIANTS:
-            self.seen[func].add(internals.ownership(args[0]))
+            self.seen[func].add(internals.ownership(args))
         return func(*args, **(kwargs or {}))
 
 

@@ -183,7 +183,7 @@ class Interceptor(DispatchMode):
         ):
             # Read the reference counts as `calibrate` does: before a local refers to the tensor.
             is_candidate = func in autograd_quirks.IN_PLACE_VARIANTS and isinstance(args[0], Tensor)
-            ownership = internals.ownership(args[0]) if is_candidate and is_dense(args[0]) else ()
+            ownership = internals.ownership(args) if is_candidate and is_dense(args[0]) else ()
             if ownership and autograd_quirks.may_run_in_place(func, args, ownership, self._pool):
                 operator = describe(autograd_quirks.IN_PLACE_VARIANTS[func])
         if operator.is_composite and operator.is_only_composite_for(args):  # as under inference mode

@@ -268,8 +268,12 @@ def holders_in_cpp(tensor: Tensor) -> int:
     return int(tensor._use_count()) - 1  # type: ignore[attr-defined]
 
 
-def ownership(tensor: Tensor) -> tuple[int, ...]:
-    """Every count of references to a tensor's bytes. Comparable only between calls made the same way."""
+def ownership(args: tuple[Any, ...]) -> tuple[int, ...]:
+    """Every count of references to the bytes of an operator's first argument.
+
+    It takes the arguments, since passing the tensor adds a reference if Dynamo's frame hook is installed.
+    """
+    tensor = args[0]
     counts = (tensor._use_count(), sys.getrefcount(tensor), tensor_count(tensor.untyped_storage()))  # type: ignore[attr-defined]
     base = tensor._base
     return counts if base is None else (*counts, base._use_count(), sys.getrefcount(base))  # type: ignore[attr-defined]

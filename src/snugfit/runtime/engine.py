@@ -95,12 +95,6 @@ def _beside_tiles(
     )
 
 
-def _why_always_watched(options: Options, backend: Backend) -> str | None:
-    """The reason why every backward of a budget needs the dispatch mode, if there is one."""
-    chosen = next((name for name in ("offload", "verify", "explain") if getattr(options, name)), None)
-    return f"the budget has {chosen}" if chosen else None if backend.is_real else "this is an estimate"
-
-
 class Engine:
     """Builds and owns the parts that keep one budget's limit on one device.
 
@@ -151,8 +145,7 @@ class Engine:
             context = TileContext(pool, overwrites, handles, interceptor)
             self._tiled_loss = TiledLoss(context, models, *_beside_tiles(given, pool, bool(offload)))
             chains = TiledChains(context, Composites(pool, overwrites, interceptor, planned_policy))
-        obstacle = _why_always_watched(options, backend)
-        self._backwards = Backwards(pool, interceptor, trace, obstacle, given.wrappers.state)
+        self._backwards = Backwards(pool, interceptor, trace, given.wrappers.state)
         self._collector = Collector(pool)
         extensions = (
             offload,

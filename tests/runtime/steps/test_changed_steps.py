@@ -246,6 +246,23 @@ def test_a_leaf_in_place_of_the_tensor_that_it_was_detached_from(view):
     ]
 
 
+def test_a_hook_on_a_node_of_the_second_of_two_graphs():
+    def step_with(change):
+        def step(model):
+            first, second = (
+                model(128),
+                model(128, lambda number, stream: change(stream) if number == 20 else stream),
+            )
+            first.backward()
+            second.backward()
+            return second
+
+        return step
+
+    model, steps = Residual(), [step_with(lambda stream: stream)] * 3 + [step_with(with_node_hooks)]
+    assert checked_reports(model, steps, 100 * MiB)[3].why_no_fast_lane
+
+
 def with_changing_hook(change):
     def attach(stream):
         stream.register_hook(change)

@@ -213,9 +213,9 @@ def test_update_in_backward():
 def test_a_repeated_update_has_no_mode(kind, monkeypatch):
     run, seen = Interceptor._run, []
 
-    def noting(interceptor, operator, *args):
-        seen[-1] += interceptor.phase.output_kind is not None and "profiler" not in operator.name
-        return run(interceptor, operator, *args)
+    def noting(interceptor, request, *args):
+        seen[-1] += interceptor.phase.output_kind is not None and "profiler" not in request.operator.name
+        return run(interceptor, request, *args)
 
     def step(model):
         seen.append(0)

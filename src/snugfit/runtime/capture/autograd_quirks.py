@@ -14,7 +14,7 @@ from torch import Tensor
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.internals import DispatchMode, OpOverload
-from snugfit.runtime.pytorch.operators import Args, describe
+from snugfit.runtime.pytorch.operators import Args, Operator, describe
 from snugfit.runtime.pytorch.tensors import is_dense, size_in_bytes, storages_of, tensors_in
 from snugfit.runtime.tape.records import Kind
 
@@ -27,9 +27,7 @@ IN_PLACE_VARIANTS: dict[OpOverload, OpOverload] = {
     aten.scatter.src: aten.scatter_.src,
     aten.scatter_add.default: aten.scatter_add_.default,
 }
-NAMES_WITH_IN_PLACE_VARIANT = {
-    describe(func).name for func in IN_PLACE_VARIANTS
-}  # hashing an operator is slow
+NAMES_WITH_IN_PLACE = {describe(func).name for func in IN_PLACE_VARIANTS}  # hashing an operator is slow
 # Each of these nodes makes zeros, scatters the gradient into them and returns the result.
 _SCATTERING_NODES = {
     "GatherBackward0", "IndexBackward0", "IndexSelectBackward0", "KthvalueBackward0", "MaxBackward0",
@@ -47,13 +45,22 @@ _NODES_WITHOUT_ADDITION = {
 _MODE_SENSITIVE_NODES = {"ProdBackward0": 8, "ProdBackward1": 8, "CumprodBackward0": 16}
 
 
-def may_run_in_place(func: OpOverload, args: Args, ownership: tuple[int, ...], pool: Pool) -> bool:
+def in_place_if_possible(operator: Operator, args: Args, pool: Pool) -> Operator:
+    """The operator's in-place variant, if a call in backward may use that, and otherwise the operator."""
+    func = operator.func
+    if func not in IN_PLACE_VARIANTS or not (isinstance(args[0], Tensor) and is_dense(args[0])):
+        return operator
+    is_possible = _may_run_in_place(func, args, internals.ownership(args), pool)
+    return describe(IN_PLACE_VARIANTS[func]) if is_possible else operator
+
+
+def _may_run_in_place(func: OpOverload, args: Args, ownership: tuple[int, ...], pool: Pool) -> bool:
     """Whether the call may overwrite `args[0]`, a gradient that nothing else refers to."""
     node = internals.running_node_name()
     if func is not aten.add.Tensor:
-        return node in _SCATTERING_NODES and ownership in _sole_ownership(func)
+        return node in _SCATTERING_NODES and ownership in _probe.seen[func]
     total, addend = args[:2]
-    if node not in _NODES_WITHOUT_ADDITION or ownership not in _sole_ownership(func):
+    if node not in _NODES_WITHOUT_ADDITION or ownership not in _probe.seen[func]:
         return False
     if not (isinstance(addend, Tensor) and addend.shape == total.shape and addend.dtype == total.dtype):
         return False
@@ -80,10 +87,6 @@ class _OwnershipProbe(DispatchMode):
 
 
 _probe = _OwnershipProbe()
-
-
-def _sole_ownership(func: OpOverload) -> set[tuple[int, ...]]:
-    return _probe.seen[func]
 
 
 @functools.cache

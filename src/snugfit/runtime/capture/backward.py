@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,31 +35,25 @@ class Backwards(Extension):
     """
 
     def __init__(
-        self,
-        pool: Pool,
-        interceptor: Interceptor,
-        trace: StepTrace,
-        obstacle: str | None,
-        distributed_state: Callable[[], Hashable],
+        self, pool: Pool, interceptor: Interceptor, trace: StepTrace, ddp_state: Callable[[], Hashable]
     ) -> None:
-        """With an `obstacle`, every backward is watched."""
-        self._pool, self._interceptor, self._trace = pool, interceptor, trace
-        self._lasting_obstacle, self._distributed_state = obstacle, distributed_state
+        self._pool, self._interceptor, self._trace, self._ddp_state = pool, interceptor, trace, ddp_state
         self._cache = BoundsCache()
-        self._hooks_at_search: int | None = None  # the process's count when no node was found to have any
         self.why_watched: str | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        self.why_watched = self._lasting_obstacle or "the block has no backward"
-        with ExitStack() as stack:
-            stack.enter_context(patched(*internals.BACKWARD_ENTRY, self._backward))
-            if self._lasting_obstacle is None:
-                stack.enter_context(patched(Tensor, "register_hook", self._register_hook))
-                stack.enter_context(patched(Tensor, "retain_grad", self._retain_grad))
-                stack.enter_context(patched(saved_tensors_hooks, "__enter__", self._enter_saved_tensor_hooks))
-                stack.callback(self._end_run)  # Ctrl-C may have cut a backward's own cleanup short
-            yield
+        self.why_watched = "the block has no backward"
+        with (
+            patched(*internals.BACKWARD_ENTRY, self._backward),
+            patched(Tensor, "register_hook", self._register_hook),
+            patched(Tensor, "retain_grad", self._retain_grad),
+            patched(saved_tensors_hooks, "__enter__", self._enter_saved_tensor_hooks),
+        ):
+            try:
+                yield
+            finally:
+                self._end_run()  # Ctrl-C may have cut a backward's own cleanup short
 
     def _register_hook(self, register: Callable[..., Any], tensor: Tensor, hook: Any) -> Any:
         if internals.backward_id() >= 0 or not self._interceptor.is_active():
@@ -78,9 +72,8 @@ class Backwards(Extension):
         if internals.backward_id() >= 0 or not self._interceptor.is_active():
             return enter(context)
         self._trace.calls.append(type(context))
-        return enter(
-            saved_tensors_hooks(context.pack_hook, functools.partial(self._unpack, context.unpack_hook))
-        )
+        unpack = functools.partial(self._unpack, context.unpack_hook)
+        return enter(saved_tensors_hooks(context.pack_hook, unpack))
 
     def _unpack(self, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
         run = self._interceptor.backward
@@ -92,43 +85,35 @@ class Backwards(Extension):
         pool = self._pool
         if creates_graph:  # the nodes that this backward makes are not in the step's trace
             self._trace.obstacle = f"the backward at {calling_line()} has create_graph"
-        if torch.is_anomaly_enabled():
-            return "anomaly detection is on"
-        if internals.dispatch_modes() != [self._interceptor]:
-            return "another dispatch mode is active"
-        if pool.oom_headroom:
-            return "the device has run out of memory below the limit"
-        if not all(
-            isinstance(root, Tensor) and root.grad_fn is not None and not root.is_nested for root in roots
-        ):
-            return "backward starts from a leaf or an edge"
-        if any(
-            pool.ledger.enter(pin.storage, Kind.INPUTS).kind is Kind.GRADIENTS for pin in pool.tape.other_pins
-        ):
-            return "forward has read a gradient, which backward may add to"
-        return self._trace.obstacle
+        is_result = (isinstance(root, Tensor) and root.grad_fn and not root.is_nested for root in roots)
+        leaves = (pool.ledger.enter(pin.storage, Kind.INPUTS) for pin in pool.tape.other_pins)
+        obstacles = {
+            "this is an estimate": not pool.backend.is_real,
+            "the budget has offload": pool.block.offloader,
+            "the budget has verify or explain": pool.tape.verifies or pool.ledger.explains,
+            "anomaly detection is on": torch.is_anomaly_enabled(),
+            "another dispatch mode is active": internals.dispatch_modes() != [self._interceptor],
+            "the device has run out of memory below the limit": pool.oom_headroom,
+            "backward starts from a leaf or an edge": not all(is_result),
+            "forward has read a gradient": any(entry.kind is Kind.GRADIENTS for entry in leaves),
+        }
+        return next(filter(obstacles.get, obstacles), self._trace.obstacle)
 
-    def _choose_run(self, args: Any, kwargs: Any) -> tuple[Graph, BackwardRun] | str:
+    def _choose_run(self, args: Any, kwargs: Any) -> BackwardRun | str:
         """How to run a backward by its bounds, or why it has to be watched throughout."""
-        if (obstacle := self._lasting_obstacle or self._obstacle(args[0], args[3])) is not None:
+        if (obstacle := self._obstacle(args[0], args[3])) is not None:
             return obstacle
-        settings = (
-            internals.read_kernel_switches(),
-            internals.read_sizing_switches(),
-            torch.is_autocast_enabled(self._pool.ledger.device.type),
-            kwargs.get("accumulate_grad"),
-            self._distributed_state(),
-        )
-        graph = Graph(args, self._trace, settings, self._hooks_at_search != hooks.registered_so_far())
-        self._hooks_at_search = None if graph.with_node_hooks else hooks.registered_so_far()
+        switches = internals.read_kernel_switches(), internals.read_sizing_switches()
+        autocasts = torch.is_autocast_enabled(self._pool.ledger.device.type)
+        settings = switches, autocasts, kwargs.get("accumulate_grad"), self._ddp_state()
+        graph = Graph(args, self._trace, settings)
         if not graph.is_of_this_step:
             return "part of forward ran before the block or in an earlier step"
         bounds = self._cache.find(graph)
         if (reason := bounds.reason_to_watch_all(len(graph.nodes))) is not None:
             return reason
-        if bounds.stretches is None:
-            return graph, RecordingRun(self._pool, graph, bounds)
-        return graph, UnwatchedRun(self._pool, graph, bounds, self._interceptor)
+        kind = RecordingRun if bounds.stretches is None else UnwatchedRun
+        return kind(self._pool, graph, bounds, self._interceptor)
 
     def _backward(self, engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if internals.backward_id() >= 0 or not self._interceptor.is_active():
@@ -144,11 +129,10 @@ class Backwards(Extension):
     def _run(self, engine: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         interceptor = self._interceptor
         with self._pool.lock, internals.no_torch_function():
-            chosen = self._choose_run(args, kwargs)
-        if isinstance(chosen, str):
-            self.why_watched = chosen
+            run = self._choose_run(args, kwargs)
+        if isinstance(run, str):
+            self.why_watched = run
             return engine(*args, **kwargs)
-        graph, run = chosen
         results, has_failed = None, True
         try:
             with run:
@@ -170,7 +154,7 @@ class Backwards(Extension):
                 run.finish(results, has_failed)
             self.why_watched = run.why_watched
             if run.learned is not None:
-                self._cache.add(graph, run.learned)
+                self._cache.add(run.graph, run.learned)
 
     def _end_run(self) -> None:
         if self._interceptor.backward is not None and not self._interceptor.is_active():

@@ -51,19 +51,8 @@ def _footprint_for(
     operator: Operator, places: tuple[int, ...], geometries: tuple[Geometry, ...]
 ) -> Footprint:
     traffic = sum(math.prod(each.size) * each.dtype.itemsize for each in geometries)
-    return Footprint(
-        outputs=0,
-        workspace=0,
-        cost=devices.rough_seconds(0, traffic, _CPU),
-        is_measured=True,
-        has_lazy_signs=False,
-        device=_CPU,
-        is_dense=True,
-        repeats_itself=True,
-        geometries=list(geometries),
-        places=list(places),
-        signature=hash((operator, geometries)),
-    )
+    cost, signature = devices.rough_seconds(0, traffic, _CPU), hash((operator, geometries))
+    return Footprint(_CPU, list(geometries), list(places), cost=cost, signature=signature)
 
 
 class CompiledKernels:

@@ -19,7 +19,7 @@ from snugfit.runtime.pytorch.operators import Args, Operator
 from snugfit.runtime.pytorch.tensors import Geometry, is_dense, storages_of, tensors_in
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.steps.planned_policy import PlannedPolicy
-from snugfit.runtime.tape.records import Entry, Kind, Node
+from snugfit.runtime.tape.records import Entry, Kind, Node, Request
 
 
 class Draft(NamedTuple):
@@ -45,21 +45,9 @@ class Composites:
         """None if the call could not be replayed. `workspace` is what only a replay needs."""
         places = [place for place, item in enumerate(args) if isinstance(item, Tensor)]
         tensors = [args[place] for place in places]
-        footprint = Footprint(
-            outputs=0,
-            workspace=workspace,
-            cost=0.0,
-            is_measured=True,
-            has_lazy_signs=False,
-            device=self._ledger.device,
-            is_dense=True,
-            repeats_itself=True,
-            geometries=list(map(Geometry.of, tensors)),
-            places=places,
-            signature=signature,
-        )
-        entries = [self._ledger.enter(tensor.untyped_storage(), Kind.INPUTS) for tensor in tensors]
-        node = self._recorder.draft(operator, args, {}, tensors, entries, footprint)
+        geometries = list(map(Geometry.of, tensors))
+        footprint = Footprint(self._ledger.device, geometries, places, 0, workspace, signature=signature)
+        node = self._recorder.draft(Request(operator, args, {}, Kind.ACTIVATIONS), tensors, footprint)
         return None if node is None else Draft(node, tensors)
 
     def run(

@@ -24,43 +24,24 @@ from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.offload.calls import OffloadedCalls
 from snugfit.runtime.pytorch import devices, internals
 from snugfit.runtime.pytorch.checksums import Comparison, are_equal
-from snugfit.runtime.pytorch.internals import (
-    DispatchMode,
-    OpOverload,
-    backward_id,
-    fake_mode,
-    no_torch_function,
-    outside_custom_forward,
-)
-from snugfit.runtime.pytorch.operators import (
-    MODE_SENSITIVE_OPERATORS,
-    Args,
-    Kwargs,
-    Operator,
-    describe,
-    described,
-)
+from snugfit.runtime.pytorch.internals import DispatchMode, OpOverload, backward_id, no_torch_function
+from snugfit.runtime.pytorch.operators import MODE_SENSITIVE_OPERATORS, Args, Kwargs, Operator, describe
 from snugfit.runtime.pytorch.tensors import has_own_dispatch, is_dense, size_in_bytes, storages_of, tensors_in
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.steps.backward_runs import NOT_PLAIN, BackwardRun
 from snugfit.runtime.steps.planned_policy import PlannedPolicy
-from snugfit.runtime.tape.records import Entry, Kind, Node
+from snugfit.runtime.tape.records import Kind, Node, Request
 
 _INPUTS, _GRADIENTS, _ACTIVATIONS = Kind.INPUTS, Kind.GRADIENTS, Kind.ACTIVATIONS  # quicker to look up
 # Other sparse kernels may look at `requires_grad`, which a replay's arguments do not have.
 _SPARSE_PRODUCTS = {"_sparse_addmm", "addmm", "bmm", "mm", "mv"}
 _FSDP_GATHER = "fsdp::split_with_sizes_copy"
 _ON_OTHER_STREAM = "made or read on another stream than the block's"
+Storages = list[UntypedStorage]
 Postpone = Callable[[Operator, Args, Kwargs, int], Any]
 _STRIDED = torch.strided
 _requires_grad = attrgetter("requires_grad")
 _NOTICED_VIEWS = ("detach", "lift_fresh")
-
-
-def _drawing(
-    operator: Operator, device: torch.device, node: Node | None, /, *args: Any, **kwargs: Any
-) -> Any:
-    return rng.draw(operator, args, kwargs, device, node)
 
 
 def _with_lazy_signs(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
@@ -157,7 +138,7 @@ class Interceptor(DispatchMode):
         return True
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        operator = described.get(id(func)) or describe(func)
+        operator = describe(func)
         if operator.is_view and not types:
             with no_torch_function():
                 # A view allocates nothing, but its backward makes a gradient like the tensor that was viewed.
@@ -168,7 +149,7 @@ class Interceptor(DispatchMode):
                     is_strided = tensor.layout is _STRIDED and not tensor.is_nested
                     self._trace.calls.append((tensor.shape, tensor.stride()) if is_strided else operator)
                 return operator.kernel(*args, **kwargs) if kwargs else operator.kernel(*args)
-        if fake_mode() is not None:
+        if internals.fake_mode() is not None:
             return func(*args, **(kwargs or {}))
         is_differentiable, is_backward = is_grad_enabled(), backward_id() >= 0
         if types:
@@ -176,27 +157,17 @@ class Interceptor(DispatchMode):
                 return Interceptor.__torch_dispatch__(self, func, (), args, kwargs)
             self._note_not_plain(operator)
             return NotImplemented  # the subclass unwraps itself, and its operators come back here
-        if (
-            is_backward
-            and not is_differentiable
-            and operator.name in autograd_quirks.NAMES_WITH_IN_PLACE_VARIANT
-        ):
-            # Read the reference counts as `calibrate` does: before a local refers to the tensor.
-            is_candidate = func in autograd_quirks.IN_PLACE_VARIANTS and isinstance(args[0], Tensor)
-            ownership = internals.ownership(args) if is_candidate and is_dense(args[0]) else ()
-            if ownership and autograd_quirks.may_run_in_place(func, args, ownership, self._pool):
-                operator = describe(autograd_quirks.IN_PLACE_VARIANTS[func])
+        if is_backward and not is_differentiable and operator.name in autograd_quirks.NAMES_WITH_IN_PLACE:
+            operator = autograd_quirks.in_place_if_possible(operator, args, self._pool)
         if operator.is_composite and operator.is_only_composite_for(args):  # as under inference mode
             with self:
                 return internals.call_composite(func, args, kwargs or {})
         pool, phase = self._pool, self.phase
         with pool.lock, no_torch_function():
             is_usual = operator.is_ordinary and self._takes_sites and not pool.block.before_reads
-            if outside_custom_forward():
-                if (
-                    self.backward is not None and self.backward.is_unpacking
-                ):  # a checkpoint keeps its own rerun
-                    is_differentiable = False
+            if internals.outside_custom_forward():
+                if self.backward is not None and self.backward.is_unpacking:
+                    is_differentiable = False  # a checkpoint keeps what its rerun saves
                 records = is_differentiable and phase.is_recording
             else:
                 call = phase.function_call
@@ -215,18 +186,11 @@ class Interceptor(DispatchMode):
                     result = self._sites.run(operator, args, kwargs, kind, records, self.backward)
                     if result is not None:
                         return result
-            return self._take(operator, args, kwargs or {}, kind, records, is_differentiable)
+            return self._take(Request(operator, args, kwargs or {}, kind, records), is_differentiable)
 
-    def _take(
-        self,
-        operator: Operator,
-        args: Args,
-        kwargs: Kwargs,
-        kind: Kind,
-        records: bool,
-        is_differentiable: bool,
-    ) -> Any:
+    def _take(self, request: Request, is_differentiable: bool) -> Any:
         """Give a call a lazy result, or run it."""
+        operator, args, kwargs, _, _ = request
         sized = footprint, inputs = self._footprints.of(operator, args, kwargs)
         if is_differentiable and any(map(_requires_grad, inputs)):
             self._trace.calls.append(footprint)
@@ -237,8 +201,8 @@ class Interceptor(DispatchMode):
             self._note_not_plain(operator)
             return lazy
         if self._offloaded is None:
-            return self._run(operator, args, kwargs, kind, records, sized)
-        return self._offloaded.run(self._run, operator, args, kwargs, kind, records, sized)
+            return self._run(request, sized)
+        return self._offloaded.run(self._run, request, sized)
 
     def _note_not_plain(self, operator: Operator) -> None:
         if self.backward is not None:
@@ -248,7 +212,7 @@ class Interceptor(DispatchMode):
 
     def run_recorded(self, operator: Operator, args: Args, footprint: Footprint, inputs: list[Tensor]) -> Any:
         """Take a call of forward that does not come through the dispatcher."""
-        return self._run(operator, args, {}, _ACTIVATIONS, True, (footprint, inputs))
+        return self._run(Request(operator, args, {}, _ACTIVATIONS, True), (footprint, inputs))
 
     def comparison(self) -> Comparison:
         """For the checksums of tensors that the running code is handed."""
@@ -259,19 +223,12 @@ class Interceptor(DispatchMode):
 
     def foreign_call(self) -> FunctionCall | None:
         """The running forward of a custom Function, if it may call kernels of its own."""
-        call = None if outside_custom_forward() else self.phase.function_call
+        call = None if internals.outside_custom_forward() else self.phase.function_call
         return call if call is not None and call.is_foreign else None
 
-    def _run(
-        self,
-        operator: Operator,
-        args: Args,
-        kwargs: Kwargs,
-        kind: Kind,
-        records: bool,
-        sized: tuple[Footprint, list[Tensor]] | None = None,
-    ) -> Any:
-        """Make room for one call, run it, count its results, and record it if `records` allows."""
+    def _run(self, request: Request, sized: tuple[Footprint, list[Tensor]] | None = None) -> Any:
+        """Make room for one call, run it, count its results, and record it if the request allows."""
+        operator, args, kwargs, kind, records = request
         pool, ledger, kernels = self._pool, self._ledger, self._kernels
         footprint, inputs = sized or self._footprints.of(operator, args, kwargs)
         for before_reads in pool.block.before_reads:
@@ -284,18 +241,22 @@ class Interceptor(DispatchMode):
             tally.add(operator, args, kwargs, footprint)
         is_off_stream = pool.block.stream is not None and self.is_on_other_stream(inputs)
         may_replay = records and operator.is_replayable and not is_off_stream
+        dense_inputs: list[Tensor] | None = inputs
         if footprint.is_dense:
-            dense_inputs, entries = inputs, list(map(ledger.enter_read, inputs))
+            for tensor in inputs:
+                ledger.enter_read(tensor)
         else:
-            dense_inputs, entries = self._enter_sparse_inputs(operator, inputs, footprint, may_replay)
-            may_replay = bool(entries)
+            ledger.enter_all(inputs, _INPUTS)
+            # An accelerator's sparse kernels add with atomics, so a replay could round differently.
+            may_replay &= footprint.device.type == "cpu" and operator.name in _SPARSE_PRODUCTS
+            dense_inputs = dense_parts(inputs) if may_replay else None
         if ledger.explains:
             origins.note_inputs(pool, inputs)
         if is_first_custom_call:  # the footprint is a guess, and each inner operator makes its own room
             pool.try_to_make_room(footprint.total)
         size = 0 if is_first_custom_call else kernels.make_room(operator, footprint)
         written: list[Tensor] = []
-        targets: list[UntypedStorage] = []
+        targets: Storages = []
         if operator.changes_arguments and (written := operator.written(args, kwargs)):
             targets = [storage for tensor in written for storage in storages_of(tensor)]
             self._overwrites.before_writes(targets, size)
@@ -303,13 +264,14 @@ class Interceptor(DispatchMode):
             if operator.name == _FSDP_GATHER:
                 ledger.count(written, Kind.WEIGHTS)
         node = None
-        if may_replay and not (operator.is_custom and (footprint.has_lazy_signs or not inputs)):
+        is_opaque = operator.is_custom and (footprint.has_lazy_signs or not inputs)
+        if may_replay and dense_inputs is not None and not is_opaque:
             compare = are_equal if (function := phase.function_call) is None else function.compare
-            node = self._recorder.draft(operator, args, kwargs, dense_inputs, entries, footprint, compare)
+            node = self._recorder.draft(request, dense_inputs, footprint, compare)
 
         started = perf_counter()
         if is_first_custom_call:
-            run = functools.partial(self._run_with_mode_inside, operator, args, kwargs, footprint.device)
+            run = functools.partial(self._run_with_mode_inside, request, footprint.device)
             result = custom_operators.measure(operator, run, footprint, ledger)
             node, measurement, size = node if footprint.repeats_itself else None, None, footprint.outputs
             for tally in self.phase.tallies:  # they have added up its inner operators already
@@ -319,7 +281,7 @@ class Interceptor(DispatchMode):
             ledger.note_peak(kind, footprint.outputs, size - footprint.outputs)
             kernel = operator.kernel
             if footprint.draws:
-                kernel = functools.partial(_drawing, operator, footprint.device, node)
+                kernel = functools.partial(rng.draw, operator, footprint.device, node)
             elif footprint.has_lazy_signs:
                 kernel = functools.partial(_with_lazy_signs, operator)
             result, measurement = kernels.run_kernel(
@@ -328,12 +290,10 @@ class Interceptor(DispatchMode):
         seconds, counted = perf_counter() - started, ledger.total
 
         outputs = [result] if type(result) is Tensor else tensors_in(result)
-        if not footprint.has_dense_results:
-            are_dense = all(map(is_dense, outputs))
-            node, footprint.has_dense_results = (
-                node if are_dense else None,
-                are_dense and operator.is_built_in,
-            )
+        if not (footprint.has_dense_results or all(map(is_dense, outputs))):
+            node = None
+        elif operator.is_built_in:
+            footprint.has_dense_results = True
         if written:
             node = self._enter_writes(outputs, written, targets, node, kind)
         elif node is not None:
@@ -343,7 +303,7 @@ class Interceptor(DispatchMode):
         if node is not None:
             if written or self._tape.verifies or phase.function_call is not None:
                 self._recorder.take_checksums(node, self.foreign_call())
-            self._planned_policy.note_node(node, dense_inputs, seconds)
+            self._planned_policy.note_node(node, dense_inputs or [], seconds)
         if (written and kind is _ACTIVATIONS) or footprint.outputs >= pool.block.smallest_noted:
             why_kept = None if node is not None else self._why_kept(operator, kind, records, is_off_stream)
             if why_kept is not None or kind is _ACTIVATIONS or ledger.explains:
@@ -361,29 +321,12 @@ class Interceptor(DispatchMode):
             self.sensitive_input_size = size_in_bytes(inputs[0])
         return result
 
-    def _enter_sparse_inputs(
-        self, operator: Operator, inputs: list[Tensor], footprint: Footprint, may_replay: bool
-    ) -> tuple[list[Tensor], list[Entry]]:
-        """Count inputs that are not all dense. Give their dense parts and entries if a replay is possible."""
-        self._ledger.enter_all(inputs, _INPUTS)
-        # An accelerator's sparse kernels add with atomics, so a replay could round differently.
-        may_replay &= footprint.device.type == "cpu" and operator.name in _SPARSE_PRODUCTS
-        parts = (dense_parts(inputs) or []) if may_replay else []
-        return parts, list(map(self._ledger.enter_read, parts))
-
-    def _run_with_mode_inside(
-        self, operator: Operator, args: Args, kwargs: Kwargs, device: torch.device, tally: Tally
-    ) -> Any:
+    def _run_with_mode_inside(self, request: Request, device: torch.device, tally: Tally) -> Any:
         with self.tallying(tally), self:
-            return internals.call_device_kernel(operator.func, device, args, kwargs)
+            return internals.call_device_kernel(request.operator.func, device, request.args, request.kwargs)
 
     def _enter_writes(
-        self,
-        outputs: list[Tensor],
-        written: list[Tensor],
-        targets: list[UntypedStorage],
-        node: Node | None,
-        kind: Kind,
+        self, outputs: list[Tensor], written: list[Tensor], targets: Storages, node: Node | None, kind: Kind
     ) -> Node | None:
         """Count what a call made and wrote. Gives its node if that went on the tape."""
         ledger, recorder = self._ledger, self._recorder
@@ -417,10 +360,10 @@ class Interceptor(DispatchMode):
         return "computed with gradients off"
 
     def _notice_view(self, operator: Operator, tensor: Tensor) -> None:
-        if backward_id() >= 0 and not is_grad_enabled() and outside_custom_forward():
+        if backward_id() >= 0 and not is_grad_enabled() and internals.outside_custom_forward():
             if self.backward is not None:
                 self.backward.note_alias(tensor)
-        elif tensor.layout is torch.strided and fake_mode() is None:
+        elif tensor.layout is torch.strided and internals.fake_mode() is None:
             with self._pool.lock:
                 if operator.name == "lift_fresh":  # torch.tensor() has allocated where no mode sees it
                     self._ledger.enter(tensor.untyped_storage(), self.phase.output_kind or _ACTIVATIONS)

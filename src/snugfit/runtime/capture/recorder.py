@@ -12,8 +12,8 @@ from snugfit.runtime.memory import rng
 from snugfit.runtime.memory.overwrites import OverwriteGuard
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.pytorch import checksums, internals
-from snugfit.runtime.pytorch.checksums import Comparison
-from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
+from snugfit.runtime.pytorch.checksums import Comparison, are_equal
+from snugfit.runtime.pytorch.operators import Args, Kwargs
 from snugfit.runtime.pytorch.tensors import (
     Geometry,
     is_dense,
@@ -24,7 +24,7 @@ from snugfit.runtime.pytorch.tensors import (
 )
 from snugfit.runtime.pytorch.weak import nothing
 from snugfit.runtime.sizing.footprint import Footprint
-from snugfit.runtime.tape.records import Entry, Kind, LeafPin, Node, Operand, SparseOperand, Value
+from snugfit.runtime.tape.records import Entry, Kind, LeafPin, Node, Operand, Request, SparseOperand, Value
 
 # The tape copies an input that NumPy or a compiled region may write, up to this size. A call that reads a
 # larger one is not replayed.
@@ -42,9 +42,8 @@ def dense_parts(inputs: list[Tensor]) -> list[Tensor] | None:
 def _operand_for(tensor: Tensor) -> Operand:
     if is_dense(tensor):
         return _DENSE
-    return SparseOperand(
-        tensor.layout, tensor.shape, tensor.layout is torch.sparse_coo and tensor.is_coalesced()
-    )
+    is_coalesced = tensor.layout is torch.sparse_coo and tensor.is_coalesced()
+    return SparseOperand(tensor.layout, tensor.shape, is_coalesced)
 
 
 def operands_in(args: Args, kwargs: Kwargs, places: list[int] | None) -> tuple[Any, Kwargs]:
@@ -72,19 +71,13 @@ class Recorder:
         self._overwrites = overwrites
 
     def draft(
-        self,
-        operator: Operator,
-        args: Args,
-        kwargs: Kwargs,
-        inputs: list[Tensor],
-        entries: list[Entry],
-        footprint: Footprint,
-        compare: Comparison = checksums.are_equal,
+        self, request: Request, inputs: list[Tensor], footprint: Footprint, compare: Comparison = are_equal
     ) -> Node | None:
         """The node for a call that is about to run, or None if it could not be run again.
 
-        `inputs` are dense, so a sparse argument is given as its `dense_parts`. `entries` are theirs.
+        `inputs` are dense, so a sparse argument is given as its `dense_parts`.
         """
+        operator, args, kwargs, _, _ = request
         if not footprint.repeats_itself or (
             footprint.draws and rng.generator_for(operator, args, kwargs, footprint.device) is None
         ):
@@ -93,20 +86,22 @@ class Recorder:
         if operator.updates_statistics:
             (args, kwargs), places = operator.for_replay(args, kwargs), None
             inputs = tensors_in((args, kwargs))
-            entries = list(map(self._ledger.enter_read, inputs))
         if operator.updates_statistics or not footprint.is_dense:
             places, geometries = None, list(map(Geometry.of, inputs))
+        entries = list(map(self._ledger.enter_read, inputs))
+        filled = operator.filled(args, kwargs) if operator.writes else []
         values: list[Value] = []
         pins: list[LeafPin] = []
         for tensor, entry, geometry in zip(inputs, entries, geometries):  # noqa: B905
             value, storage = entry.value, tensor.untyped_storage()
             # Weights loaded from a mapped file are unresizable too, but are not NumPy's.
             if not (storage.resizable() or entry.is_parameter):
-                if (value := self._snapshot(operator, entry, storage, footprint, pins)) is None:
+                if operator.writes or (pin := self._snapshot(entry, storage, footprint.total)) is None:
                     return None
-            elif value is None or value.node is None or not value.witness.admits(tensor):
-                is_filled = operator.writes and any(tensor is each for each in operator.filled(args, kwargs))
-                value = self.checked_value(tensor, entry, storage, footprint, bool(is_filled), compare)
+                value = pin.value
+                pins.append(pin)
+            elif not (value and value.witness.unwritten > 0 and any(tensor is each for each in filled)):
+                value = self.checked_value(tensor, entry, footprint, compare)
             values.append(value)
             if geometry.offset != tensor.storage_offset():
                 geometries = list(map(Geometry.of, inputs))
@@ -118,57 +113,27 @@ class Recorder:
             if any(value.node is None for value in overwritten):
                 return None  # it would need the old bytes of a leaf
         operands, kwargs = operands_in(args, kwargs, places)
-        position, switches = self._tape.length, operator.read_switches()
-        return Node(
-            operator,
-            operands,
-            kwargs,
-            places,
-            values,
-            geometries,
-            overwritten,
-            [],
-            tuple(pins),
-            footprint,
-            position,
-            switches,
-        )
+        switches = operator.read_switches()
+        node = Node(operator, operands, kwargs, places, values, geometries, footprint, switches, [])
+        node.overwritten, node.leaf_pins = overwritten, tuple(pins)
+        return node
 
-    def _snapshot(
-        self,
-        operator: Operator,
-        entry: Entry,
-        storage: UntypedStorage,
-        footprint: Footprint,
-        pins: list[LeafPin],
-    ) -> Value | None:
-        """A leaf for a copy of bytes that NumPy may write at any time. Its pin is added to `pins`."""
+    def _snapshot(self, entry: Entry, storage: UntypedStorage, headroom: int) -> LeafPin | None:
+        """A pinned copy of bytes that NumPy may write at any time."""
         if entry.value is not None:
             self._tape.trusted_storage(entry.value)
-        if operator.writes or storage.nbytes() > LARGEST_SNAPSHOT:
+        if storage.nbytes() > LARGEST_SNAPSHOT or (copy := self._overwrites.copy(storage, headroom)) is None:
             return None
-        if (copy := self._overwrites.copy(storage, footprint.total)) is None:
-            return None
-        value = Value(None, self._ledger.enter(copy, _INPUTS), copy)
-        pins.append(self._tape.leaf_pin(value))
-        return value
+        return self._tape.leaf_pin(Value(None, self._ledger.enter(copy, _INPUTS), copy))
 
     def checked_value(
-        self,
-        tensor: Tensor,
-        entry: Entry,
-        storage: UntypedStorage,
-        footprint: Footprint,
-        is_filled: bool = False,
-        compare: Comparison = checksums.are_equal,
+        self, tensor: Tensor, entry: Entry, footprint: Footprint, compare: Comparison = are_equal
     ) -> Value:
         """The value of the bytes that the call is about to read, with a witness that watches them."""
-        if (value := entry.value) is not None and value.node is not None:
-            witness = value.witness
-            if witness.unwritten > 0 and is_filled:
-                return value
-            if not witness.is_following:
-                witness.follow(tensor, witness.version)
+        value, storage = entry.value, tensor.untyped_storage()
+        if value is not None and value.node is not None:
+            if not value.witness.is_following:
+                value.witness.follow(tensor, value.witness.version)
             if self._tape.trusted_storage(value, compare) is not None:
                 return value
         if value is not None:

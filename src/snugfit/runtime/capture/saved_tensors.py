@@ -2,10 +2,9 @@
 
 import weakref
 from collections.abc import Callable
-from weakref import ref
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from snugfit.runtime.capture.custom_functions import may_write_unseen
 from snugfit.runtime.capture.dispatch_mode import Interceptor
@@ -24,7 +23,7 @@ from snugfit.runtime.pytorch.tensors import (
 )
 from snugfit.runtime.pytorch.weak import WeakList, nothing
 from snugfit.runtime.steps.planned_policy import PlannedPolicy
-from snugfit.runtime.tape.records import Entry, Handle, SavedValue
+from snugfit.runtime.tape.records import Handle, SavedValue
 
 
 def modified_in_place(handle: Handle) -> RuntimeError:
@@ -81,18 +80,17 @@ class SavedTensorHooks:
             # A view also gets a new node when it is read after a write to its base.
             elif not internals.is_view(tensor) or id(tensor) == phase.last_written:
                 handle.own_node = next_node - 1
-            entry = self._ledger.entries.get(id(storage))
-            if entry is not None and entry.is_parameter and entry() is storage:
+            if (entry := self._ledger.find(storage)) is not None and entry.is_parameter:
                 if block.after_weight_saved is not None:
                     block.after_weight_saved(entry, handle)
                 if handle.own_node < 0:
                     return handle
-            if not self._hand_to_pool(handle, tensor, entry, storage):
+            if not self.hand_to_pool(handle, tensor):
                 if tensor.is_leaf:
                     return handle
                 with internals.no_dispatch_modes():  # a tensor that holds its own node would form a cycle
                     handle.tensor = handle.version_counter = tensor.detach()
-            handle.original = ref(tensor)
+            handle.original = weakref.ref(tensor)
             self._with_originals.append(handle)
             return handle
 
@@ -166,15 +164,10 @@ class SavedTensorHooks:
                 if saved is not None and is_wanted(saved) and internals.version(saved) == handle.version:
                     handle.tensor, handle.saved_value, handle.original = saved, None, nothing
 
-    def hand_to_pool(self, handle: Handle, tensor: Tensor) -> None:
+    def hand_to_pool(self, handle: Handle, tensor: Tensor) -> bool:
         """Swap the handle's tensor for a saved value that the pool may drop, if it can be replayed."""
-        storage = tensor.untyped_storage()
-        self._hand_to_pool(handle, tensor, self._ledger.find(storage), storage)
-
-    def _hand_to_pool(
-        self, handle: Handle, tensor: Tensor, entry: Entry | None, storage: UntypedStorage
-    ) -> bool:
-        if entry is None or (value := entry.value) is None or value.node is None or entry() is not storage:
+        entry = self._ledger.find(storage := tensor.untyped_storage())
+        if entry is None or (value := entry.value) is None or value.node is None:
             return False
         if (saved_value := value.saved_value()) is None:
             saved_value = SavedValue(value, storage, self._ledger.block, id(internals.running_module()))
@@ -184,7 +177,7 @@ class SavedTensorHooks:
         handle.saved_value, handle.geometry, handle.tensor = saved_value, Geometry.of(tensor), None
         if handle.version_counter is tensor or not has_own_dispatch(type(handle.version_counter)):
             if saved_value.base() is not (base := internals.base_of(tensor)) or saved_value.counter is None:
-                saved_value.base, saved_value.counter = ref(base), version_counter_of(tensor)
+                saved_value.base, saved_value.counter = weakref.ref(base), version_counter_of(tensor)
             handle.version_counter = saved_value.counter
         return True
 

@@ -66,32 +66,23 @@ class Sharing(Extension):
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
             for method in _POINTER_METHODS:
-                stack.enter_context(patched(*method, self._give_pointer))
+                stack.enter_context(patched(*method, functools.partial(self._give, False)))
             for function in _ALIASING_FUNCTIONS:
-                stack.enter_context(patched(*function, self._give_alias))
+                stack.enter_context(patched(*function, functools.partial(self._give, True)))
             stack.enter_context(patched(Tensor, "data", self._give_data, self._set_data))
             stack.enter_context(patched(BackwardCFunction, "__init__", self._before_function))
             stack.callback(self._forward_patch.close)
             yield
 
-    def _give_pointer(self, give: Any, owner: Tensor | UntypedStorage, *args: Any, **kwargs: Any) -> Any:
-        if not internals.is_held(self._pool.lock):  # a quick way out for an operator's own kernel
-            self._fix_address(owner, is_exported=False)
-            self._share(owner, outlives_call=False)
+    def _give(self, is_exported: bool, give: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Hand out a pointer, or with `is_exported` an array, which may outlive a custom Function's call."""
+        # With the lock held, the caller is snugfit itself or an operator's kernel, which declares its writes.
+        if not internals.is_held(self._pool.lock):
+            if (staging := self._pool.block.staging) is not None and (entry := self._entry_of(owner)):
+                with self._locked():
+                    staging.before_pointer(entry, is_exported)
+            self._share(owner, outlives_call=is_exported)
         return give(owner, *args, **kwargs)
-
-    def _give_alias(self, give: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self._fix_address(tensor, is_exported=True)
-        self._share(tensor, outlives_call=True)
-        return give(tensor, *args, **kwargs)
-
-    def _fix_address(self, owner: Tensor | UntypedStorage, is_exported: bool) -> None:
-        """Tell offload, unless the caller is snugfit itself or a kernel whose operands are staged."""
-        if (staging := self._pool.block.staging) is None or internals.is_held(self._pool.lock):
-            return
-        if (entry := self._entry_of(owner)) is not None:
-            with self._locked():
-                staging.before_pointer(entry, is_exported)
 
     def _give_data(self, give: Any, tensor: Tensor) -> Any:
         """Share the bytes behind `.data`, whose separate version counter hides other threads' writes."""
@@ -135,15 +126,13 @@ class Sharing(Extension):
 
     def _share(self, owner: Tensor | UntypedStorage, outlives_call: bool) -> None:
         """Mark the storage as shared. Inside a Function, that ends with forward unless `outlives_call`."""
-        # With the lock held, the caller is snugfit itself or an operator's kernel, which declares its writes.
         if internals.is_held(self._pool.lock) or (entry := self._entry_of(owner)) is None:
             return
         with self._locked() as is_locked:
             if (storage := entry()) is None:
                 return
-            if (
-                not is_locked
-            ):  # a checksum needs no room, so a change is still noticed, though no copy is kept
+            # A checksum needs no room, so without the lock a change is still noticed, though no copy is kept.
+            if not is_locked:
                 entry.is_shared = True
                 if (value := entry.value) is not None:
                     value.witness.take_checksum(storage)

@@ -35,6 +35,7 @@ class Site(NamedTuple):
     footprint: Footprint
     args: Any  # as a `Node` has them
     kwargs: Kwargs
+    places: list[int] | None
     geometries: list[Geometry]
     switches: tuple[Any, ...] | None  # None if the operator reads more switches than a site's key has
 
@@ -81,18 +82,13 @@ class Sites:
             self._known.clear()
         with torch.enable_grad():
             switches = None if operator.uses_library else operator.read_switches()
-        operands = operands_in(args, kwargs, footprint.places)
-        site = self._known[key] = Site(footprint, *operands, list(map(Geometry.of, inputs)), switches)
+        places, geometries = footprint.places, list(map(Geometry.of, inputs))
+        site = Site(footprint, *operands_in(args, kwargs, places), places, geometries, switches)
+        self._known[key] = site
         return site
 
     def run(
-        self,
-        operator: Operator,
-        args: Args,
-        kwargs: Any,
-        kind: Kind,
-        records: bool,
-        backward: BackwardRun | None,
+        self, operator: Operator, args: Args, kwargs: Any, kind: Kind, records: bool, run: BackwardRun | None
     ) -> Any:
         """The result of a call of an ordinary operator, or None if the call has not been run."""
         pool, ledger, key = self._pool, self._ledger, [operator, *read_sizing_switches()]
@@ -107,7 +103,7 @@ class Sites:
         site = self._known.get(known := tuple(key)) or self._new_site(operator, args, kwargs or {}, known)
         if site is None:
             return None
-        footprint, operands, named, geometries, switches = site
+        footprint, operands, named, places, geometries, switches = site
         if footprint.outputs > self.largest_result:
             return None
 
@@ -123,11 +119,11 @@ class Sites:
                     return None
                 value = entry.value
                 if value is None or value.node is None or not value.witness.admits(tensor):
-                    value = self._recorder.checked_value(tensor, entry, storage, footprint)
+                    value = self._recorder.checked_value(tensor, entry, footprint)
                 is_differentiated = is_differentiated or tensor.requires_grad
                 values.append(value)
-        if backward is not None:
-            backward.before_reads(inputs)
+        if run is not None:
+            run.before_reads(inputs)
         if operator.uses_blas and pool.block.stream is not None:
             self._kernels.count_blas_workspace(())
         size = footprint.outputs + footprint.workspace
@@ -143,10 +139,8 @@ class Sites:
         pool.work += footprint.cost
         outputs = [result] if type(result) is Tensor else tensors_in(result)
         if records:
-            node = Node(
-                operator, operands, named, footprint.places, values, geometries, (), [], (), footprint,
-                self._tape.length, switches or operator.read_switches(),
-            )  # fmt: skip
+            switches = switches or operator.read_switches()
+            node = Node(operator, operands, named, places, values, geometries, footprint, switches, [])
             self._recorder.commit(node, outputs, kind)
             trace = self._trace
             trace.marks.append(footprint.signature)
@@ -156,6 +150,6 @@ class Sites:
                 trace.calls.append(footprint)
         else:
             ledger.enter_all(outputs, kind)
-        if backward is not None:
-            backward.note_call(operator, args, footprint, outputs)
+        if run is not None:
+            run.note_call(operator, args, footprint, outputs)
         return result

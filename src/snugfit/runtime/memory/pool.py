@@ -78,9 +78,7 @@ class Pool:
         }
         # Always kept free, since checksums are compared while room is being made.
         self.checksum_workspace = 0
-        self.first_blas_bytes = (
-            0  # of the workspace that cuBLAS keeps, what was counted before the first block
-        )
+        self.first_blas_bytes = 0  # of cuBLAS's workspace, as counted before the first block
 
     @property
     def free_bytes(self) -> int:

@@ -7,24 +7,14 @@ from typing import Protocol
 
 from torch import Tensor, UntypedStorage
 
-from snugfit.runtime.tape.records import Entry, Node, Value
-
-
-class Evictable(Protocol):
-    """Memory that can be freed now and restored when it is needed, at a cost in time alone."""
-
-    value: Value
-    module: int  # the identity of the module under whose name the report counts the dropped bytes
-
-    def evict(self) -> bool:
-        """Free the bytes. False if something else still holds them."""
+from snugfit.runtime.tape.records import Entry, Node, SavedValue, Value
 
 
 class EvictionPolicy(Protocol):
     """Decides the order of evictions. A bad order costs time, and never changes a result."""
 
-    def choose(self, needed_soon: Container[Value]) -> Evictable | None:
-        """The next to evict, or None if nothing outside `needed_soon` would free memory."""
+    def choose(self, needed_soon: Container[Value]) -> SavedValue | None:
+        """The next to drop, or None if nothing outside `needed_soon` would free memory."""
 
     def release_holds(self) -> None:
         """Let go of whatever the policy itself keeps in memory."""

@@ -3,6 +3,7 @@
 import functools
 import time
 import weakref
+from collections.abc import Iterable
 from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any
@@ -27,6 +28,10 @@ from snugfit.runtime.tape.witness import Witness
 _ACTIVATIONS, _ANY_STREAM, _position = Kind.ACTIVATIONS, nullcontext(), attrgetter("position")
 
 
+def _storages_of(values: Iterable[Value]) -> list[Any]:
+    return [value.storage() for value in values]
+
+
 class Replayer:
     """Recomputes dropped values from the nearest resident ones, to the same bits as their first run.
 
@@ -44,6 +49,9 @@ class Replayer:
         self._kernels = kernels
         self._is_host = pool.ledger.device.type == "cpu"
         self._backward_id = -1
+        # For the running restore: how often each value will be read, and the storages that only it holds.
+        self._uses: dict[Value, int] = {}
+        self._intermediates: dict[Value, UntypedStorage] = {}
         self._limiter = ReplayLimiter(pool)
 
     def restore(self, values: list[Value]) -> list[UntypedStorage]:
@@ -61,34 +69,37 @@ class Replayer:
                 storages = self._restore(values)
         finally:
             internals.set_grad_enabled(had_grad)
-            timeline.is_replaying = False
+            timeline.is_replaying, self._uses, self._intermediates = False, {}, {}
             # An accelerator's kernels run after the host has queued them, so their cost is by formula.
             pool.block.replay_seconds += time.perf_counter() - started if self._is_host else pool.work - work
         pool.verification.after_replays()
         return storages
 
     def _restore(self, targets: list[Value]) -> list[UntypedStorage]:
-        staging, intermediates = self._pool.block.staging, dict[Value, UntypedStorage]()
+        staging = self._pool.block.staging
         self._limiter.note_restore()
-        while None in (found := [value.storage() for value in targets]):
+        while None in _storages_of(targets):
             schedule, uses = self._plan(targets)
-            if intermediates:
-                intermediates = {value: kept for value, kept in intermediates.items() if value in uses}
+            still_needed = {value: kept for value, kept in self._intermediates.items() if value in uses}
+            self._uses, self._intermediates = uses, still_needed
             self._limiter.note_plan(schedule)
             for node in schedule if staging is None else ():
-                for leaf_pin in node.leaf_pins:
-                    self._overwrites.require_intact(leaf_pin, self._backward_id)
-            del found
+                self._verify(node)
             for node in schedule:
-                if not self._run_if_ready(node, staging, uses, intermediates):
-                    break
+                if None in _storages_of(node.inputs):
+                    break  # making room has dropped a value that the schedule counted on
+                self._limiter.note_replay(node)
+                self._pool.observer.on_replay(node)
+                if staging is None:
+                    self._run(node)
+                else:
+                    self._run_staged(staging, node)
                 for value in node.inputs:
-                    if uses[value] > 1:
-                        uses[value] -= 1
-                    else:
+                    uses[value] -= 1
+                    if not uses[value]:
                         del uses[value]
-                        intermediates.pop(value, None)
-        return found  # type: ignore[return-value]
+                        self._intermediates.pop(value, None)
+        return _storages_of(targets)
 
     def _plan(self, targets: list[Value]) -> tuple[list[Node], dict[Value, int]]:
         """The nodes to run, in order, and how often each value is read."""
@@ -102,47 +113,25 @@ class Replayer:
                 nodes.add(node)
                 for source in node.inputs:
                     uses[source] = uses.get(source, 0) + 1
-                    if source.storage() is None or (
-                        source.node and self._tape.trusted_storage(source) is None
-                    ):
+                    if self._tape.trusted_storage(source) is None:
                         missing.append(source)
         return sorted(nodes, key=_position), uses
 
-    def _run_if_ready(
-        self,
-        node: Node,
-        staging: Staging | None,
-        uses: dict[Value, int],
-        intermediates: dict[Value, UntypedStorage],
-    ) -> bool:
-        """False if making room has dropped an input that the schedule counted on."""
-        storages: list[Any] = [value.storage() for value in node.inputs]
-        if None in storages:
-            return False
-        self._limiter.note_replay(node)
-        self._pool.observer.on_replay(node)
-        if staging is None:
-            self._run(node, storages, uses, intermediates)
-            return True
-        # With offload, leaves are checked only once they are fetched, since the check reads them.
-        written = [storages[node.inputs.index(value)] for value in node.overwritten]
-        with staging.staged(storages, f"replaying {node.operator.name}", written, node.footprint.total, uses):
-            for leaf_pin in node.leaf_pins:
-                self._overwrites.require_intact(leaf_pin, self._backward_id)
-            storages = [
-                value.storage() for value in node.inputs
-            ]  # a changed leaf may have moved to its backup
-            staging.note_results(self._run(node, storages, uses, intermediates))
-        return True
+    def _verify(self, node: Node) -> None:
+        for leaf_pin in node.leaf_pins:
+            self._overwrites.require_intact(leaf_pin, self._backward_id)
 
-    def _run(
-        self,
-        node: Node,
-        storages: list[UntypedStorage],
-        uses: dict[Value, int],
-        intermediates: dict[Value, UntypedStorage],
-    ) -> list[Tensor]:
-        operator, footprint, kernels = node.operator, node.footprint, self._kernels
+    def _run_staged(self, staging: Staging, node: Node) -> None:
+        """With offload, leaves are checked only once they are fetched, since the check reads them."""
+        inputs, written = _storages_of(node.inputs), _storages_of(node.overwritten)
+        purpose = f"replaying {node.operator.name}"
+        with staging.staged(inputs, purpose, written, node.footprint.total, self._uses):
+            self._verify(node)
+            staging.note_results(self._run(node))
+
+    def _run(self, node: Node) -> list[Tensor]:
+        operator, footprint, kernels, uses = node.operator, node.footprint, self._kernels, self._uses
+        storages = _storages_of(node.inputs)
         # A tensor on each storage keeps the pool from dropping it.
         args, kwargs = node.arguments(map(Geometry.on, node.geometries, storages))
         # An in-place call gets a copy of its input, unless nothing else needs the old bytes.
@@ -162,9 +151,8 @@ class Replayer:
                 value.storage = nothing
                 self._ledger.enter(storage, _ACTIVATIONS).value = None
         if to_copy:
-            args, kwargs = node.arguments(
-                map(Geometry.on, node.geometries, map(written.get, node.inputs, storages))
-            )
+            storages = list(map(written.get, node.inputs, storages))
+            args, kwargs = node.arguments(map(Geometry.on, node.geometries, storages))
         kernel = operator.kernel
         if operator.read_switches() != node.switches or node.random_state or footprint.has_lazy_signs:
             kernel = functools.partial(_as_recorded, node)
@@ -176,19 +164,13 @@ class Replayer:
         for index, result in enumerate(node.results):
             wanted = result()
             if wanted is not None and wanted.node is node and wanted.storage() is None:
-                entry = self._adopt(wanted, made[index], uses, intermediates)
+                entry = self._adopt(wanted, made[index])
                 self._pool.observer.on_restored(node, index, entry)
         if measurement is not None:
             kernels.learn(operator, footprint, footprint.outputs, room, measurement)
         return results
 
-    def _adopt(
-        self,
-        value: Value,
-        storage: UntypedStorage,
-        uses: dict[Value, int],
-        intermediates: dict[Value, UntypedStorage],
-    ) -> Entry:
+    def _adopt(self, value: Value, storage: UntypedStorage) -> Entry:
         """Check a replay's result, and make it the value's storage."""
         entry = self._ledger.enter(storage, _ACTIVATIONS)
         if entry.size != value.size:
@@ -202,8 +184,8 @@ class Replayer:
         if (saved_value := value.saved_value()) is not None:
             saved_value.storage = storage
             self._pool.online.note_resident(saved_value)
-        elif value in uses:
-            intermediates[value] = storage
+        elif value in self._uses:
+            self._intermediates[value] = storage
         return entry
 
 
@@ -224,14 +206,8 @@ def _differs(operator: Operator) -> RecomputeError:
 
 def _as_recorded(node: Node, /, *args: Any, **kwargs: Any) -> Any:
     """Call the node's operator with the kernel switches and the random state of its first run."""
-    switches = node.operator.read_switches()
-    changed = [
-        (write, present, recorded)
-        for (_, write), present, recorded in zip(
-            internals.KERNEL_SWITCHES, switches, node.switches, strict=False
-        )
-        if present != recorded
-    ]
+    switches = zip(internals.KERNEL_SWITCHES, node.operator.read_switches(), node.switches, strict=False)
+    changed = [(write, now, recorded) for (_, write), now, recorded in switches if now != recorded]
     try:
         for write, _, recorded in changed:
             write(recorded)

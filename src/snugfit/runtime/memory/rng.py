@@ -1,18 +1,13 @@
 """Runs random operators so that a replay draws the same numbers and leaves every generator as it was."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from snugfit.runtime.pytorch import devices, internals
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
 from snugfit.runtime.pytorch.tensors import unobserved
-
-
-class Drawing(Protocol):
-    """The record of a call that may be replayed."""
-
-    random_state: torch.Generator | None
+from snugfit.runtime.tape.records import Node
 
 
 def generator_for(
@@ -22,7 +17,7 @@ def generator_for(
     return explicit or devices.default_generator(device)
 
 
-def draw(operator: Operator, args: Args, kwargs: Kwargs, device: torch.device, node: Drawing | None) -> Any:
+def draw(operator: Operator, device: torch.device, node: Node | None, /, *args: Any, **kwargs: Any) -> Any:
     """Run the call for the first time, and give its node the state that it started from."""
     generator = generator_for(operator, args, kwargs, device)
     if generator is None:

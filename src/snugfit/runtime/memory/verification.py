@@ -42,10 +42,6 @@ class Verification:
         self._earlier_functions: set[str] = set()
         self._writers: set[str] = set()
 
-    @property
-    def checks_whole_step(self) -> bool:
-        return self._is_on and self._steps % _STEPS_BETWEEN_CHECKS == 0
-
     def begin_step(self) -> None:
         self._steps, self._step_start = self._steps + 1, self._tape.length
         self._earlier_functions = set(self._functions)
@@ -65,7 +61,7 @@ class Verification:
             return False
         place = node.operator, node.position - self._step_start
         self._drops[place] += 1
-        return self._drops[place] <= _FIRST_DROPS or self.checks_whole_step
+        return self._drops[place] <= _FIRST_DROPS or self._steps % _STEPS_BETWEEN_CHECKS == 0
 
     def later(self, error: Callable[[], Exception]) -> Comparison:
         """A comparison that takes an accelerator's checksums for equal. If they were not, `settle` raises."""

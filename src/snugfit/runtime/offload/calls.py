@@ -18,9 +18,10 @@ from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator, describe
 from snugfit.runtime.pytorch.tensors import Geometry, is_dense, map_items, tensors_in, unobserved
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.sizing.meta import meta_call, meta_result
-from snugfit.runtime.tape.records import Kind
+from snugfit.runtime.tape.records import Kind, Request
 
-Run = Callable[..., Any]  # `Interceptor._run`, the dispatch mode's own way to run one call
+Sized = tuple[Footprint, list[Tensor]]
+Run = Callable[[Request, Sized | None], Any]  # the dispatch mode's own way to run one call
 
 # Shares of the limit: for all the tensors of one part of a `foreach` call, and for one slice of each operand.
 PART_SHARE, SLICE_SHARE = 1 / 8, 1 / 8
@@ -46,27 +47,18 @@ class OffloadedCalls:
         self._addresses = addresses
         self._stager = stager
 
-    def run(
-        self,
-        run: Run,
-        operator: Operator,
-        args: Args,
-        kwargs: Kwargs,
-        kind: Kind,
-        records: bool,
-        sized: tuple[Footprint, list[Tensor]] | None = None,
-    ) -> Any:
-        footprint, inputs = sized or self._pool.backend.footprints.of(operator, args, kwargs)
+    def run(self, run: Run, request: Request, sized: Sized | None = None) -> Any:
+        operator, args, kwargs, kind, records = request
+        sized = footprint, inputs = sized or self._pool.backend.footprints.of(operator, args, kwargs)
         if only_allocates(operator):
-            return self._allocate(run, operator, args, kwargs, kind, records, footprint)
+            return self._allocate(run, request, footprint)
         operands = self._stager.operands(inputs)
         if "c10d" in operator.name or self._is_on_other_stream():
-            call = partial(run, operator, args, kwargs, kind, False)
-            return self._run_unordered(call, operator, operands, operator.written(args, kwargs), footprint)
+            return self._run_unordered(run, request._replace(records=False), operands, footprint)
         if splitting.takes_lists(operator) and self._is_short_of(operands, footprint):
             parts = splitting.by_tensors(operator, args, kwargs, int(self._pool.limit * PART_SHARE))
             if len(parts) > 1:
-                results = [self.run(run, operator, *part, kind, records) for part in parts]
+                results = [self.run(run, Request(operator, *part, kind, records)) for part in parts]
                 return None if results[0] is None else tensors_in(results)
         written = splitting.written_by(operator, args, kwargs)
         with self._stager.holding(operands):
@@ -76,31 +68,23 @@ class OffloadedCalls:
                 or self._fits(operands, footprint)
             ):
                 with self._stager.fetched(operands, operator.name, written, footprint.sure_outputs):
-                    return self._noted(run(operator, args, kwargs, kind, records, (footprint, inputs)))
-        return self._run_in_slices(run, operator, args, kwargs, kind, inputs)
+                    return self._noted(run(request, sized))
+        return self._run_in_slices(run, request, inputs)
 
-    def _allocate(
-        self,
-        run: Run,
-        operator: Operator,
-        args: Args,
-        kwargs: Kwargs,
-        kind: Kind,
-        records: bool,
-        footprint: Footprint,
-    ) -> Any:
+    def _allocate(self, run: Run, request: Request, footprint: Footprint) -> Any:
         """Run a call that only allocates. If there is no room, its result is made in slower memory."""
+        operator, args, kwargs, kind, _ = request
         is_inside_kernel = self._stager.is_holding  # which would use the result where no mode sees it
         # C++ often takes its inputs' pointers and then allocates, so no recent input moves for this.
         with self._stager.holding({}, spares_recent=True):
             is_ordinary = is_inside_kernel or self._fits({}, footprint)
             if is_ordinary or (like := _dense_result(operator, args, kwargs)) is None:
-                return self._noted(run(operator, args, kwargs, kind, records))
+                return self._noted(run(request, None))
         result, fill = self._new_at_home(like, kind), _FILLS.get(operator.name)
         is_filled = fill == "zeros" and self._transfers.store.maps_homes  # a new file reads as zeros
         if fill and not is_filled:
             number = operator.argument("fill_value", args, kwargs, int(fill == "ones"))
-            self.run(run, _FILL, (result, number), {}, kind, False)
+            self.run(run, Request(_FILL, (result, number), {}, kind))
         return result
 
     def _noted(self, result: Any) -> Any:
@@ -130,12 +114,11 @@ class OffloadedCalls:
             self._stager.holding(operands),
             self._stager.fetched(operands, operator.name, written, is_in_place=True),
         ):
-            return self._noted(run(operator, args, kwargs, kind, False))
+            return self._noted(run(Request(operator, args, kwargs, kind), None))
 
-    def _run_in_slices(
-        self, run: Run, operator: Operator, args: Args, kwargs: Kwargs, kind: Kind, inputs: list[Tensor]
-    ) -> Any:
+    def _run_in_slices(self, run: Run, request: Request, inputs: list[Tensor]) -> Any:
         """Run an elementwise call a slice at a time, with its operands and results in their homes."""
+        operator, args, kwargs, kind, _ = request
         written, sliced = operator.written(args, kwargs), splitting.sliced_among(inputs)
         for entry, _, _ in self._stager.operands(sliced).values():
             self._transfers.send_home(entry)
@@ -157,20 +140,14 @@ class OffloadedCalls:
         stream = self._pool.block.stream
         return stream is not None and devices.current_stream(self._ledger.device) != stream
 
-    def _run_unordered(
-        self,
-        call: Callable[[], Any],
-        operator: Operator,
-        operands: Operands,
-        written: list[Tensor],
-        footprint: Footprint,
-    ) -> Any:
+    def _run_unordered(self, run: Run, request: Request, operands: Operands, footprint: Footprint) -> Any:
         """Run a call that may go on after it returns: a collective, or a kernel on another stream.
 
         If weights are being offloaded, a collective is waited for, so that DDP's buckets can go home again.
         Otherwise the call's storages stay where they are until the block ends.
         """
-        stager = self._stager
+        stager, operator, call = self._stager, request.operator, partial(run, request, None)
+        written = operator.written(request.args, request.kwargs)
         with stager.holding(operands):
             if self._evictor.is_tight and collectives.can_be_awaited(operator):
                 if self._transfers.store.maps_homes and not self._fits(operands, footprint):

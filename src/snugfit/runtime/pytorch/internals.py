@@ -274,9 +274,9 @@ def ownership(args: tuple[Any, ...]) -> tuple[int, ...]:
     It takes the arguments, since passing the tensor adds a reference if Dynamo's frame hook is installed.
     """
     tensor = args[0]
-    counts = (tensor._use_count(), sys.getrefcount(tensor), tensor_count(tensor.untyped_storage()))  # type: ignore[attr-defined]
+    counts = (tensor._use_count(), sys.getrefcount(tensor), tensor_count(tensor.untyped_storage()))
     base = tensor._base
-    return counts if base is None else (*counts, base._use_count(), sys.getrefcount(base))  # type: ignore[attr-defined]
+    return counts if base is None else (*counts, base._use_count(), sys.getrefcount(base))
 
 
 def version(tensor: Tensor) -> int:

@@ -176,11 +176,11 @@ def compiled_region(replay: Any) -> Operator:
     )
 
 
-described: dict[int, Operator] = {}  # by identity, since hashing an operator runs Python
+_described: dict[int, Operator] = {}  # by identity, since hashing an operator runs Python
 
 
 def describe(func: OpOverload) -> Operator:
-    return described.get(id(func)) or described.setdefault(id(func), _describe(func))
+    return _described.get(id(func)) or _described.setdefault(id(func), _describe(func))
 
 
 def _describe(func: OpOverload) -> Operator:

@@ -47,17 +47,17 @@ class Footprint:
     Calls with the same signature share one footprint, so a correction to it serves them all.
     """
 
-    outputs: int
-    workspace: int
-    cost: float
-    is_measured: bool
-    has_lazy_signs: bool  # kernels on complex numbers may make conjugate views of their own
-    # The rest is what else follows from the signature, so that a repeated call need not work it out.
     device: torch.device
-    is_dense: bool
-    repeats_itself: bool  # a replay would give the same bits
     geometries: list[Geometry]  # of dense inputs, whose offsets may differ from call to call
     places: list[int] | None  # of the inputs among the arguments, unless some are in lists or named
+    outputs: int = 0
+    workspace: int = 0
+    cost: float = 0.0
+    is_measured: bool = True
+    # The rest is what else follows from the signature, so that a repeated call need not work it out.
+    has_lazy_signs: bool = False  # kernels on complex numbers may make conjugate views of their own
+    is_dense: bool = True
+    repeats_itself: bool = True  # a replay would give the same bits
     has_dense_results: bool = False  # known once a call has run
     draws: bool = False  # random numbers
     key: tuple[Any, ...] = ()  # the signature, which begins with the operator
@@ -192,16 +192,16 @@ class Footprints:
         are_dense = all(map(is_dense, inputs))
         places = [place for place, argument in enumerate(args) if isinstance(argument, Tensor)]
         footprint = Footprint(
+            device,
+            list(map(Geometry.of, inputs)) if are_dense else [],
+            places if len(places) == len(inputs) else None,
             outputs,
             workspace,
             cost,
             is_measured=(depends_on_values and operator.is_custom) or not self.are_of_real_calls,
             has_lazy_signs=has_lazy_signs,
-            device=device,
             is_dense=are_dense,
             repeats_itself=device.type != "meta" and operator.repeats_itself(args, kwargs, device),
-            geometries=list(map(Geometry.of, inputs)) if are_dense else [],
-            places=places if len(places) == len(inputs) else None,
             draws=operator.draws(args, kwargs),
             is_guess=is_guess,
             knows_outputs=knows_outputs,

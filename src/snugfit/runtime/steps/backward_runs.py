@@ -41,9 +41,10 @@ class BackwardRun(ExitStack):
     `learned` is what later steps should use in place of `bounds`, if this one has found out anything.
     """
 
-    def __init__(self, pool: Pool, graph: Graph, bounds: Bounds) -> None:
+    def __init__(self, pool: Pool, graph: Graph, bounds: Bounds, mode: DispatchMode) -> None:
         super().__init__()
-        self._pool, self._ledger, self._graph, self._bounds = pool, pool.ledger, graph, bounds
+        self._mode = mode
+        self._pool, self._ledger, self.graph, self._bounds = pool, pool.ledger, graph, bounds
         self.learned: Bounds | None = None
         self.why_watched: str | None = None
         self._id: int | None = None
@@ -51,62 +52,51 @@ class BackwardRun(ExitStack):
         self._is_node_done = False  # the watched node has returned, and autograd is adding up its results
         self.is_unpacking = False  # another library's saved-tensor hook is running
         self._hooks_before = 0
+        self._reserved = 0  # the peak of the running stretch, for as long as room is kept for it
         self._reads_left = 0  # that the running stretch covers. Each further read begins a new one.
 
     def install(self, tensor_hooks: Iterable[hooks.Hooks]) -> None:
         """`tensor_hooks` are those of the step's tensors that are not leaves."""
-        graph = self._graph
+        graph, before_hooks = self.graph, lambda gradient: self._before_node((gradient,))
         with hooks.uncounted():
             for node in graph.nodes[: graph.root_count]:
-                self.enter_context(node.register_prehook(self._before_root))
+                self.enter_context(node.register_prehook(lambda _: self._start()))
             for own in tensor_hooks:
-                self.callback(hooks.put_first(own, self._before_hooks))
+                self.callback(hooks.put_first(own, before_hooks))
             for place in self._bounds.watched:
                 node, leaf = graph.nodes[place], graph.leaves.get(place)
                 if leaf is not None and (own := internals.gradient_hooks_of(leaf)):
-                    self.callback(hooks.put_first(own, self._before_hooks))
+                    self.callback(hooks.put_first(own, before_hooks))
                 else:
                     self.callback(hooks.put_first(hooks.prehooks_of(node), self._before_node))
                 if leaf is None:
                     self.enter_context(node.register_hook(self._after_node))
         self._hooks_before = hooks.registered_so_far()
 
-    def _is_ours(self) -> bool:
-        """Whether this call of backward is the innermost one, since a hook or a Function may make another."""
+    def _start(self) -> None:
         if self._id is None:
             self._id = backward_id()
-            internals.after_backward(self._after_nodes)  # the first callback, so the others are watched
-        return backward_id() == self._id
+            # This is the first of backward's final callbacks, so the mode that it pushes sees the others.
+            internals.after_backward(lambda: self._before_node(()))
 
     def is_unwatched(self) -> bool:
-        """Whether the running code is autograd's own, in a node that needs no dispatch mode."""
-        return (
-            (backward_id() == self._id or self._is_ours())
-            and running_node_unsafe() is not self._watched_node
-            and not self.is_unpacking
-        )
-
-    def _before_root(self, _: Gradients) -> None:
-        self._is_ours()
-
-    def _before_hooks(self, gradient: Tensor | None) -> None:
-        self._before_node((gradient,))
+        """Whether autograd's own code is running in an unwatched node, and not in a nested backward."""
+        is_ours = backward_id() == self._id
+        return is_ours and running_node_unsafe() is not self._watched_node and not self.is_unpacking
 
     def _before_node(self, gradients: Gradients) -> None:
-        if self._is_ours():
+        self._start()  # a hook on the loss runs before the root's own
+        if backward_id() == self._id:
             self._watched_node, self._is_node_done = running_node_unsafe(), False
             self._push_mode()
-            self._pass(self._graph.places[self._watched_node], gradients)
+            self._pass(self.graph.places[self._watched_node], gradients)
 
     def _after_node(self, results: Gradients, _: Gradients) -> None:
-        if self._is_ours():
+        if backward_id() == self._id:
             self._is_node_done = True
             # What watched code returns, and any hook that it adds, decide what the next nodes allocate.
             with internals.no_torch_function():
                 self._pass((hooks.registered_so_far() - self._hooks_before, *layouts_of(results)), results)
-
-    def _after_nodes(self) -> None:
-        self._before_node(())
 
     def read(self, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
         """Give an unwatched node a saved tensor. Whatever `unpack` allocates must be counted."""
@@ -146,17 +136,21 @@ class BackwardRun(ExitStack):
             self.reveal(tensors)
 
     def _gradients_of(self, leaves: Iterable[int]) -> list[Tensor | None]:
-        return [self._graph.leaves[place].grad for place in leaves]
+        return [self.graph.leaves[place].grad for place in leaves]
 
     def finish(self, results: Any, has_failed: bool) -> None:
         """Count the gradients that backward leaves behind."""
         self._ledger.set_unseen_bytes(0)
-        self._ledger.count(tensors_in(self._gradients_of(self._graph.leaves)), _GRADIENTS)
+        self._ledger.count(tensors_in(self._gradients_of(self.graph.leaves)), _GRADIENTS)
         self.reveal(tensors_in(results))
 
     def reveal(self, tensors: Iterable[Tensor | None]) -> None:
         """Count these tensors in the ledger from now on, and no longer as hidden."""
-        raise NotImplementedError
+        ledger, counted = self._ledger, self._ledger.total
+        for storage in (each for tensor in tensors if tensor is not None for each in storages_of(tensor)):
+            ledger.set_hidden(ledger.enter(storage, _GRADIENTS), False)
+        if ledger.unseen_bytes and ledger.total > counted:
+            ledger.set_unseen_bytes(max(ledger.unseen_bytes - (ledger.total - counted), self._reserved))
 
     def begin_stretch(self, event: Hashable) -> None:
         raise NotImplementedError
@@ -183,19 +177,13 @@ class BackwardRun(ExitStack):
 class RecordingRun(BackwardRun):
     """Runs wholly under the dispatch mode, and adds up the tensors that will be hidden in a repeat."""
 
-    def __init__(self, pool: Pool, graph: Graph, bounds: Bounds) -> None:
-        super().__init__(pool, graph, bounds)
+    def __init__(self, pool: Pool, graph: Graph, bounds: Bounds, mode: DispatchMode) -> None:
+        super().__init__(pool, graph, bounds, mode)
         self.why_watched = "no backward like it had been recorded"
         self._stretches = [Stretch("start", [], 0)]
         self._recorded = Bounds(graph.calls, dict(bounds.watched))
         self._new_leaves: list[int] = []
         self._threads: set[int] = set()
-
-    def reveal(self, tensors: Iterable[Tensor | None]) -> None:
-        ledger = self._ledger
-        for tensor in tensors:
-            for storage in () if tensor is None else storages_of(tensor):
-                ledger.set_hidden(ledger.enter(storage, _GRADIENTS), False)
 
     def begin_stretch(self, event: Hashable) -> None:
         leaves, self._new_leaves = self._new_leaves, []
@@ -203,17 +191,16 @@ class RecordingRun(BackwardRun):
         ledger.collect()
         hidden = ledger.hidden_bytes
         self.reveal(self._gradients_of(leaves))
-        self._stretches.append(
-            Stretch(event, leaves, ledger.hidden_bytes, leaf_bytes=hidden - ledger.hidden_bytes)
-        )
+        held = ledger.hidden_bytes
+        self._stretches.append(Stretch(event, leaves, held, leaf_bytes=hidden - held))
 
     def watch(self, reason: str) -> None:
         if self.is_unwatched():
-            self._recorded.watched.setdefault(self._graph.places[running_node_unsafe()], reason)
+            self._recorded.watched.setdefault(self.graph.places[running_node_unsafe()], reason)
 
     def note_alias(self, tensor: Tensor) -> None:
         """A leaf takes over its gradient by `detach`, but would copy one that other code still holds."""
-        if self.is_unwatched() and (place := self._graph.places[running_node_unsafe()]) in self._graph.leaves:
+        if self.is_unwatched() and (place := self.graph.places[running_node_unsafe()]) in self.graph.leaves:
             self._new_leaves.append(place)
             self._stretches[-1].nodes.add(place)
             if not (is_dense(tensor) and self._ledger.enter_read(tensor).is_hidden):
@@ -223,8 +210,9 @@ class RecordingRun(BackwardRun):
         if not self.is_unwatched():
             return
         ledger, stretch, recorded = self._ledger, self._stretches[-1], self._recorded
-        place, size = self._graph.places[running_node_unsafe()], footprint.outputs + footprint.workspace
-        if not (operator.is_built_in and footprint.is_dense and footprint.is_cached):
+        place, size = self.graph.places[running_node_unsafe()], footprint.outputs + footprint.workspace
+        is_plain = operator.is_built_in and operator.is_replayable and footprint.is_dense
+        if not (is_plain and footprint.is_cached) or (operator.writes and footprint.outputs):
             self.watch(f"backward calls {operator.name}, whose memory does not follow from shapes alone")
             return
         if footprint.device.type != "cpu" and footprint.is_in_doubt:
@@ -233,10 +221,13 @@ class RecordingRun(BackwardRun):
         recorded.serves_smaller &= operator.is_unsteady or not footprint.is_below_rule
         recorded.cost += footprint.cost
         is_new = not operator.writes
-        if place in self._graph.leaves:
+        if place in self.graph.leaves:
             self._new_leaves.append(place)
-        elif operator.func is _ADD_IN_PLACE and self._is_sum_in_new_tensor(args[0]):
-            size, is_new = size + size_in_bytes(args[0]), True
+        elif operator.func is _ADD_IN_PLACE:
+            # With no mode, autograd adds in place only if it has the only reference to the storage. A view's
+            # base is a second one, and so is the Python object of a storage that the ledger has counted.
+            is_new = internals.is_view(args[0]) or not ledger.enter_read(args[0]).is_hidden
+            size += is_new * size_in_bytes(args[0])
         stretch.peak = max(stretch.peak, ledger.hidden_bytes + size)
         stretch.nodes.add(place)
         for tensor in outputs if is_new else ():
@@ -244,14 +235,6 @@ class RecordingRun(BackwardRun):
                 ledger.set_hidden(ledger.enter_read(tensor), True)
             else:
                 self.watch(NOT_PLAIN)
-
-    def _is_sum_in_new_tensor(self, total: Tensor) -> bool:
-        """Whether autograd would add to this gradient in a new tensor, where the dispatch mode adds in place.
-
-        Autograd needs the only reference to the storage. A view's base is a second one, and so is the Python
-        object that a storage has once the ledger has counted it.
-        """
-        return internals.is_view(total) or not self._ledger.enter_read(total).is_hidden
 
     def finish(self, results: Any, has_failed: bool) -> None:
         super().finish(results, has_failed)
@@ -276,9 +259,8 @@ class UnwatchedRun(BackwardRun):
     """
 
     def __init__(self, pool: Pool, graph: Graph, bounds: Bounds, mode: DispatchMode) -> None:
-        super().__init__(pool, graph, bounds)
+        super().__init__(pool, graph, bounds, mode)
         assert bounds.stretches is not None
-        self._mode = mode
         self._stretch, self._later = bounds.stretches[0], iter(bounds.stretches[1:])
         self._node_with_mode: Any = _NO_NODE
 
@@ -298,14 +280,6 @@ class UnwatchedRun(BackwardRun):
             self._node_with_mode = _NO_NODE
             internals.pop_dispatch_mode()
 
-    def reveal(self, tensors: Iterable[Tensor | None]) -> None:
-        ledger = self._ledger
-        counted = ledger.total
-        ledger.enter_all([each for each in tensors if each is not None], _GRADIENTS)
-        if ledger.total > counted and ledger.unseen_bytes:
-            still_reserved = self._stretch.peak if self.why_watched is None else 0
-            ledger.set_unseen_bytes(max(ledger.unseen_bytes - (ledger.total - counted), still_reserved))
-
     def before_reads(self, tensors: list[Tensor]) -> None:
         if self.why_watched is None:
             super().before_reads(tensors)
@@ -323,13 +297,13 @@ class UnwatchedRun(BackwardRun):
             self.reveal(self._gradients_of(stretch.leaves))
         if event is not None and self._reads_left:
             self.watch(_DIFFERS)
-        self._stretch = stretch
+        self._stretch, self._reserved = stretch, 0
         if self.why_watched is None:
             self._ledger.set_unseen_bytes(stretch.held)
 
     def reserve(self) -> None:
         stretch = self._stretch
-        self._reads_left = stretch.later_reads
+        self._reads_left, self._reserved = stretch.later_reads, stretch.peak * (self.why_watched is None)
         if (growth := stretch.peak - stretch.held) <= 0:
             return
         if not self._pool.try_to_make_room(growth):
@@ -351,10 +325,11 @@ class UnwatchedRun(BackwardRun):
     def watch(self, reason: str) -> None:
         if self.why_watched is not None:
             return
-        self.why_watched, self.learned = reason, Bounds(self._graph.calls, dict(self._bounds.watched))
-        self.reveal(self._gradients_of(self._graph.leaves))
+        self.why_watched, self.learned = reason, Bounds(self.graph.calls, dict(self._bounds.watched))
+        self._reserved = 0
+        self.reveal(self._gradients_of(self.graph.leaves))
         with hooks.uncounted():
-            for node in self._graph.nodes:
+            for node in self.graph.nodes:
                 self.enter_context(node.register_prehook(self._push_mode))
         if backward_id() >= 0:
             self._push_mode()

@@ -49,13 +49,8 @@ class Graph:
     Two calls of backward run the same kernels in the same order if their `structure` and `calls` are equal.
     """
 
-    def __init__(
-        self, arguments: tuple[Any, ...], trace: StepTrace, settings: Hashable, searches_hooks: bool
-    ) -> None:
-        """`arguments` are those of `internals.BACKWARD_ENTRY`, with roots that are tensors with a history.
-
-        Asking a node for its own hooks is slow, so that is done only with `searches_hooks`.
-        """
+    def __init__(self, arguments: tuple[Any, ...], trace: StepTrace, settings: Hashable) -> None:
+        """`arguments` are those of `internals.BACKWARD_ENTRY`, with roots that are tensors with a history."""
         roots, gradients, keeps_graph, _, inputs = arguments[:5]
         self.nodes = nodes = list(dict.fromkeys(root.grad_fn for root in roots))
         self.places: dict[Any, int] = {None: -1} | {node: place for place, node in enumerate(nodes)}
@@ -70,11 +65,7 @@ class Graph:
         calls = trace.calls_since(first)
         self.is_of_this_step = calls is not None
         self.calls = [*(calls or ()), *((root.shape, root.stride()) for root in roots)]
-        built_in = (each for each in enumerate(nodes) if not internals.function_of(each[1]))
-        self.with_node_hooks = (
-            [place for place, node in built_in if hooks.node_has_hooks(node)] if searches_hooks else []
-        )
-        self.hooked = self._with_tensor_hooks(numbers, trace) + self.with_node_hooks
+        self.hooked = self._with_tensor_hooks(numbers, trace) + self._with_node_hooks(trace)
         self.structure = (
             tuple(self.names),
             tuple(edges),
@@ -107,6 +98,21 @@ class Graph:
         found = [place for place, leaf in self.leaves.items() if internals.has_gradient_hooks(leaf)]
         if hooked := {number for number, _ in trace.tensor_hooks}:
             found += [place for place, number in enumerate(numbers) if number in hooked]
+        return found
+
+    def _with_node_hooks(self, trace: StepTrace) -> list[int]:
+        """Asking each node for its own hooks is slow, so it is done only if there may be any.
+
+        A leaf's node can outlive its step. Any other has a hook only if one was registered in this step.
+        """
+        count = hooks.registered_so_far()
+        weights = hash(tuple([id(leaf) for leaf in self.leaves.values() if type(leaf) is not Tensor]))
+        if trace.hooks_at_start == count and (weights, count) in trace.unhooked_weights:
+            return []
+        built_in = (each for each in enumerate(self.nodes) if not internals.function_of(each[1]))
+        found = [place for place, node in built_in if hooks.node_has_hooks(node)]
+        if not found:
+            trace.unhooked_weights.append((weights, count))
         return found
 
     def _described(self, inputs: tuple[Any, ...]) -> Hashable:

@@ -82,20 +82,15 @@ class PlannedPolicy:
             profile.before_read(reserved)
         try:
             if self.plan is not None:
-                self._follow_into_read(self.plan, restore)
-            storage = (
-                saved_value.storage if saved_value.storage is not None else restore([saved_value.value])[0]
-            )
+                try:
+                    self._follow(self.plan, restore)
+                except (BudgetError, RecomputeError):  # the read itself may succeed where the plan's failed
+                    self._abandon_plan()
+            [storage] = restore([saved_value.value]) if saved_value.storage is None else [saved_value.storage]
         finally:
             if profile is not None:
                 profile.after_read(saved_value.value, storage)
         return storage
-
-    def _follow_into_read(self, plan: Plan, restore: Restore) -> None:
-        try:
-            self._follow(plan, restore)
-        except (BudgetError, RecomputeError):  # the read itself may succeed where the plan's replay failed
-            self._abandon_plan()
 
     def _follow(self, plan: Plan, restore: Restore | None) -> None:
         marks, trace_index = self.trace.marks, len(self.trace.marks)
@@ -138,11 +133,8 @@ class PlannedPolicy:
             self._earlier_drops = self.plans.drops.get(self._drops_key, [])
         if len(drops) < len(self._earlier_drops):
             earlier = self._earlier_drops[len(drops)]
-            value = (
-                trace.value(earlier.ref)
-                if abs(earlier.trace_index - len(trace.marks)) <= _MOST_DRIFT
-                else None
-            )
+            is_in_time = abs(earlier.trace_index - len(trace.marks)) <= _MOST_DRIFT
+            value = trace.value(earlier.ref) if is_in_time else None
             saved_value = None if value is None or value.size != earlier.size else value.saved_value()
             if saved_value is not None and self._policy.can_drop(saved_value, needed_soon):
                 drops.append(earlier)

@@ -1,9 +1,10 @@
 """The record of the running step, by which plans and the bounds of backward are looked up."""
 
+from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch import hooks, internals
 from snugfit.runtime.steps.profile import StepProfile, ValueRef
 from snugfit.runtime.tape.records import Entry, Node, Value
 from snugfit.runtime.tape.tape import Tape
@@ -21,6 +22,8 @@ class StepTrace:
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
+        # Hashes of the weights of graphs whose nodes had no hooks, each with the process's count of hooks.
+        self.unhooked_weights: deque[tuple[int, int]] = deque(maxlen=64)
         self.begin(None)
 
     def begin(self, start_state: Hashable, profile: StepProfile | None = None) -> None:
@@ -38,6 +41,7 @@ class StepTrace:
         self._forwards = [(internals.next_node_number(), 0)]
         # For each tensor with gradient hooks that is not a leaf: its node's number, and the hooks, weakly.
         self.tensor_hooks: list[tuple[int, Callable[[], Any]]] = []
+        self.hooks_at_start = hooks.registered_so_far()
         self.obstacle: str | None = None  # why `calls` do not tell all that backward will allocate
 
     def note_backward(self) -> None:
@@ -56,9 +60,8 @@ class StepTrace:
     def ref_of(self, value: Value) -> ValueRef:
         """For a value that can be replayed."""
         assert value.node is not None
-        return ValueRef(
-            value.node.position - self.start, [each() for each in value.node.results].index(value)
-        )
+        results = [result() for result in value.node.results]
+        return ValueRef(value.node.position - self.start, results.index(value))
 
     def on_replay(self, node: Node) -> None:
         self.replayed.append(node.position - self.start)

@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.checksums import Checksum
-from snugfit.runtime.pytorch.operators import Kwargs, Operator
+from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
 from snugfit.runtime.pytorch.tensors import Geometry, map_items
 from snugfit.runtime.pytorch.weak import WeakList, nothing
 from snugfit.runtime.sizing.footprint import Footprint
@@ -31,6 +31,16 @@ class Kind(enum.IntEnum):
     @property
     def label(self) -> str:
         return self.name.lower()
+
+
+class Request(NamedTuple):
+    """A call that the dispatch mode is about to run."""
+
+    operator: Operator
+    args: Args
+    kwargs: Kwargs
+    kind: Kind  # of its results
+    records: bool = False  # whether it goes on the tape, if it can be replayed
 
 
 class Origin(NamedTuple):
@@ -192,13 +202,13 @@ class Node:
     places: list[int] | None  # of the operands among `args`, unless some are in lists or named
     inputs: list[Value]  # one for each dense tensor, in the order of the arguments
     geometries: list[Geometry]  # how the call reads each input
-    overwritten: Sequence[Value]
+    footprint: Footprint
+    switches: tuple[Any, ...]  # what `Operator.read_switches` gave at the first run
     # Weak references to a value for each returned tensor, then to one for each overwritten input.
     results: list[Callable[[], Value | None]]
-    leaf_pins: tuple[LeafPin, ...]
-    footprint: Footprint
-    position: int  # on the tape
-    switches: tuple[Any, ...]  # what `Operator.read_switches` gave at the first run
+    overwritten: Sequence[Value] = ()
+    leaf_pins: tuple[LeafPin, ...] = ()
+    position: int = 0  # on the tape
     random_state: torch.Generator | None = None
     cost_so_far: float = 0.0  # of the tape up to and including this node
 

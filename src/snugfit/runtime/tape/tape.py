@@ -41,7 +41,7 @@ class Tape:
         self.other_pins: WeakList[LeafPin] = WeakList()
 
     def append(self, node: Node) -> None:
-        self.length += 1
+        node.position, self.length = self.length, self.length + 1
         self.cost = node.cost_so_far = self.cost + node.footprint.cost
         self.nodes.append(weakref.ref(node))
         for value in node.inputs:

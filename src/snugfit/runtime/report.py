@@ -58,7 +58,7 @@ class Report:
 
     @property
     def took_fast_lane(self) -> bool:
-        """Whether the block's last step repeated a recorded one, and so ran with little bookkeeping."""
+        """Whether the block's last backward repeated a recorded one, and so ran mostly unwatched."""
         return self.why_no_fast_lane is None
 
     @property

@@ -169,9 +169,8 @@ class CompiledRegions(Extension):
             if value is None or self._kernels.is_read_outside_its_region(value):
                 continue
             self._pool.tape.mark_unreplayable(value)
-            if value.leaf_pin() is not None and any(
-                self._pool.tape.users(value)
-            ):  # its region's own kernels start from it
+            # Replays of the region's own kernels start from the old bytes.
+            if value.leaf_pin() is not None and any(self._pool.tape.users(value)):
                 self._overwrites.before_writes([storage], 0)
                 self._recorder.note_writes([storage], Kind.ACTIVATIONS)
 

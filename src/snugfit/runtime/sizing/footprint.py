@@ -54,7 +54,7 @@ class Footprint:
     workspace: int = 0
     cost: float = 0.0
     is_measured: bool = True
-    # The rest is what else follows from the signature, so that a repeated call need not work it out.
+    # The other fields also follow from the signature, and are kept so that no later call works them out.
     has_lazy_signs: bool = False  # kernels on complex numbers may make conjugate views of their own
     is_dense: bool = True
     repeats_itself: bool = True  # a replay would give the same bits

@@ -176,9 +176,8 @@ def _layer_norm(call: _Call) -> Rule | None:
     if given.is_cpu and given.itemsize < 4 and (weight is None or weight.dtype == given.dtype):
         return None  # the kernel's statistics are then in half precision, and the meta kernel's are not
     labels = _labels(call.rank, *range(-len(call.get("normalized_shape")), 0))
-    rows = (
-        1 if call.operator.name == "native_layer_norm" else 4
-    )  # backward also reads gradient, mean and rstd
+    # Backward also reads the gradient, the mean and the reciprocal deviation by rows.
+    rows = 1 if call.operator.name == "native_layer_norm" else 4
     others = [labels] * 2 if rows == 1 else [(None,) * len(call.get("normalized_shape"))] * 2
     return Rule([*[labels] * rows, *_whole(call.inputs[rows:])], [labels, *others])
 

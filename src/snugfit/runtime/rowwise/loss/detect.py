@@ -112,9 +112,8 @@ class HeadMode(internals.FunctionMode):
             return func(*args, **(kwargs or {}))
         if func not in _WATCHED:
             if len(args) == 2 and type(args[1]) in _LAZY_TYPES and getattr(func, "__name__", "") == "__set__":
-                return func(
-                    args[0], with_memory(args[1])
-                )  # as in `kept.data = logits`, which calls no operator
+                # An assignment such as `kept.data = logits` calls no operator.
+                return func(args[0], with_memory(args[1]))
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
         if (product := PRODUCTS.get(func)) is not None and (found := product(*args, **kwargs)) is not None:

@@ -86,6 +86,11 @@ def test_every_link_leads_somewhere():
     assert {file.resolve() for file in DOCS.glob("*/*.*")} <= linked
 
 
+def test_every_page_has_a_title():
+    pages = (*DOCS.parent.glob("*.md"), *DOCS.rglob("*.md"))
+    assert [page.name for page in pages if not read(page).startswith("# ")] == []
+
+
 def test_every_page_that_the_code_names_exists():
     folders = (DOCS.parent / name for name in ("src", "tests", "examples", "benchmarks"))
     code = "".join(read(file) for folder in folders for file in folder.rglob("*.py"))

@@ -116,6 +116,13 @@ COLUMNS = {
         "Plain, s": "{seconds:.2f}",
         "snugfit against it": "{ratio:.2f} ({lowest:.2f}-{highest:.2f})",
     },
+    "stacks": {
+        "Stack": "`{stack}`",
+        "By hand, s": "{seconds_by_hand:.3f}",
+        "snugfit against it": "{ratio:.2f} ({ratio_range[0]:.2f}-{ratio_range[1]:.2f})",
+        "First step": "{first_step_ratio:.1f}",
+        "A new length": "{new_shape_ratio:.1f}",
+    },
     "compiled_blocks": {"Limit, MiB": "{limit_mib}", "Eager": "{eager}", "Compiled blocks": "{compiled}"},
     "problems": {"Problem": "{problem}", "Result": "{result}"},
     "translation": {

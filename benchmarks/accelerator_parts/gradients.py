@@ -19,7 +19,7 @@ from accelerator_parts.scenarios import AFTER_PLAIN_STEPS, FIRST_IN_PROCESS, Sce
 from snugfit import Budget, Report
 from snugfit.diagnostics.allocator import allocator_peak
 
-_STEPS = 5  # the third is the first that can take the fast lane
+_STEPS = 5  # enough for the later ones to take the fast lane
 _PLAIN_RUNS = 3
 # The relative error allowed in any one tensor where the loss is tiled, or where plain PyTorch does not repeat
 # itself. In bf16, the layers below a tiled loss add their own rounding to the 1e-2 that it may have.

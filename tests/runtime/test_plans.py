@@ -81,6 +81,14 @@ def test_a_plan_replays_less_and_leaves_the_online_policy_idle(instant_plans, bl
     assert is_planned and 0 < replays < online_replays / 2 and choices == 0 < online_choices
 
 
+def test_a_step_that_moves_tensors_gets_a_plan(instant_plans, blocks):
+    model = Residual()
+    step = backward_of(lambda model: model())
+    ours = train(model, step, residual_limit(model), steps=5, offload=True)
+    assert_identical(ours, train(model, step, steps=5))
+    assert ours.budget.report().moved_bytes and blocks[-1][0]
+
+
 @pytest.mark.parametrize("where", ["forward", "backward", "shape", "unrecorded"])
 def test_a_step_that_strays_falls_back(where, instant_plans, blocks):
     model = Residual()

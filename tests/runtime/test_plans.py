@@ -83,8 +83,8 @@ def test_a_plan_replays_less_and_leaves_the_online_policy_idle(instant_plans, bl
 
 def test_a_step_that_moves_tensors_gets_a_plan(instant_plans, blocks):
     model = Residual()
-    step = backward_of(lambda model: model())
-    ours = train(model, step, residual_limit(model), steps=5, offload=True)
+    step = backward_of(lambda model: model(4096))
+    ours = train(model, step, 4 * 2**20, steps=5, offload=True)
     assert_identical(ours, train(model, step, steps=5))
     assert ours.budget.report().moved_bytes and blocks[-1][0]
 

@@ -206,6 +206,7 @@ class Engine:
             raise
         finally:
             pool.end_block()
+            self._collector.resume()
             self.updates.end_block()
             if pool.backend.is_real:
                 self._close(state, started)

@@ -64,9 +64,8 @@ class GivenTensors:
             self._updates.count_state(optimizer)
         self._count_buckets()
         trained = list(filter(_is_trained, parameters))
-        if set(map(type, trained)) <= {Parameter} and set(map(attrgetter("layout"), trained)) <= {
-            torch.strided
-        }:
+        kinds = {*map(type, trained), *map(attrgetter("layout"), trained)}
+        if kinds <= {Parameter, torch.strided}:
             self._gradient_sizes = list(map(attrgetter("nbytes"), trained))
         else:
             self._gradient_sizes = [size_in_bytes(local_part(p)) for p in trained if not is_lazy(p)]

@@ -7,8 +7,11 @@ import pytest
 import torch
 
 from snugfit.bench.catalogue import STACKS
+from snugfit.bench.models import densenet
 from snugfit.bench.stacks import rivals
+from snugfit.runtime.capture.dispatch_mode import Interceptor
 from tests.simulated_device import device as simulated
+from tests.support import assert_exact_under_pressure, backward_of
 
 LAYERS = 3
 # Calls of snugfit's functions for each operator of the stack's plain forward and backward.
@@ -59,6 +62,21 @@ def test_python_calls_for_each_operator(stack):
     assert calls / counting.operators <= MOST_CALLS.get(stack, USUAL_CALLS), round(
         calls / counting.operators, 1
     )
+
+
+def test_batch_norms_and_calls_in_place_take_the_short_way(monkeypatch):
+    model = densenet.DenseNet((2, 2), classes=10, growth=8)
+    images, general = torch.randn(4, 3, 32, 32), []
+    step = backward_of(lambda model: model(images).square().mean())
+    run, before_step = Interceptor._run, Interceptor.begin_block
+    monkeypatch.setattr(Interceptor, "begin_block", lambda mode: general.clear() or before_step(mode))
+    monkeypatch.setattr(
+        Interceptor,
+        "_run",
+        lambda mode, call, *rest: general.append(call.operator.name) or run(mode, call, *rest),
+    )
+    assert_exact_under_pressure(model, step, 0.8, make_optimizer=None, steps=4, outside=images.nbytes)
+    assert not {"native_batch_norm", "relu_", "add_"}.intersection(general)
 
 
 @pytest.mark.usefixtures("accelerator")

@@ -9,12 +9,12 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage, is_grad_enabled
+from torch import Tensor, is_grad_enabled
 
 from snugfit.runtime.capture import autograd_quirks, custom_operators, origins
 from snugfit.runtime.capture.custom_functions import FunctionCall, may_write_unseen
 from snugfit.runtime.capture.phase import Phase
-from snugfit.runtime.capture.recorder import Recorder, dense_parts
+from snugfit.runtime.capture.recorder import Recorder, Storages, dense_parts
 from snugfit.runtime.capture.sites import Sites
 from snugfit.runtime.capture.tally import Tally
 from snugfit.runtime.memory import rng
@@ -30,14 +30,13 @@ from snugfit.runtime.pytorch.tensors import has_own_dispatch, is_dense, size_in_
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.steps.backward_runs import NOT_PLAIN, BackwardRun
 from snugfit.runtime.steps.planned_policy import PlannedPolicy
-from snugfit.runtime.tape.records import Kind, Node, Request
+from snugfit.runtime.tape.records import Kind, Request
 
 _INPUTS, _GRADIENTS, _ACTIVATIONS = Kind.INPUTS, Kind.GRADIENTS, Kind.ACTIVATIONS  # quicker to look up
 # Other sparse kernels may look at `requires_grad`, which a replay's arguments do not have.
 _SPARSE_PRODUCTS = {"_sparse_addmm", "addmm", "bmm", "mm", "mv"}
 _FSDP_GATHER = "fsdp::split_with_sizes_copy"
 _ON_OTHER_STREAM = "made or read on another stream than the block's"
-Storages = list[UntypedStorage]
 Postpone = Callable[[Operator, Args, Kwargs, int], Any]
 _STRIDED = torch.strided
 _requires_grad = attrgetter("requires_grad")
@@ -95,12 +94,16 @@ class Interceptor(DispatchMode):
         self.phase.is_recording = self._pool.backend.records
         self.offer_calls_to(None)
 
-    def offer_calls_to(self, postpone: Postpone | None, above: float = math.inf) -> None:
-        """`postpone` may give lazy results for a call that makes over `above` bytes, or that has `out=`."""
+    def offer_calls_to(self, postpone: Postpone | None, above: float = math.inf, test: Any = None) -> None:
+        """`postpone` may give a lazy result for a call that has `out=`, or that makes over `above` bytes.
+
+        A call of the second kind must also pass `test`, which takes its operator, arguments and bytes.
+        """
         self.postpone, self._postpones_above = postpone, above
         # Noting where each large tensor was made is slow, so it is left out once backward repeats itself.
         noted = math.inf if self.is_repeating else self._pool.block.smallest_noted - 1
         self._sites.largest_result = min(above, noted)
+        self._sites.needs_attention = lambda operator, args, size: size > noted or test(operator, args, size)
 
     def is_active(self) -> bool:
         """Whether this thread is in the block, and not inside an operator."""
@@ -185,6 +188,8 @@ class Interceptor(DispatchMode):
                 if is_usual and (stream is None or devices.current_stream(pool.ledger.device) == stream):
                     result = self._sites.run(operator, args, kwargs, kind, records, self.backward)
                     if result is not None:
+                        if operator.writes:
+                            phase.last_written = id(args[0])
                         return result
             return self._take(Request(operator, args, kwargs or {}, kind, records), is_differentiable)
 
@@ -295,7 +300,7 @@ class Interceptor(DispatchMode):
         elif operator.is_built_in:
             footprint.has_dense_results = True
         if written:
-            node = self._enter_writes(outputs, written, targets, node, kind)
+            node = self._recorder.commit_writes(node, outputs, written, targets, kind)
         elif node is not None:
             self._recorder.commit(node, outputs, kind)
         else:
@@ -324,25 +329,6 @@ class Interceptor(DispatchMode):
     def _run_with_mode_inside(self, request: Request, device: torch.device, tally: Tally) -> Any:
         with self.tallying(tally), self:
             return internals.call_device_kernel(request.operator.func, device, request.args, request.kwargs)
-
-    def _enter_writes(
-        self, outputs: list[Tensor], written: list[Tensor], targets: Storages, node: Node | None, kind: Kind
-    ) -> Node | None:
-        """Count what a call made and wrote. Gives its node if that went on the tape."""
-        ledger, recorder = self._ledger, self._recorder
-        for storage in targets:
-            entry = ledger.enter(storage, kind)
-            size = entry.size
-            ledger.measure(entry, storage)
-            if entry.size != size:
-                node = None
-        if node is None:
-            ledger.enter_all(outputs + written, kind)
-            recorder.note_writes(targets, kind)
-        else:
-            recorder.commit(node, outputs, kind)
-            recorder.note_recorded_writes(written, node, kind)
-        return node
 
     def _why_kept(self, operator: Operator, kind: Kind, records: bool, is_off_stream: bool) -> str | None:
         """Why an unrecorded call's results cannot be dropped, in the words of a refusal or a report."""

@@ -30,6 +30,7 @@ from snugfit.runtime.tape.records import Entry, Kind, LeafPin, Node, Operand, Re
 # larger one is not replayed.
 LARGEST_SNAPSHOT = 64 * 1024
 _INPUTS, _DENSE = Kind.INPUTS, Operand()
+Storages = list[UntypedStorage]
 
 
 def dense_parts(inputs: list[Tensor]) -> list[Tensor] | None:
@@ -68,7 +69,7 @@ class Recorder:
         self._online = pool.online
         self._ledger = pool.ledger
         self._tape = pool.tape
-        self._overwrites = overwrites
+        self.overwrites = overwrites
 
     def draft(
         self, request: Request, inputs: list[Tensor], footprint: Footprint, compare: Comparison = are_equal
@@ -122,7 +123,7 @@ class Recorder:
         """A pinned copy of bytes that NumPy may write at any time."""
         if entry.value is not None:
             self._tape.trusted_storage(entry.value)
-        if storage.nbytes() > LARGEST_SNAPSHOT or (copy := self._overwrites.copy(storage, headroom)) is None:
+        if storage.nbytes() > LARGEST_SNAPSHOT or (copy := self.overwrites.copy(storage, headroom)) is None:
             return None
         return self._tape.leaf_pin(Value(None, self._ledger.enter(copy, _INPUTS), copy))
 
@@ -137,10 +138,10 @@ class Recorder:
             if self._tape.trusted_storage(value, compare) is not None:
                 return value
         if value is not None:
-            self._overwrites.check(entry, storage, entry.is_shared or self._tape.verifies, compare)
+            self.overwrites.check(entry, storage, entry.is_shared or self._tape.verifies, compare)
         value = entry.value or Value(None, entry, storage)
         if not value.witness.is_following:
-            self._overwrites.take_evidence(value.witness, entry, tensor, footprint.outputs)
+            self.overwrites.take_evidence(value.witness, entry, tensor, footprint.outputs)
         return value
 
     def commit(self, node: Node, outputs: list[Tensor], kind: Kind, made: Container[int] = ()) -> None:
@@ -167,7 +168,24 @@ class Recorder:
                 value.is_fully_written = operator.is_built_in and tensor.nbytes == storage.nbytes()
             results.append(weakref.ref(value))
 
-    def note_writes(self, targets: list[UntypedStorage], kind: Kind) -> None:
+    def commit_writes(
+        self, node: Node | None, outputs: list[Tensor], written: list[Tensor], targets: Storages, kind: Kind
+    ) -> Node | None:
+        """Count what a call made, and what it wrote on `targets`. Gives its node if that went on the tape."""
+        for storage in targets:
+            entry = self._ledger.enter(storage, kind)
+            if entry.size != self._ledger.size_of(storage):
+                self._ledger.measure(entry, storage)
+                node = None
+        if node is None:
+            self._ledger.enter_all(outputs + written, kind)
+            self.note_writes(targets, kind)
+        else:
+            self.commit(node, outputs, kind)
+            self.note_recorded_writes(written, node, kind)
+        return node
+
+    def note_writes(self, targets: Storages, kind: Kind) -> None:
         """Give a leaf value to each storage that a call wrote, if the tape knows it."""
         for storage in dict.fromkeys(targets):
             if (entry := self._ledger.enter(storage, kind)).value is not None:

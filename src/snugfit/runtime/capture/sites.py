@@ -5,6 +5,7 @@ from a call's arguments is worked out once, and the rest is done in one function
 goes to `Interceptor._run`, which puts the same records on the same tape.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +27,7 @@ from snugfit.runtime.tape.records import Kind, Node, Value
 _MOST_SITES = 20_000
 # Two equal items of one of these types are the same to any operator, as are two equal floats other than zero.
 _EXACT_TYPES = {int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
-_STRIDED = torch.strided
+_STRIDED, _WEIGHTS, _ACTIVATIONS = torch.strided, Kind.WEIGHTS, Kind.ACTIVATIONS
 
 
 class Site(NamedTuple):
@@ -37,6 +38,7 @@ class Site(NamedTuple):
     kwargs: Kwargs
     places: list[int] | None
     geometries: list[Geometry]
+    written: list[int]  # the places of the arguments that it writes
     switches: tuple[Any, ...] | None  # None if the operator reads more switches than a site's key has
 
 
@@ -50,6 +52,8 @@ def _describe(items: Any, key: list[Any], tensors: list[Tensor]) -> None:
             key += item.shape, item.stride(), item.storage_offset(), item.dtype, where, item.is_neg()
         elif kind in _EXACT_TYPES or (kind is float and item):
             key += kind, item
+        elif kind is list and item and type(item[0]) is int:
+            key.append(tuple(item))
         elif kind is list:
             key.append(len(item))
             _describe(item, key, tensors)
@@ -63,29 +67,34 @@ class Sites:
     """A cache of `Site`s, and the short way to run a call that has one."""
 
     def __init__(self, pool: Pool, kernels: KernelRunner, recorder: Recorder, policy: PlannedPolicy) -> None:
-        self._pool, self._ledger, self._tape = pool, pool.ledger, pool.tape
+        self._pool, self._ledger = pool, pool.ledger
         self._kernels, self._recorder, self._policy, self._trace = kernels, recorder, policy, policy.trace
         self._known: dict[tuple[Any, ...], Site] = {}
-        self.largest_result = 0.0  # in bytes: a call with more needs the dispatch mode's attention
+        self.largest_result = 0.0  # in bytes: `run` leaves a call with more alone, if that `needs_attention`
+        self.needs_attention: Callable[[Operator, Args, int], bool] = lambda *_: True
 
     def _new_site(self, operator: Operator, args: Args, kwargs: Kwargs, key: tuple[Any, ...]) -> Site | None:
         footprint, inputs = self._pool.backend.footprints.of(operator, args, kwargs)
         # The CPU measures a guess only when it does not fit, and `run` takes no such call.
         is_certain = footprint.is_measured and (footprint.device.type == "cpu" or not footprint.is_in_doubt)
         is_plain = footprint.is_dense and footprint.has_dense_results and not footprint.has_lazy_signs
-        if (
-            not (is_certain and is_plain and footprint.is_cached and footprint.repeats_itself)
-            or footprint.draws
-        ):
+        is_repeatable = footprint.is_cached and footprint.repeats_itself and not footprint.draws
+        is_plain &= footprint.places is not None or not operator.changes_arguments
+        if not (is_certain and is_plain and is_repeatable):
             return None
         if len(self._known) >= _MOST_SITES:
             self._known.clear()
         with torch.enable_grad():
             switches = None if operator.uses_library else operator.read_switches()
-        places, geometries = footprint.places, list(map(Geometry.of, inputs))
-        site = Site(footprint, *operands_in(args, kwargs, places), places, geometries, switches)
-        self._known[key] = site
-        return site
+        places, written = footprint.places, []
+        if operator.changes_arguments and places is not None:
+            names = operator.written_names(args, kwargs)
+            written = [place for place in places if place in map(operator.positions.get, names)]
+            args, kwargs = operator.for_replay(args, kwargs)
+            places = [place for place in places if args[place] is not None]
+            inputs = [args[place] for place in places]
+        operands, geometries = operands_in(args, kwargs, places), list(map(Geometry.of, inputs))
+        return self._known.setdefault(key, Site(footprint, *operands, places, geometries, written, switches))
 
     def run(
         self, operator: Operator, args: Args, kwargs: Any, kind: Kind, records: bool, run: BackwardRun | None
@@ -103,9 +112,19 @@ class Sites:
         site = self._known.get(known := tuple(key)) or self._new_site(operator, args, kwargs or {}, known)
         if site is None:
             return None
-        footprint, operands, named, places, geometries, switches = site
-        if footprint.outputs > self.largest_result:
+        footprint, operands, named, places, geometries, written, switches = site
+        made, size = footprint.outputs, footprint.outputs + footprint.workspace
+        if made > self.largest_result and self.needs_attention(operator, args, made):
             return None
+        if written:
+            are_counted = all(map(ledger.find, map(Tensor.untyped_storage, inputs)))
+            if not (are_counted and pool.try_to_make_room(size)):
+                return None
+            changed = [args[place] for place in written]
+            self._recorder.overwrites.before_writes(
+                targets := list(map(Tensor.untyped_storage, changed)), size
+            )
+            inputs = [args[place] for place in places]  # type: ignore[union-attr]
 
         values: list[Value] = []
         entries, is_differentiated = ledger.entries, False
@@ -122,18 +141,24 @@ class Sites:
                     value = self._recorder.checked_value(tensor, entry, footprint)
                 is_differentiated = is_differentiated or tensor.requires_grad
                 values.append(value)
+        if operator.writes and not (records and values[0].node):
+            # A write to a leaf is not replayed. If that is an activation, a refusal may have to say why.
+            if (kind is _ACTIVATIONS and entries[id(targets[0])].kind is not _WEIGHTS) or is_differentiated:
+                return None
+            records = False
         if run is not None:
             run.before_reads(inputs)
         if operator.uses_blas and pool.block.stream is not None:
             self._kernels.count_blas_workspace(())
-        size = footprint.outputs + footprint.workspace
-        if ledger.total + size > pool.cleared_bytes and not pool.clear_ahead(kind, footprint):
+        if written:  # making room again could turn the overwritten value into a leaf
+            ledger.note_peak(kind, made, footprint.workspace)
+        elif ledger.total + size > pool.cleared_bytes and not pool.clear_ahead(kind, footprint):
             return None
 
         try:
             result = operator.kernel(*args, **kwargs) if kwargs else operator.kernel(*args)
         except RuntimeError as error:
-            if oom.free_for_retry(pool, error, size):
+            if operator.may_be_retried and oom.free_for_retry(pool, error, size):
                 return None
             raise
         pool.work += footprint.cost
@@ -141,13 +166,20 @@ class Sites:
         if records:
             switches = switches or operator.read_switches()
             node = Node(operator, operands, named, places, values, geometries, footprint, switches, [])
-            self._recorder.commit(node, outputs, kind)
+            if not written:
+                self._recorder.commit(node, outputs, kind)
+            else:
+                node.overwritten = values[: len(operator.writes)]
+                self._recorder.commit_writes(node, outputs, changed, targets, kind)
+                self._recorder.take_checksums(node, None)
             trace = self._trace
             trace.marks.append(footprint.signature)
             if trace.is_steered or len(trace.marks) >= LONGEST_TRACE:
                 self._policy.after_mark()
             if is_differentiated:
                 trace.calls.append(footprint)
+        elif written:
+            self._recorder.commit_writes(None, outputs, changed, targets, kind)
         else:
             ledger.enter_all(outputs, kind)
         if run is not None:

@@ -34,13 +34,9 @@ class Tally:
         self.cost += footprint.cost
         self.note_repeats(operator, footprint)
         if operator.changes_arguments:
-            written = (
-                storage for tensor in operator.written(args, kwargs) for storage in storages_of(tensor)
-            )
-            entries = map(ledger.find, written)
-            self.writes_older_tensor |= any(
-                entry is None or entry.kind is not Kind.WORKSPACE for entry in entries
-            )
+            written = (each for tensor in operator.written(args, kwargs) for each in storages_of(tensor))
+            kinds = (entry and entry.kind for entry in map(ledger.find, written))
+            self.writes_older_tensor |= any(kind is not Kind.WORKSPACE for kind in kinds)
         if operator.is_random:
             generator = rng.generator_for(operator, args, kwargs, footprint.device)
             self.is_random = True
@@ -52,7 +48,5 @@ class Tally:
 
     def results_in(self, result: object) -> list[Entry]:
         """The entries of the storages that the call made and returned, each once."""
-        entries = (
-            self._ledger.find(storage) for tensor in tensors_in(result) for storage in storages_of(tensor)
-        )
+        entries = (self._ledger.find(each) for tensor in tensors_in(result) for each in storages_of(tensor))
         return list({e.key: e for e in entries if e is not None and e.kind is Kind.WORKSPACE}.values())

@@ -11,7 +11,7 @@ from snugfit.runtime.offload.addresses import Addresses
 from snugfit.runtime.offload.eviction import Evictor
 from snugfit.runtime.offload.prefetch import Prefetcher
 from snugfit.runtime.offload.transfers import Transfers
-from snugfit.runtime.pytorch.tensors import is_dense, storages_of
+from snugfit.runtime.pytorch.tensors import Geometry, is_dense, storages_of
 from snugfit.runtime.tape.records import Entry, Kind, Value
 
 # A storage above this share of the limit is not fetched whole for an operator that uses at most half of it.
@@ -19,12 +19,6 @@ _WHOLE_SHARE = 1 / 4
 _INDEX_TYPES = (torch.int32, torch.int64)
 
 Operands = dict[int, tuple[Entry, UntypedStorage, int]]  # by key, with the bytes that the tensors span
-
-
-def _span(tensor: Tensor) -> int:
-    """The bytes from a dense tensor's first element to its last."""
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (reach + 1) * tensor.element_size() if tensor.numel() else 0
 
 
 class Stager:
@@ -58,8 +52,9 @@ class Stager:
         for item in items:
             for storage in storages_of(item) if isinstance(item, Tensor) else [item]:
                 if (entry := self._ledger.find(storage)) is not None and entry.size:
-                    is_part = entry.is_away and isinstance(item, Tensor) and is_dense(item)
-                    span = _span(item) if is_part else entry.size  # type: ignore[arg-type]
+                    span = entry.size
+                    if entry.is_away and isinstance(item, Tensor) and is_dense(item):
+                        span = Geometry.of(item).extent * item.itemsize
                     earlier = found[entry.key][2] if entry.key in found else 0
                     found[entry.key] = entry, storage, min(entry.size, span + earlier)
         return found

@@ -98,7 +98,7 @@ class Operator:
     is_custom: bool  # registered by another library, so that no rule knows its kernel
     is_built_in: bool  # one of PyTorch's own, and no compiled code or pass over tiles
     is_uninitialized: bool
-    # It is PyTorch's own, makes new tensors, changes no argument, and can be replayed with no special care.
+    # It is PyTorch's own and can be replayed. It makes new tensors, or changes its first element by element.
     is_ordinary: bool
     uses_library: bool  # such as BLAS or cuDNN, whose kernels depend on more switches than others do
     read_switches: Callable[[], tuple[Any, ...]]  # those of `KERNEL_SWITCHES` that it may depend on
@@ -118,10 +118,12 @@ class Operator:
             return (*args[:position], value, *args[position + 1 :]), kwargs
         return args, {**kwargs, name: value}
 
+    def written_names(self, args: Args, kwargs: Kwargs) -> tuple[str, ...]:
+        is_training = self.updates_statistics and self.argument("training", args, kwargs, True)
+        return self.writes + _STATISTICS * is_training
+
     def written(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
-        names = self.writes
-        if self.updates_statistics and self.argument("training", args, kwargs, True):
-            names += _STATISTICS
+        names = self.written_names(args, kwargs)
         return [tensor for name in names for tensor in tensors_in(self.argument(name, args, kwargs))]
 
     def filled(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
@@ -212,7 +214,8 @@ def _describe(func: OpOverload) -> Operator:
         and name not in _NEVER_REPLAYED
         and torch.Tag.nondeterministic_bitwise not in func.tags
     )
-    is_special = updates_statistics or name in _UNINITIALIZED or name in MODE_SENSITIVE_OPERATORS
+    is_simple = is_functional or (writes == ("self",) and torch.Tag.pointwise in func.tags)
+    is_special = is_view or is_composite or name in MODE_SENSITIVE_OPERATORS or name in _FILLING
     return Operator(
         func=func,
         kernel=internals.unwrapped(func),
@@ -236,10 +239,7 @@ def _describe(func: OpOverload) -> Operator:
         is_custom=is_custom,
         is_built_in=is_aten,
         is_uninitialized=is_aten and name in _UNINITIALIZED,
-        is_ordinary=is_aten
-        and is_functional
-        and is_replayable
-        and not (is_view or is_composite or is_special),
+        is_ordinary=is_aten and is_simple and is_replayable and not is_special,
         uses_library=uses_library,
         read_switches=internals.read_kernel_switches if uses_library else internals.read_common_switches,
     )

@@ -48,6 +48,12 @@ class Geometry(NamedTuple):
         )
         return tuple.__new__(Geometry, fields)  # the class's own constructor is Python, and twice as slow
 
+    @property
+    def extent(self) -> int:
+        """The number of elements from the tensor's first to its last."""
+        reach = sum((size - 1) * stride for size, stride in zip(self.size, self.stride, strict=True))
+        return 0 if 0 in self.size else reach + 1
+
     def on(self, storage: UntypedStorage) -> Tensor:
         dtype, size, stride, offset, conjugate, negative = self
         tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, size, stride)

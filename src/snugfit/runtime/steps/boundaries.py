@@ -46,6 +46,7 @@ class StepBoundaries(Extension):
 
     def _end_step(self) -> None:
         pool = self._pool
+        pool.ledger.collect()  # the entry of a freed loss would keep the step's whole tape alive
         self._planned_policy.end_step(
             pool.block.replay_seconds - self._replayed_before,
             pool.limit - pool.margin - pool.checksum_workspace,

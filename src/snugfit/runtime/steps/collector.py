@@ -5,8 +5,7 @@ would count them toward a full collection, which takes longer than a small step.
 """
 
 import gc
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 
 from snugfit.runtime.memory.block import Extension
 from snugfit.runtime.memory.pool import Pool
@@ -22,13 +21,6 @@ class Collector(Extension):
     def __init__(self, pool: Pool) -> None:
         self._usual: tuple[int, int, int] | None = None  # the thresholds, while ours replace them
         pool.discardables[DiscardCost.TIME].append(self)
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self.resume()
 
     def before_forward(self) -> None:
         self.resume()  # so that what earlier steps of the block left is collected now

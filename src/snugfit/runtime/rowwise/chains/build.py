@@ -74,14 +74,12 @@ class ChainBuilder:
         if "out" in kwargs:
             self._note_filled(operator, args, kwargs["out"])
             return None
-        reads_buffer = any(each in self._buffers for each in args if isinstance(each, Tensor))
-        if not (reads_buffer or self._may_expand(operator, args, size)):
-            return None
-        if not (self.may_postpone() and self._is_eligible(operator, args, kwargs)):
+        is_possible = self.may_begin(operator, args, size) and self.may_postpone()
+        if not (is_possible and self._is_eligible(operator, args, kwargs)):
             return None
         if (call := RuledCall.of(operator, args, kwargs)) is None or len(call.likes) != 1:
             return None
-        begins = not call.rule.narrows if reads_buffer else self._begins_chain(call)
+        begins = not call.rule.narrows if self._reads_buffer(args) else self._begins_chain(call)
         if not (begins and (rows := next(filter(None, call.outputs)).rows)):
             return None
         room = self._detector.whole_use(operator, args, call.first)
@@ -93,9 +91,13 @@ class ChainBuilder:
             self._short.watch(call, result, room)
         return result
 
-    def _may_expand(self, operator: Operator, args: Args, size: int) -> bool:
-        if not self._detector.may_expand(operator, args, size):
-            return False
+    def _reads_buffer(self, args: Args) -> bool:
+        return any(each in self._buffers for each in args if isinstance(each, Tensor))
+
+    def may_begin(self, operator: Operator, args: Args, size: int) -> bool:
+        """A quick test of whether a call could begin a chain."""
+        if (reads_buffer := self._reads_buffer(args)) or not self._detector.may_expand(operator, args, size):
+            return reads_buffer
         node = internals.running_node()
         return not _is_differentiating() or (node is not None and self.nodes.touches_chain(node))
 

@@ -5,19 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
-from snugfit.runtime.pytorch.tensors import (
-    Geometry,
-    is_dense,
-    tensors_in,
-    unobserved,
-)
+from snugfit.runtime.pytorch.tensors import Geometry, is_dense, tensors_in, unobserved
 from snugfit.runtime.rowwise.chains import rules
 from snugfit.runtime.rowwise.chains.lazy_rows import LazyRows, LazyStorage
-from snugfit.runtime.rowwise.chains.terms import (
-    Operand,
-    Output,
-    is_compact,
-)
+from snugfit.runtime.rowwise.chains.terms import Operand, Output, is_compact
 from snugfit.runtime.sizing.meta import meta_call, meta_result
 
 

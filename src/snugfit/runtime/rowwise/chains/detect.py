@@ -12,7 +12,6 @@ from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
 from snugfit.runtime.pytorch.tensors import Geometry, is_dense, tensors_in
 from snugfit.runtime.rowwise.chains import rules
-from snugfit.runtime.rowwise.chains.terms import extent
 from snugfit.runtime.rowwise.context import TileContext
 
 _FEWEST_ELEMENTS = 2**16
@@ -63,7 +62,7 @@ class Detector:
             return False
         if (left := _left_factor(operator, args)) is not None:
             return is_dense(left) and size > left.nbytes
-        if operator.name in rules.CONSTANTS or not isinstance(first := args[0], Tensor):
+        if operator.name in rules.CONSTANTS or (first := next(iter(tensors_in(args)), None)) is None:
             return True
         return is_dense(first) and (_LEAST_BROADCAST * first.numel() <= size or 0 in first.stride())
 
@@ -124,5 +123,5 @@ class Detector:
             return rows >= 2 * inner > 0 and result.shape[-1] >= _LEAST_WIDENING * inner
         if operator.name in rules.CONSTANTS:
             return True
-        sizes = (min(each.numel(), extent(Geometry.of(each))) for each in tensors_in((args, kwargs)))
+        sizes = (min(each.numel(), Geometry.of(each).extent) for each in tensors_in((args, kwargs)))
         return _LEAST_BROADCAST * max(sizes, default=0) <= result.numel()

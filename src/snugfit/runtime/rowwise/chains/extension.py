@@ -35,7 +35,7 @@ class TiledChains(Extension):
         self._evaluator.forced_at = {}
         self._forget_finished_chains()
         try:
-            interceptor.offer_calls_to(builder.begin, self._detector.smallest_result())
+            interceptor.offer_calls_to(builder.begin, self._detector.smallest_result(), builder.may_begin)
             self._context.chains = builder
             yield
         finally:

@@ -11,7 +11,6 @@ from snugfit.runtime.memory.protocols import DiscardCost
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.tensors import Geometry, unobserved
 from snugfit.runtime.pytorch.weak import WeakList
-from snugfit.runtime.rowwise.chains.terms import extent
 from snugfit.runtime.rowwise.context import TileContext
 from snugfit.runtime.tape.records import Entry, Handle, Kind
 from snugfit.runtime.tape.witness import Witness
@@ -36,7 +35,7 @@ class KeptInput:
         self._handle: Handle | None = None  # None once the values are lost
         self.is_released = False  # FSDP has freed the storage, and will fill it again
         self.is_buffer = is_buffer  # a Function's wide buffer, which it will soon fill again
-        self.numel = min(tensor.numel(), extent(Geometry.of(tensor)))
+        self.numel = min(tensor.numel(), Geometry.of(tensor).extent)
         entry, storage = context.pool.ledger.enter_read(tensor), tensor.untyped_storage()
         self._hold(tensor)
         is_small_input = entry.kind is Kind.INPUTS and self.numel * tensor.itemsize <= _LARGEST_COPIED_INPUT
@@ -85,13 +84,13 @@ class KeptInput:
             return False
         tensor = context.handles.read(self._handle)
         view = Geometry.of(tensor)
-        size = pool.ledger.charge_for(extent(view) * tensor.itemsize)
+        size = pool.ledger.charge_for(view.extent * tensor.itemsize)
         if pool.copies_away(storage, size + headroom) and (staging := pool.block.staging):
             with unobserved():
                 copy = view.on(staging.copy_away(storage))
         elif pool.try_to_make_room(size + headroom + _COPY_WORKSPACE):
             with context.counted_ops(), internals.no_autocast():
-                copy = tensor.as_strided((extent(view),), (1,)).clone().as_strided(view.size, view.stride)
+                copy = tensor.as_strided((view.extent,), (1,)).clone().as_strided(view.size, view.stride)
         else:
             return False
         self._hold(copy)

@@ -39,11 +39,6 @@ def is_compact(view: Geometry) -> bool:
     return not view.offset and expected == math.prod(view.size)
 
 
-def extent(view: Geometry) -> int:
-    """The elements from a view's first to its last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(view.size, view.stride, strict=True))
-
-
 def cut(view: Geometry, labels: Labels, box: Box) -> Geometry:
     """The view's part inside the box. A dimension of size 1 is broadcast, and stays."""
     sizes, offset = list(view.size), view.offset
@@ -80,7 +75,7 @@ class Output:
 
     def span(self, view: Geometry) -> tuple[Box, int]:
         """The fewest consecutive rows that form a box and contain the view, and their offset."""
-        box, offset, last = {}, 0, view.offset + extent(view) - 1
+        box, offset, last = {}, 0, view.offset + view.extent - 1
         for label, size, stride in self.rows:
             start, end = view.offset // stride % size, last // stride % size + 1
             if end - start < size:

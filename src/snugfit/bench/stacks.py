@@ -99,6 +99,11 @@ class Training:
         torch.get_device_module(self._device).synchronize()
         return time.perf_counter() - started
 
+    def held(self) -> int:
+        """The bytes of weights and optimizer state, and of DDP's buckets, which last between steps."""
+        buckets = sum(weight.nbytes for weight in self.trained) if self._stack == "ddp" else 0
+        return resident_bytes(self.model, self.optimizer) + buckets
+
     def peak(self) -> int:
         """Of a step at the greatest length, above what is held before it."""
         return allocator_peak(lambda: self.step(_LONGEST), self._device.type)
@@ -126,7 +131,7 @@ def rivals(
         )
         for _ in range(2):
             trial.step(_LONGEST)
-        held, peak = resident_bytes(trial.model, trial.optimizer), trial.peak()
+        held, peak = trial.held(), trial.peak()
         del trial
         limit = {"offload": held // 2, catalogue.ROOM_TO_SPARE: held + 4 * peak}.get(
             stack, held + peak + _ABOVE_PEAK
@@ -166,7 +171,7 @@ def measure(stack: str, device: torch.device, layers: int, rounds: int, seed: in
         times = [in_turn() for _ in range(rounds)]
         why_not = budget.report().why_no_fast_lane
         theirs.step(_LONGEST)
-        peak = resident_bytes(ours.model, ours.optimizer) + ours.peak()
+        peak = ours.held() + ours.peak()
         new_shape = in_turn(_SHORTEST - 1)
         ratios = [mine / by_hand for by_hand, mine in times]
         pairs = zip(ours.trained, theirs.trained, strict=True)

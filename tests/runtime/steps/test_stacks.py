@@ -8,7 +8,7 @@ import torch
 
 from snugfit.bench.catalogue import STACKS
 from snugfit.bench.models import densenet
-from snugfit.bench.stacks import rivals
+from snugfit.bench.stacks import measure, rivals
 from snugfit.runtime.capture.dispatch_mode import Interceptor
 from tests.simulated_device import device as simulated
 from tests.support import assert_exact_under_pressure, backward_of
@@ -62,6 +62,11 @@ def test_python_calls_for_each_operator(stack):
     assert calls / counting.operators <= MOST_CALLS.get(stack, USUAL_CALLS), round(
         calls / counting.operators, 1
     )
+
+
+def test_the_limit_for_ddp_has_room_for_its_buckets():
+    row = measure("ddp", torch.device("cpu"), layers=20, rounds=1)
+    assert row.peak_bytes <= row.limit_bytes and row.weight_error == 0
 
 
 def test_batch_norms_and_calls_in_place_take_the_short_way(monkeypatch):

@@ -4,10 +4,12 @@ import contextlib
 import math
 import random
 import statistics
+import tempfile
 import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -112,11 +114,13 @@ class Training:
 @contextlib.contextmanager
 def _process_group(device: torch.device) -> Iterator[None]:
     backend = distributed.get_default_backend_for_device(device)
-    distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
-    try:
-        yield
-    finally:
-        distributed.destroy_process_group()
+    with tempfile.TemporaryDirectory() as folder:
+        store = distributed.FileStore(str(Path(folder, "store")), 1)
+        distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+        try:
+            yield
+        finally:
+            distributed.destroy_process_group()
 
 
 @contextlib.contextmanager

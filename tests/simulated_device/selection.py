@@ -12,7 +12,7 @@ QUICK = Tier(
         "test_plans.py": ["planned_steps.*llama", "online_policy_idle"],
         "test_random_programs.py": [r"program\[.*-[0-2]\]"],
         "test_repeated_steps.py": ["report_bounds", "tiled_loss", "repeated_update.*AdamW"],
-        "test_leaving.py": ["differs.*(two forwards|held)"],
+        "test_changed_steps.py": ["differs.*(two forwards|held)"],
         "test_replay.py": [""],
         "test_update_in_backward.py": ["it_fits.*AdamW", "loss_scaling", "would_differ"],
         "test_offloaded_models.py": ["clipping.*(tied|experts)", "in_slices.*fused", "in_backward"],

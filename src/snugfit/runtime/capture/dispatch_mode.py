@@ -15,7 +15,7 @@ from snugfit.runtime.capture import autograd_quirks, custom_operators, origins
 from snugfit.runtime.capture.custom_functions import FunctionCall, may_write_unseen
 from snugfit.runtime.capture.phase import Phase
 from snugfit.runtime.capture.recorder import Recorder, Storages, dense_parts
-from snugfit.runtime.capture.sites import Sites
+from snugfit.runtime.capture.sites import CallTest, Sites
 from snugfit.runtime.capture.tally import Tally
 from snugfit.runtime.memory import rng
 from snugfit.runtime.memory.kernels import KernelRunner
@@ -68,14 +68,13 @@ class Interceptor(DispatchMode):
         self._pool = pool
         self._ledger, self._tape = pool.ledger, pool.tape
         self._footprints = pool.backend.footprints
-        self._overwrites = overwrites
         self._kernels = kernels
         self._planned_policy = planned_policy
         self._trace = planned_policy.trace
         self._offloaded = offloaded
         self._recorder = Recorder(pool, overwrites)
-        self.sensitive_input_size: int | None = None
-        self.awaits_forward = False
+        self.sensitive_input_size: int | None = None  # of a mode-sensitive call, until `notice_saved`
+        self.awaits_forward = False  # the next differentiable call begins a forward
         self.is_repeating = False  # the latest backward ran unwatched
         self.phase = Phase()
         self._sites = Sites(pool, kernels, self._recorder, planned_policy)
@@ -94,11 +93,10 @@ class Interceptor(DispatchMode):
         self.phase.is_recording = self._pool.backend.records
         self.offer_calls_to(None)
 
-    def offer_calls_to(self, postpone: Postpone | None, above: float = math.inf, test: Any = None) -> None:
-        """`postpone` may give a lazy result for a call that has `out=`, or that makes over `above` bytes.
-
-        A call of the second kind must also pass `test`, which takes its operator, arguments and bytes.
-        """
+    def offer_calls_to(
+        self, postpone: Postpone | None, above: float = math.inf, test: CallTest = lambda *_: False
+    ) -> None:
+        """`postpone` may give a lazy result for a call with `out=`, or over `above` bytes if `test` holds."""
         self.postpone, self._postpones_above = postpone, above
         # Noting where each large tensor was made is slow, so it is left out once backward repeats itself.
         noted = math.inf if self.is_repeating else self._pool.block.smallest_noted - 1
@@ -263,9 +261,8 @@ class Interceptor(DispatchMode):
         written: list[Tensor] = []
         targets: Storages = []
         if operator.changes_arguments and (written := operator.written(args, kwargs)):
-            targets = [storage for tensor in written for storage in storages_of(tensor)]
-            self._overwrites.before_writes(targets, size)
-            self.phase.last_written = id(written[0])
+            targets = self._recorder.before_writes(written, size)
+            phase.last_written = id(written[0])
             if operator.name == _FSDP_GATHER:
                 ledger.count(written, Kind.WEIGHTS)
         node = None

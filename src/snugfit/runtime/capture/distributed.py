@@ -55,14 +55,14 @@ class Wrappers:
             self._all = WeakList(self._search())
             self._counts_at_search = self._reference_counts()
         ours = set(map(id, members_of(self._models).parameters))
-        wrappers = (each for each in self._all if hasattr(each, "reducer"))
-        return [each for each in wrappers if not ours.isdisjoint(map(id, each.parameters()))]
+        return [each for each in self._built() if not ours.isdisjoint(map(id, each.parameters()))]
 
     def state(self) -> Hashable:
         """What DDP's hooks will do in the next backward, for the wrappers that `find` last knew of."""
-        return tuple(
-            (id(each), *internals.reduction_state(each)) for each in self._all if hasattr(each, "reducer")
-        )
+        return tuple((id(each), *internals.reduction_state(each)) for each in self._built())
+
+    def _built(self) -> list[DistributedDataParallel]:
+        return [each for each in self._all if hasattr(each, "reducer")]
 
     def _search(self) -> set[DistributedDataParallel]:
         objects: Iterable[Any] = chain(

@@ -19,6 +19,7 @@ from snugfit.runtime.pytorch.tensors import (
     is_dense,
     map_items,
     sparse_parts,
+    storages_of,
     tensors_in,
     unobserved,
 )
@@ -69,7 +70,7 @@ class Recorder:
         self._online = pool.online
         self._ledger = pool.ledger
         self._tape = pool.tape
-        self.overwrites = overwrites
+        self._overwrites = overwrites
 
     def draft(
         self, request: Request, inputs: list[Tensor], footprint: Footprint, compare: Comparison = are_equal
@@ -85,7 +86,7 @@ class Recorder:
             return None
         places, geometries = footprint.places, footprint.geometries
         if operator.updates_statistics:
-            (args, kwargs), places = operator.for_replay(args, kwargs), None
+            args, kwargs = operator.for_replay(args, kwargs)
             inputs = tensors_in((args, kwargs))
         if operator.updates_statistics or not footprint.is_dense:
             places, geometries = None, list(map(Geometry.of, inputs))
@@ -123,7 +124,7 @@ class Recorder:
         """A pinned copy of bytes that NumPy may write at any time."""
         if entry.value is not None:
             self._tape.trusted_storage(entry.value)
-        if storage.nbytes() > LARGEST_SNAPSHOT or (copy := self.overwrites.copy(storage, headroom)) is None:
+        if storage.nbytes() > LARGEST_SNAPSHOT or (copy := self._overwrites.copy(storage, headroom)) is None:
             return None
         return self._tape.leaf_pin(Value(None, self._ledger.enter(copy, _INPUTS), copy))
 
@@ -138,10 +139,10 @@ class Recorder:
             if self._tape.trusted_storage(value, compare) is not None:
                 return value
         if value is not None:
-            self.overwrites.check(entry, storage, entry.is_shared or self._tape.verifies, compare)
+            self._overwrites.check(entry, storage, entry.is_shared or self._tape.verifies, compare)
         value = entry.value or Value(None, entry, storage)
         if not value.witness.is_following:
-            self.overwrites.take_evidence(value.witness, entry, tensor, footprint.outputs)
+            self._overwrites.take_evidence(value.witness, entry, tensor, footprint.outputs)
         return value
 
     def commit(self, node: Node, outputs: list[Tensor], kind: Kind, made: Container[int] = ()) -> None:
@@ -167,6 +168,12 @@ class Recorder:
                     value.checksum = checksums.of_all(storage)
                 value.is_fully_written = operator.is_built_in and tensor.nbytes == storage.nbytes()
             results.append(weakref.ref(value))
+
+    def before_writes(self, written: list[Tensor], headroom: int) -> Storages:
+        """Protect the bytes that a call is about to overwrite, and give their storages."""
+        targets = [storage for tensor in written for storage in storages_of(tensor)]
+        self._overwrites.before_writes(targets, headroom)
+        return targets
 
     def commit_writes(
         self, node: Node | None, outputs: list[Tensor], written: list[Tensor], targets: Storages, kind: Kind

@@ -21,13 +21,14 @@ from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
 from snugfit.runtime.pytorch.tensors import Geometry, tensors_in
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.steps.backward_runs import BackwardRun
-from snugfit.runtime.steps.planned_policy import LONGEST_TRACE, PlannedPolicy
+from snugfit.runtime.steps.planned_policy import PlannedPolicy
 from snugfit.runtime.tape.records import Kind, Node, Value
 
 _MOST_SITES = 20_000
 # Two equal items of one of these types are the same to any operator, as are two equal floats other than zero.
 _EXACT_TYPES = {int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _STRIDED, _WEIGHTS, _ACTIVATIONS = torch.strided, Kind.WEIGHTS, Kind.ACTIVATIONS
+CallTest = Callable[[Operator, Args, int], bool]  # takes a call's operator, arguments and bytes of results
 
 
 class Site(NamedTuple):
@@ -70,8 +71,9 @@ class Sites:
         self._pool, self._ledger = pool, pool.ledger
         self._kernels, self._recorder, self._policy, self._trace = kernels, recorder, policy, policy.trace
         self._known: dict[tuple[Any, ...], Site] = {}
-        self.largest_result = 0.0  # in bytes: `run` leaves a call with more alone, if that `needs_attention`
-        self.needs_attention: Callable[[Operator, Args, int], bool] = lambda *_: True
+        # `run` declines a call that makes over `largest_result` bytes if `needs_attention` is true of it.
+        self.largest_result = 0.0
+        self.needs_attention: CallTest = lambda *_: True
 
     def _new_site(self, operator: Operator, args: Args, kwargs: Kwargs, key: tuple[Any, ...]) -> Site | None:
         footprint, inputs = self._pool.backend.footprints.of(operator, args, kwargs)
@@ -79,7 +81,6 @@ class Sites:
         is_certain = footprint.is_measured and (footprint.device.type == "cpu" or not footprint.is_in_doubt)
         is_plain = footprint.is_dense and footprint.has_dense_results and not footprint.has_lazy_signs
         is_repeatable = footprint.is_cached and footprint.repeats_itself and not footprint.draws
-        is_plain &= footprint.places is not None or not operator.changes_arguments
         if not (is_certain and is_plain and is_repeatable):
             return None
         if len(self._known) >= _MOST_SITES:
@@ -87,7 +88,9 @@ class Sites:
         with torch.enable_grad():
             switches = None if operator.uses_library else operator.read_switches()
         places, written = footprint.places, []
-        if operator.changes_arguments and places is not None:
+        if operator.changes_arguments:
+            if places is None:
+                return None
             names = operator.written_names(args, kwargs)
             written = [place for place in places if place in map(operator.positions.get, names)]
             args, kwargs = operator.for_replay(args, kwargs)
@@ -121,9 +124,7 @@ class Sites:
             if not (are_counted and pool.try_to_make_room(size)):
                 return None
             changed = [args[place] for place in written]
-            self._recorder.overwrites.before_writes(
-                targets := list(map(Tensor.untyped_storage, changed)), size
-            )
+            targets = self._recorder.before_writes(changed, size)
             inputs = [args[place] for place in places]  # type: ignore[union-attr]
 
         values: list[Value] = []
@@ -172,12 +173,9 @@ class Sites:
                 node.overwritten = values[: len(operator.writes)]
                 self._recorder.commit_writes(node, outputs, changed, targets, kind)
                 self._recorder.take_checksums(node, None)
-            trace = self._trace
-            trace.marks.append(footprint.signature)
-            if trace.is_steered or len(trace.marks) >= LONGEST_TRACE:
-                self._policy.after_mark()
+            self._policy.note_node(node, inputs, 0.0)  # a step that is timed takes no sites
             if is_differentiated:
-                trace.calls.append(footprint)
+                self._trace.calls.append(footprint)
         elif written:
             self._recorder.commit_writes(None, outputs, changed, targets, kind)
         else:

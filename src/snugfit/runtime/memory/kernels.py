@@ -131,7 +131,7 @@ class KernelRunner:
         if measurement is None:
             return
         workspace = measurement.workspace
-        # A rule grows with the sizes, which lets a backward's bounds serve smaller batches. So it stays.
+        # A rule that fits is not lowered: it grows with the sizes, so its bounds cover smaller batches.
         self._footprints.correct(footprint, made, workspace, may_lower=operator.is_unsteady or not had_room)
         if not had_room and (on_request := self._pool.observer.on_request) is not None:
             on_request(workspace)

@@ -28,7 +28,7 @@ _MARGIN = 0.01
 _HEADROOM_KEPT = 63 / 64
 # A refusal names at most this many groups of tensors, each with at least this share of the limit.
 _MOST_NAMED, _SMALLEST_NAMED = 3, 1 / 20
-# Room that is cleared ahead counts toward a report's peak, so it is at most one such part, or 1 MiB.
+# Room that is cleared ahead counts toward a report's peak, so it is at most 1/128 of that, and 1 MiB.
 _PARTS_OF_PEAK, _MOST_AHEAD = 128, 2**20
 _MADE_FROM_FREED_LEAF = "computed from a tensor that could not be recomputed itself"
 

@@ -98,7 +98,7 @@ class Operator:
     is_custom: bool  # registered by another library, so that no rule knows its kernel
     is_built_in: bool  # one of PyTorch's own, and no compiled code or pass over tiles
     is_uninitialized: bool
-    # It is PyTorch's own and can be replayed. It makes new tensors, or changes its first element by element.
+    # It is PyTorch's own and replayable, and writes at most running statistics or its first argument.
     is_ordinary: bool
     uses_library: bool  # such as BLAS or cuDNN, whose kernels depend on more switches than others do
     read_switches: Callable[[], tuple[Any, ...]]  # those of `KERNEL_SWITCHES` that it may depend on

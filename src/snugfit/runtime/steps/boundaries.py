@@ -60,7 +60,7 @@ class StepBoundaries(Extension):
             return
         has_updated, self._overwrites.has_written_weights = self._overwrites.has_written_weights, False
         self._updates += has_updated
-        self._backwards *= not has_updated
+        self._backwards = 0 if has_updated else self._backwards
         is_long = self._backwards > _MOST_BACKWARDS
         if has_updated or is_long:
             self._overwrites.forget_inputs()

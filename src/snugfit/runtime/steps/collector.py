@@ -16,7 +16,7 @@ _YOUNG_OBJECTS = 200_000  # about the records of ten thousand operators
 
 
 class Collector(Extension):
-    """It is also a `Discardable`, so that tensors in uncollected cycles never cause a refusal."""
+    """Raises the collector's threshold. As a `Discardable`, it frees uncollected cycles before a refusal."""
 
     def __init__(self, pool: Pool) -> None:
         self._usual: tuple[int, int, int] | None = None  # the thresholds, while ours replace them

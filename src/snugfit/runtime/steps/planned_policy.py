@@ -14,7 +14,7 @@ from snugfit.runtime.steps.trace import StepTrace
 from snugfit.runtime.tape.records import Node, SavedValue, Value
 from snugfit.runtime.tape.tape import Tape
 
-LONGEST_TRACE = 2**20
+_LONGEST_TRACE = 2**20
 _MOST_DRIFT = 4  # an earlier step's drop is repeated only this many marks before or after its own place
 
 
@@ -32,8 +32,8 @@ class PlannedPolicy:
         self.plans = PlanCache()
         self.plan: Plan | None = None
         self._follower = Follower(policy, trace)
-        self._drops: list[Drop] = []  # of the running step, which `_drops_key` names
-        self._drops_key = 0
+        self._drops: list[Drop] = []  # the online choices of the running step
+        self._drops_key = 0  # under which the plan cache will keep them
         self._earlier_drops: list[Drop] = []
 
     def begin_step(self, start_state: Hashable) -> None:
@@ -66,11 +66,7 @@ class PlannedPolicy:
         if trace.profile is not None:
             trace.profile.note_node(node, list(map(Tensor.untyped_storage, inputs)), seconds)
         trace.marks.append(node.footprint.signature)
-        self.after_mark()
-
-    def after_mark(self) -> None:
-        """The trace has a new mark, for a recorded call."""
-        if len(self.trace.marks) >= LONGEST_TRACE:  # such as an endless forward, which no plan could serve
+        if len(trace.marks) >= _LONGEST_TRACE:  # such as an endless forward, which no plan could serve
             self.end_step(None, 0)
         elif self.plan is not None:
             self._follow(self.plan, None)

@@ -14,7 +14,7 @@ from snugfit.runtime.tape.records import Entry, Kind
 from snugfit.runtime.tape.timeline import Timeline
 
 _GRADIENTS, _WORKSPACE = int(Kind.GRADIENTS), int(Kind.WORKSPACE)
-_LEVELS_IN_TIMELINE = 128  # memory is sampled again once it has changed by one such part of the peak
+_LEVELS_IN_TIMELINE = 128  # memory is sampled again once it has changed by the peak divided by this
 _MOST_EXPLAINED = 20
 _FEWEST_CHECKED_AT_ONCE = 8
 _size, _role, _layout = attrgetter("size"), attrgetter("kind", "is_parameter"), attrgetter("layout")

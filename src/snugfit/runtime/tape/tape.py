@@ -32,7 +32,7 @@ class Tape:
         self.ledger = ledger
         self.length = 0
         self.nodes: list[weakref.ref[Node]] = []  # of the running step
-        self._linked = 0  # how many of those their inputs know of
+        self._linked = 0  # how many of those nodes are listed in their inputs' `users`
         self.verifies = verifies  # whether every storage counts as shared, and every replay is checked
         self.cost = 0.0  # estimated seconds of all recorded calls
         self.cost_before_step = 0.0  # `cost` when the current step began

@@ -14,13 +14,13 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 import snugfit
 from snugfit.diagnostics.allocator import allocator_peak
 from snugfit.runtime.pytorch import internals, patches
-from snugfit.runtime.rowwise.loss.detect import HeadMode
 from tests.simulated_device import device as simulated
 
 MiB = 2**20
 # What a block patches. The list is not taken from the runtime, whose own record of its patches may be wrong.
 PATCHED_NAMES = {
     torch: "to_dlpack",
+    torch._VF: "lstm gru rnn_tanh rnn_relu",
     torch.autograd: "_engine_run_backward",
     torch.utils.dlpack: "to_dlpack",
     torch.autograd.graph.saved_tensors_hooks: "__enter__",
@@ -109,7 +109,6 @@ WAS_HEAP_MARKED = is_heap_marked_for_huge_pages()
 def assert_nothing_installed():
     """Fails if a block has left a mode, a global hook, a patch or its mark on the heap."""
     assert torch._C._len_torch_dispatch_stack() == 0
-    assert not any(isinstance(mode, HeadMode) for mode in torch.overrides._get_current_function_mode_stack())
     assert internals.top_pack_hook() is None
     assert not _global_optimizer_pre_hooks, "a global optimizer pre-hook is left"
     assert not _global_optimizer_post_hooks, "a global optimizer post-hook is left"

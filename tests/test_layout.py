@@ -35,7 +35,7 @@ RUNTIME_LAYERS = [
     ["memory"],
     ["steps", "offload"],
     ["capture"],
-    ["optim", "rowwise"],
+    ["optim", "tiles"],
     ["report", "advice", "given"],
     ["engine"],
     ["budget"],
@@ -83,10 +83,6 @@ def test_the_runtimes_folders_import_one_way():
         for name in (name for name in imports_of(file) if name.startswith("snugfit.runtime.")):
             part = name.split(".")[2]
             assert part == own or rank[part] < rank[own], f"{file} imports {name}"
-            is_general = file.parent.name == "rowwise"
-            assert not (is_general and name.startswith("snugfit.runtime.rowwise.loss")), (
-                f"{file} imports {name}"
-            )
 
 
 def test_no_modules_import_each_other_in_a_circle():

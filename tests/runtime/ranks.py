@@ -282,11 +282,6 @@ def fsdp_with_a_head_of_its_own():
     compare(make, 0.22, exact=False)
 
 
-def fsdp_hooks_are_known():
-    loss, _ = sharded(Model())()
-    assert all(map(internals.is_fsdp_hook, loss._backward_hooks.values())) and loss._backward_hooks
-
-
 def a_collective_is_never_replayed():
     """It writes its argument without saying so, and a replay of what made that would give one rank's part."""
 
@@ -316,7 +311,7 @@ SCENARIOS = [
     ddp_given_the_inner_model, ddp_with_unused_parameters_and_no_sync, ddp_with_a_tiled_head,
     ddp_repeats_unwatched_with_a_communication_hook,
     ddp_buckets_count_from_the_start, fsdp_from_a_cold_start, fsdp, fsdp_with_backward_in_another_block,
-    fsdp_in_bf16, fsdp_with_a_tiled_head, fsdp_with_a_head_of_its_own, fsdp_hooks_are_known,
+    fsdp_in_bf16, fsdp_with_a_tiled_head, fsdp_with_a_head_of_its_own,
     a_collective_is_never_replayed, updating_in_backward_is_refused, ddp_with_sparse_gradients,
     ddp_made_after_the_first_block, ddp_is_advised_only_what_it_lacks, a_collective_gives_its_work,
     fsdp_with_tiled_mlps, *([ddp_with_offload] if sys.platform == "linux" else []),

@@ -604,18 +604,15 @@ def test_a_long_graph_that_python_has_walked_is_freed_without_a_crash():
     assert freed[0]() is None
 
 
-def test_only_own_function_modes_are_set_aside():
-    class Own(internals.FunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            return "own"
-
-    with Spy() as spy, Own():
-        with internals.without_own_modes():
-            assert torch.ones(1).tolist() == [1]
-        assert torch.ones(1) == "own"
-    with spy, torch.device("meta"), internals.without_own_modes():
+def test_the_innermost_dispatch_mode_is_set_aside():
+    with Spy() as spy, torch.device("meta"), internals.without_own_mode():
         assert torch.ones(1).is_meta
     assert not spy.seen
+
+
+def test_recurrent_modules_look_their_operators_up_at_each_call(monkeypatch):
+    monkeypatch.setattr(internals.RECURRENT_FUNCTIONS, "gru", lambda *_: ("output", torch.ones(1, 1, 1)))
+    assert torch.nn.GRU(1, 1)(torch.ones(1, 1, 1))[0] == "output"
 
 
 def test_a_modules_own_dictionaries():

@@ -11,8 +11,8 @@ import snugfit
 from snugfit.runtime.pytorch import devices
 from snugfit.runtime.sizing import footprint
 from tests import accelerator
-from tests.runtime.rowwise.classifier import Classifier, batch
 from tests.runtime.test_limit import mlp, regression
+from tests.runtime.tiles.classifier import Classifier, batch
 from tests.simulated_device import device as simulated
 from tests.support import MiB, assert_identical, backward_of, drop_everything, measured_peak, train
 

@@ -43,7 +43,7 @@ def _run_trial(engine: Engine, work: Callable[[], object]) -> Trial:
     pool = engine.pool
     try:
         with engine.block():
-            work()
+            _result = work()  # a loss that the caller keeps is finished when the block ends
             peak, seconds = pool.ledger.peak + pool.future_state_bytes, pool.work
             if engine.offload is not None and engine.updates.optimizers:
                 # The update reads and writes all that does not fit.
@@ -81,9 +81,9 @@ class Trials:
         """Tries a limit. It is not met if the step needs over `replay_share` of the usual replays."""
         kernels = self._isolation.kernels
 
-        def work() -> None:
+        def work() -> object:
             with Functions(kernels, self._device if self._replaces_meta else None):
-                self._step()
+                return self._step()
 
         # Compiled code runs eagerly: it cannot take fake tensors, and our mode would turn it off for good.
         with self._isolation(), torch.compiler.set_stance("force_eager"):

@@ -23,7 +23,7 @@ from snugfit.runtime.optim.guard import innermost, parameters_of
 from snugfit.runtime.optim.in_backward import require_suitable
 from snugfit.runtime.optim.probe import accepts_gradient
 from snugfit.runtime.report import Report, Reports
-from snugfit.runtime.rowwise.lazy_tensor import evaluated
+from snugfit.runtime.tiles.lazy_tensor import evaluated
 
 __all__ = [
     "Backend",

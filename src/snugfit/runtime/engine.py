@@ -1,5 +1,6 @@
 """Wires the runtime's parts together for one device, and opens and closes their blocks."""
 
+import functools
 import sys
 import time
 from collections import Counter
@@ -40,10 +41,6 @@ from snugfit.runtime.optim.unseen_update import UnseenUpdates
 from snugfit.runtime.pytorch import devices, internals
 from snugfit.runtime.pytorch.modules import Members
 from snugfit.runtime.report import Report
-from snugfit.runtime.rowwise.chains.extension import TiledChains
-from snugfit.runtime.rowwise.context import TileContext
-from snugfit.runtime.rowwise.loss.detect import is_head_shaped
-from snugfit.runtime.rowwise.loss.extension import TiledLoss
 from snugfit.runtime.sizing.footprint import Footprints
 from snugfit.runtime.steps.boundaries import StepBoundaries
 from snugfit.runtime.steps.collector import Collector
@@ -53,6 +50,10 @@ from snugfit.runtime.tape import holders
 from snugfit.runtime.tape.ledger import Ledger
 from snugfit.runtime.tape.records import Kind
 from snugfit.runtime.tape.tape import Tape
+from snugfit.runtime.tiles.context import TileContext
+from snugfit.runtime.tiles.extension import Tiles
+from snugfit.runtime.tiles.heads import is_head_shaped
+from snugfit.runtime.tiles.runner import PassRunner
 from snugfit.sizes import DeviceShare
 
 _MOST_FOR_ONE_WEIGHT = 3 / 8  # of the limit, so that tiles always have a quarter
@@ -75,24 +76,15 @@ class Options:
     offload: bool | Path = False
 
 
-def _beside_tiles(
-    given: GivenTensors, pool: Pool, offloads: bool
-) -> tuple[Callable[[], int], Callable[[], int]]:
-    """Functions for the bytes that tiles must leave to weights and state, and to gradients.
+def _beside_tiles(given: GivenTensors, pool: Pool, offloads: bool) -> tuple[int, int]:
+    """The bytes that tiles must leave to weights and state, and to gradients.
 
     Where offload moves those, that is one weight and its gradient. It never depends on what is staged.
     """
-
-    def is_streamed() -> bool:
-        return offloads and is_tight(given.lasting_bytes(), pool.limit)
-
-    def one_weight(only_trained: bool) -> int:
-        return min(given.largest_weight_bytes(only_trained), int(pool.limit * _MOST_FOR_ONE_WEIGHT))
-
-    return (
-        lambda: one_weight(False) if is_streamed() else given.resident_bytes(),
-        lambda: one_weight(True) if is_streamed() else given.expected_gradient_bytes(),
-    )
+    if offloads and is_tight(given.lasting_bytes(), pool.limit):
+        most = int(pool.limit * _MOST_FOR_ONE_WEIGHT)
+        return min(given.largest_weight_bytes(False), most), min(given.largest_weight_bytes(True), most)
+    return given.resident_bytes(), given.expected_gradient_bytes()
 
 
 class Engine:
@@ -140,11 +132,10 @@ class Engine:
         self.in_backward = (
             BackwardUpdater(pool, interceptor, self.updates, models) if options.update_in_backward else None
         )
-        self._tiled_loss = chains = None
-        if not options.exact:
-            context = TileContext(pool, overwrites, handles, interceptor)
-            self._tiled_loss = TiledLoss(context, models, *_beside_tiles(given, pool, bool(offload)))
-            chains = TiledChains(context, Composites(pool, overwrites, interceptor, planned_policy))
+        context, self._is_exact = TileContext(pool, overwrites, handles, interceptor), options.exact
+        runner = PassRunner(context, Composites(pool, overwrites, interceptor, planned_policy))
+        beside = functools.partial(_beside_tiles, given, pool, bool(offload))
+        self._tiles = Tiles(context, runner, models, beside, options.exact)
         self._backwards = Backwards(pool, interceptor, trace, given.wrappers.state)
         self._collector = Collector(pool)
         extensions = (
@@ -154,8 +145,7 @@ class Engine:
             distributed.StorageResizeHook(pool, overwrites, interceptor),
             CompiledRegions(pool, overwrites, interceptor, planned_policy),
             self.in_backward,
-            self._tiled_loss,
-            chains,
+            self._tiles,
             self._backwards,
             self._collector,
         )
@@ -176,7 +166,7 @@ class Engine:
 
     def tile_room(self) -> int | None:
         """What weights, gradients and state leave of the limit in this block. None if nothing is tiled."""
-        return None if self._tiled_loss is None else self._tiled_loss.context.room
+        return None if self._is_exact else self._tiles.context.room
 
     @contextmanager
     def block(self, members: list[Members] | None = None) -> Iterator[None]:
@@ -268,7 +258,6 @@ class Engine:
         self._overwrites.before_block_ends()
         self._overwrites.forget_inputs()
         ledger.note_peak()
-        whole_logits_at = () if self._tiled_loss is None else tuple(self._tiled_loss.context.forced_at)
         dropped: Counter[str] = Counter()
         for module, size in (state.dropped_by_module + self.pool.block.dropped_by_module).items():
             dropped[state.module_names.get(module, "(outside the model)")] += size
@@ -281,7 +270,7 @@ class Engine:
             moved_bytes=state.moved_bytes,
         )._with_details(
             timeline=ledger.timeline,
-            whole_logits_at=whole_logits_at,
+            whole_logits_at=self._tiles.whole_logits_at,
             largest_tensors=ledger.largest_at_peak,
             offloaded_to=self.offload.store.location if self.offload else None,
             written_bytes=state.written_bytes,
@@ -310,8 +299,7 @@ class Engine:
             is_updating=self.updates.updating is not None,
             may_update_in_backward=not self.in_backward
             and is_surely_suitable(self._models, self.updates.optimizers),
-            may_tile=self._tiled_loss is None
-            and any(is_head_shaped(max(each), min(each)) for each in matrices),
+            may_tile=self._is_exact and any(is_head_shaped(max(each), min(each)) for each in matrices),
             has_cache_option=any(
                 hasattr(getattr(model, "config", None), "use_cache") for model in self._models
             ),

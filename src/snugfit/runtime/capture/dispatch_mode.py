@@ -21,6 +21,7 @@ from snugfit.runtime.memory import rng
 from snugfit.runtime.memory.kernels import KernelRunner
 from snugfit.runtime.memory.overwrites import OverwriteGuard
 from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.memory.protocols import Slicer
 from snugfit.runtime.offload.calls import OffloadedCalls
 from snugfit.runtime.pytorch import devices, internals
 from snugfit.runtime.pytorch.checksums import Comparison, are_equal
@@ -81,6 +82,7 @@ class Interceptor(DispatchMode):
         self._takes_sites = offloaded is None and not (pool.tape.verifies or pool.ledger.explains)
         self.postpone: Postpone | None = None
         self._postpones_above = math.inf
+        self._slicer: Slicer | None = None
         self.backward: BackwardRun | None = None  # the running backward, if it has bounds
 
     @classmethod
@@ -102,6 +104,11 @@ class Interceptor(DispatchMode):
         noted = math.inf if self.is_repeating else self._pool.block.smallest_noted - 1
         self._sites.largest_result = min(above, noted)
         self._sites.needs_attention = lambda operator, args, size: size > noted or test(operator, args, size)
+
+    def slice_with(self, slicer: Slicer | None) -> None:
+        """`slicer` is given each call that does not fit whole."""
+        self._slicer = slicer
+        self._sites.largest_workspace = math.inf if slicer is None else slicer.smallest_workspace
 
     def is_active(self) -> bool:
         """Whether this thread is in the block, and not inside an operator."""
@@ -203,9 +210,18 @@ class Interceptor(DispatchMode):
         if postpone is not None and (lazy := postpone(operator, args, kwargs, footprint.outputs)) is not None:
             self._note_not_plain(operator)
             return lazy
-        if self._offloaded is None:
-            return self._run(request, sized)
-        return self._offloaded.run(self._run, request, sized)
+        slicer = None if self.phase.is_in_compiled_region else self._slicer
+        if self._offloaded is not None:
+            return self._offloaded.run(self._run, slicer, request, sized)
+        if slicer is not None and footprint.workspace_by_rule > self._sites.largest_workspace:
+            size = footprint.outputs + footprint.workspace_by_rule
+            self._ledger.enter_all(inputs, _INPUTS)
+            if (
+                not self._pool.could_make_room(size)
+                and (result := slicer(request, footprint)) is not NotImplemented
+            ):
+                return result
+        return self._run(request, sized)
 
     def _note_not_plain(self, operator: Operator) -> None:
         if self.backward is not None:

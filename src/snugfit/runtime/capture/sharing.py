@@ -98,7 +98,7 @@ class Sharing(Extension):
                 if (entry := self._entry_of(tensor)) is not None and (storage := entry()) is not None:
                     self._overwrites.before_rebinding(entry, storage)
                 self._handles.before_rebinding(tensor)
-        assign(tensor, data)
+        assign(tensor, self._pool.block.with_memory(data))
 
     def before_outside_step(self, optimizer: Optimizer) -> None:
         """Share the parameters of a step outside the block. A fused update moves no version counter."""

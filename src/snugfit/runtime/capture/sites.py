@@ -5,6 +5,7 @@ from a call's arguments is worked out once, and the rest is done in one function
 goes to `Interceptor._run`, which puts the same records on the same tape.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -74,6 +75,7 @@ class Sites:
         # `run` declines a call that makes over `largest_result` bytes if `needs_attention` is true of it.
         self.largest_result = 0.0
         self.needs_attention: CallTest = lambda *_: True
+        self.largest_workspace = math.inf  # it also declines a call with more, which may have to be sliced
 
     def _new_site(self, operator: Operator, args: Args, kwargs: Kwargs, key: tuple[Any, ...]) -> Site | None:
         footprint, inputs = self._pool.backend.footprints.of(operator, args, kwargs)
@@ -118,6 +120,8 @@ class Sites:
         footprint, operands, named, places, geometries, written, switches = site
         made, size = footprint.outputs, footprint.outputs + footprint.workspace
         if made > self.largest_result and self.needs_attention(operator, args, made):
+            return None
+        if footprint.workspace_by_rule > self.largest_workspace:
             return None
         if written:
             are_counted = all(map(ledger.find, map(Tensor.untyped_storage, inputs)))

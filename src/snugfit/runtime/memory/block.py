@@ -66,6 +66,7 @@ class BlockState:
     moved_bytes: int = 0  # to and from slower memory
     written_bytes: int = 0  # of those, to it
     dropped_by_module: Counter[int] = field(default_factory=Counter)  # by the module's identity
+    with_memory: Callable[[Tensor], Tensor] = lambda tensor: tensor  # gives a lazy tensor an ordinary form
     after_weight_saved: Callable[[Entry, Handle], None] | None = None
     # Each of these is called with the tensors that a call is about to read, before room is made for it.
     before_reads: list[Callable[[list[Tensor]], None]] = field(default_factory=list)

@@ -3,11 +3,13 @@
 import enum
 from collections.abc import Callable, Collection, Container, Iterable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, UntypedStorage
 
-from snugfit.runtime.tape.records import Entry, Node, SavedValue, Value
+from snugfit.runtime.pytorch.tensors import Geometry
+from snugfit.runtime.sizing.footprint import Footprint
+from snugfit.runtime.tape.records import Entry, Node, Request, SavedValue, Value
 
 
 class EvictionPolicy(Protocol):
@@ -47,6 +49,15 @@ class Staging(Protocol):
 
     def note_results(self, results: Iterable[Tensor]) -> None: ...
 
+    def in_parts(self, tensors: list[Tensor]) -> AbstractContextManager[None]:
+        """A context for calls on slices of these tensors, in which no storage is fetched for one slice."""
+
+    def compacted(self, tensor: Tensor) -> Tensor:
+        """A copy of a slice that a kernel should not read where it lies, or else the slice itself."""
+
+    def new_if_large(self, layout: Geometry, is_zeroed: bool) -> Tensor | None:
+        """A tensor in slower memory, unless it is small enough to stay in fast memory while it is filled."""
+
     def copy_away(self, storage: UntypedStorage) -> UntypedStorage:
         """A copy that is made in slower memory, and so needs no room."""
 
@@ -58,6 +69,18 @@ class Staging(Protocol):
 
     def before_pointer(self, entry: Entry, is_exported: bool) -> None:
         """Python is about to get the storage's address, or with `is_exported`, an array on its memory."""
+
+
+class Slicer(Protocol):
+    """Runs a call a slice at a time."""
+
+    is_exact: bool  # it takes only calls whose bits then stay the same
+
+    @property
+    def smallest_workspace(self) -> float: ...
+
+    def __call__(self, request: Request, footprint: Footprint) -> Any:
+        """The call's result, or NotImplemented if slices do not help."""
 
 
 class Observer(Protocol):

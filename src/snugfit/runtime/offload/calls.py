@@ -1,5 +1,6 @@
 """Runs each of the dispatch mode's calls with offload: staged whole if it fits, and otherwise in parts."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,14 +9,16 @@ import torch
 from torch import Tensor
 
 from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.memory.protocols import Slicer
 from snugfit.runtime.offload import collectives, splitting
 from snugfit.runtime.offload.addresses import Addresses
 from snugfit.runtime.offload.eviction import Evictor
+from snugfit.runtime.offload.pieces import copy_in_pieces, is_scattered, releasing
 from snugfit.runtime.offload.stager import Operands, Stager
 from snugfit.runtime.offload.transfers import LASTING_KINDS, Transfers
 from snugfit.runtime.pytorch import devices
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator, describe
-from snugfit.runtime.pytorch.tensors import Geometry, is_dense, map_items, tensors_in, unobserved
+from snugfit.runtime.pytorch.tensors import Geometry, is_dense, tensors_in, unobserved
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.sizing.meta import meta_call, meta_result
 from snugfit.runtime.tape.records import Kind, Request
@@ -23,9 +26,9 @@ from snugfit.runtime.tape.records import Kind, Request
 Sized = tuple[Footprint, list[Tensor]]
 Run = Callable[[Request, Sized | None], Any]  # the dispatch mode's own way to run one call
 
-# Shares of the limit: for all the tensors of one part of a `foreach` call, and for one slice of each operand.
-PART_SHARE, SLICE_SHARE = 1 / 8, 1 / 8
+PART_SHARE = 1 / 8  # of the limit, for all the tensors of one part of a `foreach` call
 _COPY, _FILL = describe(torch.ops.aten.copy_.default), describe(torch.ops.aten.fill_.Scalar)
+_COPY_IN_PIECES = dataclasses.replace(_COPY, kernel=copy_in_pieces)
 _FILLS = {name: kind for kind in ("zeros", "ones", "full") for name in (kind, f"new_{kind}", f"{kind}_like")}
 
 
@@ -47,31 +50,97 @@ class OffloadedCalls:
         self._addresses = addresses
         self._stager = stager
 
-    def run(self, run: Run, request: Request, sized: Sized | None = None) -> Any:
+    def run(self, run: Run, slicer: Slicer | None, request: Request, sized: Sized | None = None) -> Any:
         operator, args, kwargs, kind, records = request
         sized = footprint, inputs = sized or self._pool.backend.footprints.of(operator, args, kwargs)
         if only_allocates(operator):
-            return self._allocate(run, request, footprint)
+            return self._allocate(run, slicer, request, footprint)
         operands = self._stager.operands(inputs)
         if "c10d" in operator.name or self._is_on_other_stream():
             return self._run_unordered(run, request._replace(records=False), operands, footprint)
-        if splitting.takes_lists(operator) and self._is_short_of(operands, footprint):
+        if operator is _COPY and (far := self._scattered_among(inputs)) is not None:
+            return self._copy_in_pieces(run, request, sized, far)
+        is_short = self._is_short_of(operands, footprint)
+        if splitting.takes_lists(operator) and is_short:
             parts = splitting.by_tensors(operator, args, kwargs, int(self._pool.limit * PART_SHARE))
             if len(parts) > 1:
-                results = [self.run(run, Request(operator, *part, kind, records)) for part in parts]
+                results = [self.run(run, slicer, Request(operator, *part, kind, records)) for part in parts]
                 return None if results[0] is None else tensors_in(results)
-        written = splitting.written_by(operator, args, kwargs)
-        with self._stager.holding(operands):
-            if (
-                not self._is_short_of(operands, footprint)
-                or not splitting.can_slice(operator, args, kwargs, inputs)
-                or self._fits(operands, footprint)
-            ):
-                with self._stager.fetched(operands, operator.name, written, footprint.sure_outputs):
-                    return self._noted(run(request, sized))
-        return self._run_in_slices(run, request, inputs)
+        if is_short and slicer is not None and self._is_too_large(operands, footprint, inputs):
+            is_draw = footprint.draws and operator.writes == ("self",) and len(inputs) == 1
+            result = self._draw_at_home(run, slicer, request) if is_draw else slicer(request, footprint)
+            if result is not NotImplemented:
+                return result
+        return self._run_staged(run, request, sized, operands)
 
-    def _allocate(self, run: Run, request: Request, footprint: Footprint) -> Any:
+    def _run_staged(self, run: Run, request: Request, sized: Sized, operands: Operands) -> Any:
+        written = splitting.written_by(*request[:3])
+        with (
+            self._stager.holding(operands),
+            self._stager.fetched(operands, request.operator.name, written, sized[0].sure_outputs),
+        ):
+            return self._noted(run(request, sized))
+
+    def _is_too_large(self, operands: Operands, footprint: Footprint, inputs: list[Tensor]) -> bool:
+        """The first test depends on nothing but shapes and the limit, so that a run repeats bit for bit."""
+        ledger, pool = self._ledger, self._pool
+        ledger.enter_all(inputs, Kind.INPUTS)
+        movable = (entry for entry, _, _ in operands.values() if entry.kind is not Kind.INPUTS)
+        size = sum(entry.size for entry in movable if not self._stager.is_in_parts)
+        size += ledger.by_kind[Kind.INPUTS] + footprint.outputs + footprint.workspace_by_rule
+        if size > pool.limit - pool.margin - pool.checksum_workspace and not self._reads_a_part(
+            operands, inputs
+        ):
+            return True
+        with self._stager.holding(operands):
+            return not self._fits(operands, footprint)
+
+    def _reads_a_part(self, operands: Operands, inputs: list[Tensor]) -> bool:
+        spans = sum(Geometry.of(each).extent * each.itemsize for each in inputs if is_dense(each))
+        return 2 * spans <= sum(entry.size for entry, _, _ in operands.values())
+
+    def _scattered_among(self, tensors: list[Tensor]) -> Tensor | None:
+        """The one of a copy's tensors that is a slice with wide gaps, in a home that the CPU would map."""
+        if not (
+            self._transfers.store.maps_homes
+            and all(map(is_dense, tensors))
+            and tensors[0].shape == tensors[-1].shape
+        ):
+            return None
+        far = [
+            each for each in tensors if self._ledger.is_away(each.untyped_storage()) and is_scattered(each)
+        ]
+        is_small = all(each.nbytes <= self._pool.limit / 2 for each in tensors)
+        return (
+            far[0]
+            if len(far) == 1 and is_small and tensors[0].untyped_storage() is not tensors[1].untyped_storage()
+            else None
+        )
+
+    def _copy_in_pieces(self, run: Run, request: Request, sized: Sized, far: Tensor) -> Any:
+        [(key, (entry, storage, _))] = self._stager.operands([far]).items()
+        operands = self._stager.operands(sized[1]) | {key: (entry, storage, min(far.nbytes, entry.size // 2))}
+        operator = _COPY_IN_PIECES if self._pool.backend.is_real else _COPY
+        with self._stager.in_parts([]):
+            return self._run_staged(run, request._replace(operator=operator, records=False), sized, operands)
+
+    def _draw_at_home(self, run: Run, slicer: Slicer, request: Request) -> Any:
+        """Fill a large tensor with one call, since slices would draw other numbers than plain PyTorch does."""
+        operator, (target, *rest), kwargs, kind, _ = request
+        drawn = target
+        if operator.name == "bernoulli_" and target.is_cpu and torch.backends.mkl.is_available():
+            # This kernel draws into contiguous integers, and would make them whole for any other tensor.
+            drawn = self.new_at_home(Geometry.contiguous(target.shape, torch.int32), Kind.ACTIVATIONS)
+        operands = self._stager.operands([drawn])
+        if not all(self._transfers.send_home(entry, for_writing=True) for entry, _, _ in operands.values()):
+            return NotImplemented
+        with releasing(operands, self._transfers):
+            run(Request(operator, (drawn, *rest), kwargs, kind), None)
+        if drawn is not target:
+            self.run(run, slicer, Request(_COPY, (target, drawn), {}, kind))
+        return target
+
+    def _allocate(self, run: Run, slicer: Slicer | None, request: Request, footprint: Footprint) -> Any:
         """Run a call that only allocates. If there is no room, its result is made in slower memory."""
         operator, args, kwargs, kind, _ = request
         is_inside_kernel = self._stager.is_holding  # which would use the result where no mode sees it
@@ -80,11 +149,11 @@ class OffloadedCalls:
             is_ordinary = is_inside_kernel or self._fits({}, footprint)
             if is_ordinary or (like := _dense_result(operator, args, kwargs)) is None:
                 return self._noted(run(request, None))
-        result, fill = self._new_at_home(like, kind), _FILLS.get(operator.name)
+        result, fill = self.new_at_home(Geometry.of(like), kind), _FILLS.get(operator.name)
         is_filled = fill == "zeros" and self._transfers.store.maps_homes  # a new file reads as zeros
         if fill and not is_filled:
             number = operator.argument("fill_value", args, kwargs, int(fill == "ones"))
-            self.run(run, Request(_FILL, (result, number), {}, kind))
+            self.run(run, slicer, Request(_FILL, (result, number), {}, kind))
         return result
 
     def _noted(self, result: Any) -> Any:
@@ -92,7 +161,8 @@ class OffloadedCalls:
         return result
 
     def _is_short_of(self, operands: Operands, footprint: Footprint) -> bool:
-        return self._stager.missing_bytes(operands) + footprint.total > self._pool.free_bytes
+        size = footprint.outputs + max(footprint.workspace, footprint.workspace_by_rule)
+        return self._stager.missing_bytes(operands) + size > self._pool.free_bytes - self._pool.margin
 
     def _fits(self, operands: Operands, footprint: Footprint) -> bool:
         """Make room for a call on held operands, unless it plainly cannot fit."""
@@ -100,41 +170,11 @@ class OffloadedCalls:
         held = sum(entry.size for entry, _, _ in operands.values() if not entry.is_away)
         return not size or (held + size <= self._pool.limit and self._pool.try_to_make_room(size))
 
-    def _new_at_home(self, like: Tensor, kind: Kind) -> Tensor:
-        storage = self._transfers.store.new(like.untyped_storage().nbytes(), kind in LASTING_KINDS)
+    def new_at_home(self, layout: Geometry, kind: Kind) -> Tensor:
+        storage = self._transfers.store.new(layout.extent * layout.dtype.itemsize, kind in LASTING_KINDS)
         self._ledger.set_away(self._ledger.enter(storage, kind), True)
         with unobserved():
-            return Geometry.of(like).on(storage)
-
-    def _run_in_place(self, run: Run, operator: Operator, args: Args, kwargs: Kwargs, kind: Kind) -> Any:
-        """Run a call on storages in their homes."""
-        operands = self._stager.operands(tensors_in((args, kwargs)))
-        written = splitting.written_by(operator, args, kwargs)
-        with (
-            self._stager.holding(operands),
-            self._stager.fetched(operands, operator.name, written, is_in_place=True),
-        ):
-            return self._noted(run(Request(operator, args, kwargs, kind), None))
-
-    def _run_in_slices(self, run: Run, request: Request, inputs: list[Tensor]) -> Any:
-        """Run an elementwise call a slice at a time, with its operands and results in their homes."""
-        operator, args, kwargs, kind, _ = request
-        written, sliced = operator.written(args, kwargs), splitting.sliced_among(inputs)
-        for entry, _, _ in self._stager.operands(sliced).values():
-            self._transfers.send_home(entry)
-        with unobserved():
-            shapes = None if written else meta_result(meta_call(operator, args, kwargs))
-        result = map_items(shapes, Tensor, lambda like: self._new_at_home(like, kind))
-        wholes = tensors_in(result)
-        tensors = [*wholes, *splitting.sliced_among(written), *sliced]
-        longest = int(self._pool.limit * SLICE_SHARE) // sum(t.element_size() for t in (*sliced, *wholes * 2))
-        for slicer in splitting.slicers(operator, tensors, longest):
-            made = self._run_in_place(run, operator, *splitting.on_slice(args, kwargs, slicer), kind)
-            for whole, values in zip(wholes, tensors_in(made), strict=not written):
-                self._run_in_place(run, _COPY, (slicer(whole), values), {}, kind)
-        if written and not splitting.takes_lists(operator):
-            return written[0] if len(written) == 1 else tuple(written)
-        return result
+            return layout.on(storage)
 
     def _is_on_other_stream(self) -> bool:
         stream = self._pool.block.stream
@@ -151,7 +191,12 @@ class OffloadedCalls:
         with stager.holding(operands):
             if self._evictor.is_tight and collectives.can_be_awaited(operator):
                 if self._transfers.store.maps_homes and not self._fits(operands, footprint):
-                    return collectives.run_on_mappings(call, operands, self._transfers)
+                    # DDP's first bucket holds every gradient. In slices, ranks would add in another order.
+                    homed = {
+                        k: v for k, v in operands.items() if self._transfers.send_home(v[0], for_writing=True)
+                    }
+                    with releasing(homed, self._transfers):
+                        return collectives.awaited(call())
                 with stager.fetched(operands, operator.name, written):
                     return collectives.awaited(call())
             for entry, _, _ in operands.values():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from snugfit.runtime.memory.block import Extension
@@ -11,14 +12,15 @@ from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.offload.addresses import Addresses
 from snugfit.runtime.offload.calls import PART_SHARE, OffloadedCalls
 from snugfit.runtime.offload.eviction import Evictor
+from snugfit.runtime.offload.pieces import is_scattered
 from snugfit.runtime.offload.prefetch import Prefetcher
 from snugfit.runtime.offload.splitting import runs_within
-from snugfit.runtime.offload.stager import Stager
+from snugfit.runtime.offload.stager import SMALL_SHARE, Stager
 from snugfit.runtime.offload.store import Store
 from snugfit.runtime.offload.transfers import LASTING_KINDS, Transfers
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.patches import patched
-from snugfit.runtime.pytorch.tensors import size_in_bytes, storages_of
+from snugfit.runtime.pytorch.tensors import Geometry, size_in_bytes, storages_of
 from snugfit.runtime.pytorch.weak import nothing
 from snugfit.runtime.tape.records import Entry, Kind
 from snugfit.sizes import format_size
@@ -51,6 +53,7 @@ class Offload(Extension):
         stager = self._stager = Stager(pool, transfers, evictor, self._addresses, self._prefetcher)
         self.calls = OffloadedCalls(pool, transfers, evictor, self._addresses, stager)
         self.staged, self.note_results = stager.staged, stager.note_results
+        self.in_parts = stager.in_parts
         self._is_updating: Callable[[], bool] = bool  # whether this thread is in an optimizer's step
 
     def _live_entries(self) -> list[tuple[Entry, UntypedStorage]]:
@@ -134,6 +137,23 @@ class Offload(Extension):
             for run in runs_within(sizes, int(self._pool.limit * PART_SHARE)):
                 smaller[_GroupKey(key)] = [each[run] for each in lists], indices[run]
         return smaller
+
+    def compacted(self, tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        if not (tensor.numel() and self._ledger.is_away(storage)):
+            return tensor
+        own = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+        # The CPU maps all that a slice spans, and an accelerator's products read a home too slowly.
+        is_copied = is_scattered(tensor) if self.store.maps_homes else own.nbytes < storage.nbytes()
+        return torch.empty_like(own).copy_(own).expand(tensor.shape) if is_copied else tensor
+
+    def new_if_large(self, layout: Geometry, is_zeroed: bool) -> Tensor | None:
+        if layout.extent * layout.dtype.itemsize <= self._pool.limit * SMALL_SHARE:
+            return None
+        tensor = self.calls.new_at_home(layout, Kind.WORKSPACE)
+        return (
+            tensor.zero_() if is_zeroed and not self.store.maps_homes else tensor
+        )  # a new file reads as zeros
 
     def copy_away(self, storage: UntypedStorage) -> UntypedStorage:
         copy = self.store.copy(storage)

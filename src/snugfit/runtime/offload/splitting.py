@@ -1,18 +1,18 @@
 """Divides a call that is too large for the limit into smaller ones that give the same bits.
 
-A `foreach` or fused call is divided by the tensors of its lists. An elementwise call is cut into slices.
+A `foreach` or fused call is divided by the tensors of its lists. An elementwise call is cut into runs of
+its storages, which `tiles/slices` then computes.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
-from snugfit.runtime.pytorch.tensors import is_dense, map_items, size_in_bytes, tensors_in
+from snugfit.runtime.pytorch.tensors import size_in_bytes, tensors_in
 
 _FUSED_UPDATES = {"_fused_adagrad_", "_fused_adam_", "_fused_adamw_", "_fused_sgd_"}
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
@@ -22,8 +22,6 @@ _FOREACH_ELEMENTWISE = {
     "zero",
 }  # fmt: skip
 _COPIES_AND_FILLS = {"_to_copy", "clone", "copy_", "fill_", "zero_"}
-# These round alike on every code path, so they can be sliced across layouts too.
-_EXACT = {"_to_copy", "add", "clone", "copy", "sub"}
 # A CPU kernel gives each thread an equal run of a tensor longer than this: `at::internal::GRAIN_SIZE`.
 _GRAIN = 32768
 _WIDEST_VECTORS = 256  # elements that a CPU kernel's vectorized loop takes at a time, at most
@@ -84,60 +82,27 @@ def _fills_its_span(tensor: Tensor) -> bool:
     return True
 
 
-def can_slice(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> bool:
-    """Whether the call is elementwise, on dense tensors of one shape and single numbers."""
+def is_one_run(operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]) -> bool:
+    """Whether the call is elementwise, on single numbers and on tensors of one shape and compact layout."""
     if not is_elementwise(operator) or (takes_lists(operator) and len(args[0]) != 1):
-        return False
-    if not all(is_dense(t) and not (t.is_conj() or t.is_neg()) for t in inputs):
         return False
     if any(tensor.numel() == 1 and tensor.dim() > 1 for tensor in inputs):  # it would not broadcast to a run
         return False
-    if not (operands := sliced_among(inputs)) or not (first := operands[0]).numel():
+    if not (operands := sliced_among(inputs)) or not operands[0].numel():
         return False
-    places: dict[int, Any] = {}  # PyTorch refuses some overlaps, which slices could hide from it
-    for tensor in operands:
-        place = tensor.storage_offset(), tensor.stride()
-        is_apart = places.setdefault(id(tensor.untyped_storage()), place) == place
-        if not (is_apart and tensor.shape == first.shape and tensor.device == first.device):
-            return False
-    if kwargs.get("device") not in (None, first.device) or kwargs.get("pin_memory"):
-        return False
-    is_exact = operator.family in _EXACT and operator.argument("alpha", args, kwargs, 1) == 1
-    return all(map(_fills_its_span, operator.written(args, kwargs))) and (
-        (is_exact and not first.is_complex()) or _have_one_layout(operands)
-    )
+    layouts = {
+        (t.shape, *(step for step, size in zip(t.stride(), t.shape, strict=True) if size > 1))
+        for t in operands
+    }
+    keeps_layout = kwargs.get("memory_format") in (None, torch.preserve_format)
+    return len(layouts) == 1 and _fills_its_span(operands[0]) and keeps_layout
 
 
 def sliced_among(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.numel() != 1]
 
 
-def _have_one_layout(tensors: list[Tensor]) -> bool:
-    layouts = {
-        tuple(step for step, size in zip(t.stride(), t.shape, strict=True) if size > 1) for t in tensors
-    }
-    return len(layouts) == 1 and _fills_its_span(tensors[0])
-
-
-def slicers(operator: Operator, tensors: list[Tensor], longest: int) -> Iterator[Callable[[Tensor], Tensor]]:
-    """Functions that each give one slice of any of the call's tensors, of which it writes the first."""
-    target = tensors[0]
-    if _have_one_layout(tensors):
-        for start, length in _runs(operator, target.numel(), longest):
-            yield partial(_run_of_storage, start, length)
-        return
-    dim = max(range(target.dim()), key=lambda dim: target.stride(dim) * (target.shape[dim] > 1))
-    size = target.shape[dim]
-    height = max(1, longest * size // target.numel())
-    for start in range(0, size, height):
-        yield partial(torch.narrow, dim=dim, start=start, length=min(height, size - start))
-
-
-def _run_of_storage(start: int, length: int, tensor: Tensor) -> Tensor:
-    return tensor.as_strided((length,), (1,), tensor.storage_offset() + start)
-
-
-def _runs(operator: Operator, count: int, longest: int) -> Iterator[tuple[int, int]]:
+def runs(operator: Operator, count: int, longest: int) -> Iterator[tuple[int, int]]:
     """Starts and lengths such that a CPU kernel gives each element the same code as it would in the whole.
 
     A kernel runs the last few elements of each thread's share through scalar code, which may round
@@ -154,14 +119,6 @@ def _runs(operator: Operator, count: int, longest: int) -> Iterator[tuple[int, i
             length = min(longest, end - start) // parallel * parallel or min(serial, end - start)
             yield start, length
             start += length
-
-
-def on_slice(args: Args, kwargs: Kwargs, slicer: Callable[[Tensor], Tensor]) -> tuple[Args, Kwargs]:
-    kwargs = {name: item for name, item in kwargs.items() if name != "memory_format"}  # that is the whole's
-    sliced: tuple[Args, Kwargs] = map_items(
-        (args, kwargs), Tensor, lambda t: t if t.numel() == 1 else slicer(t)
-    )
-    return sliced
 
 
 def written_by(operator: Operator, args: Args, kwargs: Kwargs) -> list[Tensor]:

@@ -16,6 +16,7 @@ from snugfit.runtime.tape.records import Entry, Kind, Value
 
 # A storage above this share of the limit is not fetched whole for an operator that uses at most half of it.
 _WHOLE_SHARE = 1 / 4
+SMALL_SHARE = 1 / 16  # a storage up to this share may stay in fast memory while its slices are used
 _INDEX_TYPES = (torch.int32, torch.int64)
 
 Operands = dict[int, tuple[Entry, UntypedStorage, int]]  # by key, with the bytes that the tensors span
@@ -39,9 +40,22 @@ class Stager:
         self._addresses = addresses
         self._prefetcher = prefetcher
         self._depth = 0  # of calls that hold storages, one inside the other
+        self.is_in_parts = False
 
     def begin_block(self) -> None:
-        self._depth = 0
+        self._depth, self.is_in_parts = 0, False
+
+    @contextmanager
+    def in_parts(self, tensors: list[Tensor]) -> Iterator[None]:
+        """Sends the large ones among these tensors home. Meanwhile no storage is fetched for a slice of it."""
+        for entry, _, _ in self.operands(tensors).values():
+            if entry.size > self._pool.limit * SMALL_SHARE:
+                self._transfers.send_home(entry)
+        before, self.is_in_parts = self.is_in_parts, True
+        try:
+            yield
+        finally:
+            self.is_in_parts = before
 
     @property
     def is_holding(self) -> bool:
@@ -83,6 +97,8 @@ class Stager:
     def _is_used_in_place(self, entry: Entry, span: int) -> bool:
         if not self._store.maps_homes and self._addresses.is_fixed(entry):
             return True
+        if self.is_in_parts:
+            return span < entry.size
         return 2 * span <= entry.size > self._pool.limit * _WHOLE_SHARE
 
     def missing_bytes(self, operands: Operands) -> int:

@@ -89,7 +89,7 @@ class UnseenUpdates:
 
     def set_modes_aside(self) -> None:
         if self.thread is not None:
-            self._modes.enter_context(internals.without_own_modes())
+            self._modes.enter_context(internals.without_own_mode())
 
     def end(self, has_succeeded: bool) -> None:
         self._modes.close()

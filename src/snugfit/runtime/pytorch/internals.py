@@ -6,7 +6,7 @@ import gc
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from operator import attrgetter, call, methodcaller, setitem
 from types import FrameType
@@ -28,6 +28,7 @@ dispatch_modes: Callable[[], list[Any]] = _python_dispatch._get_current_dispatch
 modes_set_aside: Callable[[], AbstractContextManager[Any]] = _python_dispatch._disable_current_modes
 no_dispatch_modes: Callable[[], AbstractContextManager[Any]] = torch._C._DisableTorchDispatch
 no_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
+RECURRENT_FUNCTIONS = torch._VF  # where `nn.LSTM`, `nn.GRU` and `nn.RNN` look up their operators
 no_subclass_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 below_autograd: Callable[[], AbstractContextManager[Any]] = torch._C._AutoDispatchBelowAutograd
@@ -134,36 +135,21 @@ class DispatchMode(TorchDispatchMode):
         hidden_from_compiler(cls.__torch_dispatch__)
 
 
-class FunctionMode(torch.overrides.TorchFunctionMode):
-    """A function mode of snugfit's own, which an optimizer's update does not need."""
-
-
-@contextmanager
-def without_own_modes() -> Iterator[None]:
-    """Set aside the innermost dispatch mode, and the innermost function mode if it is a `FunctionMode`."""
-    is_own = isinstance(torch.overrides._get_current_function_mode(), FunctionMode)
-    with (
-        _python_dispatch._pop_mode_temporarily(),
-        torch.overrides._pop_mode_temporarily() if is_own else nullcontext(),
-    ):
-        yield
+def without_own_mode() -> AbstractContextManager[Any]:
+    """Set aside the innermost dispatch mode."""
+    return _python_dispatch._pop_mode_temporarily()
 
 
 def remove_from_thread(pack_hook: Any, unpack_hook: Any) -> Callable[[], None]:
     """Remove snugfit's modes and these saved-tensor hooks, and give a function that puts them back."""
-    functions = torch.overrides
-    dispatch = [pop_dispatch_mode() for _ in dispatch_modes()][::-1]
-    function = [functions._pop_mode() for _ in functions._get_current_function_mode_stack()][::-1]
+    modes = [pop_dispatch_mode() for _ in dispatch_modes()][::-1]
     if has_hooks := top_pack_hook() == pack_hook:
         torch._C._autograd._pop_saved_tensors_default_hooks()
 
     def push(are_own: bool) -> None:
-        for mode in dispatch:
+        for mode in modes:
             if isinstance(mode, DispatchMode) is are_own:
                 push_dispatch_mode(mode)
-        for mode in function:
-            if isinstance(mode, FunctionMode) is are_own:
-                functions._push_mode(mode)
         if are_own and has_hooks:
             torch._C._autograd._push_saved_tensors_default_hooks(pack_hook, unpack_hook)
 
@@ -586,11 +572,6 @@ def work_of(result: Any) -> Any:
     """The `Work` that a `c10d` operator returned, or None."""
     boxed = result[-1] if isinstance(result, tuple) else result
     return torch.distributed.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
-
-
-def is_fsdp_hook(hook: Any) -> bool:
-    """Whether this is FSDP's hook on a unit's outputs, which gathers weights and ignores the gradient."""
-    return getattr(hook, "__qualname__", None) == "FSDPState._pre_backward"
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What an operator writes, whether it draws random numbers, and whether it may be run again."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -162,20 +163,25 @@ class Operator:
         return device.type == "cpu" or self.family not in _UNSTABLE_OFF_CPU
 
 
+def as_operator(function: Any, name: str) -> Operator:
+    """An operator for a function that writes nothing, and gives the same results each time."""
+    pure = describe(torch.ops.aten.mm.default)
+    return replace(
+        pure, func=function, kernel=function, name=name, family=name, positions={}, is_built_in=False
+    )
+
+
 def compiled_region(replay: Any) -> Operator:
     """An operator for a compiled region, which `replay` runs again."""
-    pure = describe(torch.ops.aten.mm.default)
-    name = "a compiled region"
-    return replace(
-        pure,
-        func=replay,
-        kernel=replay,
-        name=name,
-        family=name,
-        positions={},
-        is_built_in=False,
-        is_region=True,
-    )
+    return replace(as_operator(replay, "a compiled region"), is_region=True)
+
+
+@functools.cache
+def variant_of(operator: Operator, name: str) -> Operator | None:
+    """The same overload of another of PyTorch's operators, such as the in-place one."""
+    overload = operator.func.name().partition(".")[2] or "default"
+    func = getattr(getattr(torch.ops.aten, name, None), overload, None)
+    return None if func is None else describe(func)
 
 
 _described: dict[int, Operator] = {}  # by identity, since hashing an operator runs Python

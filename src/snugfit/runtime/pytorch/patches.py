@@ -18,7 +18,8 @@ _patches: dict[tuple[Any, str], "_Patch"] = {}
 
 def _static(owner: Any, name: str) -> Any:
     """The attribute of a class or a module as it is stored, without calling a descriptor."""
-    return next(vars(each)[name] for each in getattr(owner, "__mro__", (owner,)) if name in vars(each))
+    stored = (vars(each)[name] for each in getattr(owner, "__mro__", (owner,)) if name in vars(each))
+    return next(stored, None) or getattr(owner, name)
 
 
 class _Patch:

@@ -1,7 +1,7 @@
 """Workspace of convolutions, which often exceeds their input and output together.
 
-On the CPU the bound follows the backend that PyTorch will choose. `cpu/onednn.py` models oneDNN's usual
-kernels closely, and looser bounds here cover the rest. To unfold an image is to copy each window of it into a
+On the CPU the bound follows the backend that PyTorch will choose. oneDNN's is coarse: a measurement lowers
+it, and a call whose bound does not fit runs in slices. To unfold an image is to copy each window of it into a
 column (im2col), so that the convolution becomes a matrix product.
 """
 
@@ -14,7 +14,6 @@ from torch import Tensor
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.tensors import size_in_bytes
 from snugfit.runtime.sizing.call import Call, compact_copies, round_up, wide
-from snugfit.runtime.sizing.cpu import onednn
 
 _BLOCK = 16  # oneDNN pads channels to a multiple of at most this
 _OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
@@ -47,8 +46,6 @@ def convolution(call: Call) -> int:
     # A gradient is copied into the layout of a source whose channels come last.
     relaid_gradient = wide(result) if call.is_backward and source.stride(1) == 1 < result.stride(1) else 0
     backend = _backend(call)
-    if backend in _ONEDNN and onednn.is_modelled(call):
-        return max(0, onednn.Stages(call).peak() - call.output_bytes)
     if backend in _ONEDNN:
         if source.dim() == 5 and source.stride(1) > 1:  # a volume is unfolded a slice at a time
             unfolded //= (source if call["transposed"] else result).shape[2]

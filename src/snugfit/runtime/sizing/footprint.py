@@ -67,6 +67,7 @@ class Footprint:
     writes_undeclared: bool = False  # a custom operator was seen to write what its schema calls read-only
     is_below_rule: bool = False  # on the CPU, a measurement has lowered the workspace
     knows_outputs: bool = True  # False on an accelerator if `outputs` is only a bound or an estimate
+    workspace_by_rule: int = 0  # no measurement changes it, so what follows from it is the same in every run
     likeness: Likeness | None = None  # None if sizes depend on values: the footprint is then not cached
 
     @property
@@ -177,7 +178,7 @@ class Footprints:
             workspace += _SCALARS + (_RANDOM_STATES if operator.is_random else 0)
             knows_outputs = True  # a bound is taken as it is
             is_guess = self.are_of_real_calls and not depends_on_values and cpu_rules.is_guess(call)
-        workspace = devices.allocated_size(workspace, self.device)
+        workspace = by_rule = devices.allocated_size(workspace, self.device)
         if not depends_on_values:
             family = operator, *((tensor.dtype, tensor.dim()) for tensor in inputs)
             likeness = Likeness(family, call.input_bytes + outputs, workspace)
@@ -186,7 +187,7 @@ class Footprints:
         traffic = call.input_bytes + max(outputs, call.output_bytes)
         cost = devices.rough_seconds(_flops(call), traffic, self.device, call.is_half)
         if not self._runs_here(call):
-            outputs = workspace = 0
+            outputs = workspace = by_rule = 0
         has_lazy_signs = any(t.is_complex() or t.is_neg() for t in (*inputs, *call.outputs))
         device = device_of_call(inputs, kwargs)
         are_dense = all(map(is_dense, inputs))
@@ -205,6 +206,7 @@ class Footprints:
             draws=operator.draws(args, kwargs),
             is_guess=is_guess,
             knows_outputs=knows_outputs,
+            workspace_by_rule=by_rule,
             likeness=likeness,
         )
         return footprint, depends_on_values

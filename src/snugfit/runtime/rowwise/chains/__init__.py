@@ -1,1 +1,0 @@
-"""Wide MLPs, attention scores and masks, computed a tile of rows at a time. Start with `extension`."""

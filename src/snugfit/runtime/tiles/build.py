@@ -1,0 +1,140 @@
+"""Turns calls into terms, and decides whether each stays lazy, runs in tiles, or needs tensors whole."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.runtime.pytorch.tensors import tensors_in
+from snugfit.runtime.tiles.buffers import WideBuffers
+from snugfit.runtime.tiles.calls import RuledCall
+from snugfit.runtime.tiles.context import TileContext
+from snugfit.runtime.tiles.evaluate import Evaluator, Inputs
+from snugfit.runtime.tiles.inputs import KeptInputs
+from snugfit.runtime.tiles.lazy_tensor import LazyStorage, LazyTensor, Owner, evaluated, is_lazy, origin_of
+from snugfit.runtime.tiles.spaces import spaces_of
+from snugfit.runtime.tiles.terms import Operand, Row, RowSpace, Slot, Term, cuts_finely, rows_of
+from snugfit.runtime.tiles.writes import CLONE
+
+_DEEPEST_TERM = 100
+_MOST_WIDE_INPUTS = 2  # a chain with more would hold more than the untiled calls do
+_TILE_BYTES_PER_ROW_ELEMENT = 64  # a tile has some rows of some intermediates, in float32
+
+
+def is_row_wise(term: Term, space: RowSpace) -> bool:
+    output = next(filter(None, term.outputs))
+    return all(label in output.labels for label in space.labels)
+
+
+def lazy_operands(call: RuledCall, term: Term) -> list[tuple[LazyStorage, Operand]]:
+    pairs = zip(call.tensors, term.operands, strict=True)
+    return [(tensor.lazy_storage, operand) for tensor, operand in pairs if is_lazy(tensor)]
+
+
+class TermBuilder:
+    """Makes terms of calls, finds how each can be cut, and puts lazy tensors on them."""
+
+    def __init__(self, context: TileContext, evaluator: Evaluator, owner: Owner) -> None:
+        self._context, self._evaluator = context, evaluator
+        self._owner: Any = weakref.ref(owner)  # a cycle would keep the model
+        self.inputs = KeptInputs(context)
+        self.buffers = WideBuffers(context)
+
+    def draft(self, call: RuledCall) -> Term:
+        """The call's term. It keeps no input yet, so it may be thrown away."""
+        term = call.term(list(map(origin_of, call.tensors)))
+        term.spaces = spaces_of(term)
+        return term
+
+    def keep_inputs(self, call: RuledCall, term: Term) -> Inputs:
+        """Those of the term, and of all that it reads."""
+        inputs: Inputs = {}
+        with self._context.counted_ops():
+            for tensor, operand in zip(call.tensors, term.operands, strict=True):
+                if isinstance(operand.origin, Slot):
+                    inputs[operand.origin] = self.inputs.keep(
+                        own := evaluated(tensor), own in self.buffers, term.is_of_head
+                    )
+                elif isinstance(tensor, LazyTensor):
+                    inputs |= tensor.lazy_storage.inputs
+        return inputs
+
+    def term_of(self, call: RuledCall) -> tuple[Term, Inputs]:
+        return (term := self.draft(call)), self.keep_inputs(call, term)
+
+    def _cuts_finely(self, operand: Operand, rows: list[Row]) -> bool:
+        return cuts_finely(operand, rows, self._evaluator.tile_bytes() // _TILE_BYTES_PER_ROW_ELEMENT)
+
+    def make_row_wise(self, call: RuledCall, term: Term) -> bool:
+        """Prepares the term to be read a tile at a time, if it can be and that saves memory."""
+        first, operands = term.outputs[0], lazy_operands(call, term)
+        if (
+            first is None
+            or term.depth > _DEEPEST_TERM
+            or (term.spaces and not is_row_wise(term, term.spaces[0]))
+        ):
+            return False
+        kept = {each: None for storage, _ in operands for each in storage.inputs.values()}
+        sizes = [each.numel for each in kept] + [
+            each.view.extent for each in term.operands if not each.output
+        ]
+        widest = max(first.numel, *(storage.numel for storage, _ in operands), 0)
+        if operands and sum(size >= widest for size in sizes) > _MOST_WIDE_INPUTS:
+            return False
+        has_ranges = all(self._cuts_finely(operand, first.rows) for _, operand in operands)
+        if not (term.spaces or (has_ranges and first.rows)):
+            return False
+        term.spaces = [space for space in term.spaces if is_row_wise(term, space)]
+        term.rows = first.rows if has_ranges else []
+        for output in filter(None, () if has_ranges else term.outputs):
+            output.rows = []
+        return True
+
+    def for_pass(self, call: RuledCall, term: Term, may_pick: bool = True) -> tuple[RuledCall, Term] | None:
+        """The call and its term, cut by the largest lazy operand. Others that cannot follow are evaluated."""
+        operands = sorted(lazy_operands(call, term), key=lambda each: -each[0].numel)
+        addend = call.tensors[0] if call.rule.has_addend and len(operands) > 1 else None
+        if isinstance(addend, LazyTensor) and is_lazy(addend):
+            return self._without([addend.lazy_storage], call, may_pick)
+        if term.spaces and may_pick:
+            return call, term
+        for storage, operand in operands:
+            assert operand.output is not None
+            term.rows = rows_of(operand.view, operand.labels, operand.output.width)
+            if self._cuts_finely(operand, term.rows) or (may_pick and storage.term and storage.term.spaces):
+                others = [other for other, each in operands if not self._cuts_finely(each, term.rows)]
+                if others and storage not in others:
+                    return self._without(others, call, may_pick)
+                if not others:
+                    term.spaces = []
+                    return call, term
+                if narrower := [other for other in others if other.numel < storage.numel]:
+                    return self._without(narrower, call, may_pick)
+        return None
+
+    def _without(
+        self, storages: list[LazyStorage], call: RuledCall, may_pick: bool
+    ) -> tuple[RuledCall, Term] | None:
+        for storage in storages:
+            self._owner().force(storage)
+        call = call.with_tensors(lambda tensor: tensor if is_lazy(tensor) else evaluated(tensor))
+        return self.for_pass(call, self.draft(call), may_pick)
+
+    def as_lazy(self, tensor: Tensor) -> Any:
+        """A lazy copy of an ordinary tensor, whatever its size."""
+        call = RuledCall.of(CLONE, (evaluated(tensor),), {"memory_format": torch.contiguous_format})
+        return tensor if call is None else self.lazy_result(call)
+
+    def lazy_result(self, call: RuledCall, term: Term | None = None, waits: bool = False) -> Any:
+        """With `waits`, the results are totals that will share a pass. So is any output that lacks the rows."""
+        if term is None:
+            self.make_row_wise(call, term := self.draft(call))
+        inputs, results = self.keep_inputs(call, term), []
+        for index, like in zip(call.indices, tensors_in(call.likes), strict=True):
+            storage = LazyStorage(self._owner(), self._context.pool.ledger.device, like.numel())
+            storage.term, storage.index, storage.inputs = term, index, inputs
+            if waits or not term.is_row_wise(index):
+                self._evaluator.wait(storage)
+            results.append(LazyTensor.on(storage, like))
+        return call.packed(results)

@@ -1,0 +1,92 @@
+"""A call as tiles see it before it runs: its rule, and the layouts of its results."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
+from snugfit.runtime.pytorch.tensors import META, Geometry, is_dense, map_items, tensors_in, unobserved
+from snugfit.runtime.sizing.call import Call
+from snugfit.runtime.sizing.footprint import scan
+from snugfit.runtime.sizing.meta import meta_call, meta_result
+from snugfit.runtime.tiles import rules
+from snugfit.runtime.tiles.labels import Rule
+from snugfit.runtime.tiles.terms import Operand, Output, Slot, Term, is_compact
+
+_MOST_SIGNATURES = 4096
+_likes: dict[tuple[Any, ...], list[Tensor | None]] = {}  # by signature, since a meta run is slow
+
+
+def likes_of(operator: Operator, args: Args, kwargs: Kwargs) -> list[Tensor | None] | None:
+    """Meta tensors laid out as the call's results, or None if the call should be left to PyTorch."""
+    signature = [operator, *kwargs, *internals.read_sizing_switches()]
+    with unobserved():
+        scan((args, list(kwargs.values())), signature, [], operator.is_sized_by_numbers)
+        if (key := tuple(signature)) not in _likes:
+            try:
+                result = meta_result(meta_call(operator, args, kwargs))
+            except Exception:  # no meta kernel, or a bad call that the real kernel is about to explain
+                return None
+            if len(_likes) >= _MOST_SIGNATURES:
+                _likes.clear()
+            _likes[key] = list(result) if isinstance(result, tuple | list) else [result]
+        is_plain = (is_dense(each) and is_compact(Geometry.of(each)) for each in tensors_in(_likes[key]))
+        return _likes[key] if all(is_plain) else None
+
+
+class RuledCall:
+    """A call that has a rule, with meta tensors laid out as its results."""
+
+    def __init__(
+        self, operator: Operator, args: Args, kwargs: Kwargs, likes: list[Tensor | None], rule: Rule
+    ) -> None:
+        self.operator, self.args, self.kwargs, self.likes, self.rule = operator, args, kwargs, likes, rule
+        self.tensors = tensors_in((args, kwargs))
+        self.indices = [index for index, like in enumerate(likes) if like is not None]
+
+    @property
+    def first(self) -> Tensor:
+        return tensors_in(self.likes)[0]
+
+    @staticmethod
+    def of(operator: Operator, args: Args, kwargs: Kwargs) -> "RuledCall | None":
+        """None if the call cannot be cut up. One that is in place has its first tensor as its result."""
+        likes = [args[0]] if operator.writes else likes_of(operator, args, kwargs)
+        if (
+            not (results := tensors_in(likes))
+            or not results[0].numel()
+            or any(map(Tensor.is_complex, results))
+        ):
+            return None
+        rule = rules.rule_for(Call(operator, args, kwargs, tensors_in((args, kwargs)), results, META))
+        return None if rule is None or likes is None else RuledCall(operator, args, kwargs, likes, rule)
+
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "RuledCall":
+        """The same call, on tensors that have the same shapes and values."""
+        return RuledCall(
+            self.operator, *map_items((self.args, self.kwargs), Tensor, change), self.likes, self.rule
+        )
+
+    def term(self, origins: list[tuple[Term, int] | None]) -> Term:
+        """The call on these terms' outputs, with a new slot for each tensor that has no origin."""
+        operands = [
+            Operand(*origin, Geometry.of(tensor), labels)
+            if origin is not None
+            else Operand(Slot(), 0, Geometry.of(tensor)._replace(offset=0), labels)
+            for tensor, origin, labels in zip(self.tensors, origins, self.rule.inputs, strict=True)
+        ]
+        given = iter(operands)
+        args, kwargs = map_items((self.args, self.kwargs), Tensor, lambda _: next(given))
+        outputs = [
+            None if like is None else Output(Geometry.of(like), labels)
+            for like, labels in zip(self.likes, self.rule.outputs, strict=False)
+        ]
+        return Term(self.operator, args, kwargs, operands, outputs, self.rule)
+
+    def packed(self, results: list[Any]) -> Any:
+        """The operator's return value, given a tensor for each output that it has."""
+        given = iter(results)
+        filled = tuple(None if like is None else next(given) for like in self.likes)
+        return filled[0] if len(filled) == 1 else filled

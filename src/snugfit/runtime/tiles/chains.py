@@ -1,0 +1,523 @@
+"""Decides for each call whether it begins a chain, stays lazy, runs in tiles, or needs its tensors whole.
+
+A chain begins with a result that is far larger than what it is made from, such as a wide product or a mask.
+It goes on through any operators that treat rows alike, and ends in one that narrows it again. All that lies
+between is lazy, beneath autograd, so gradients come from PyTorch's formulas and the user's hooks and Functions.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator, describe
+from snugfit.runtime.pytorch.tensors import Geometry, device_of_call, has_own_dispatch, is_dense, tensors_in
+from snugfit.runtime.tiles import cross_entropy, moves, rules, writes
+from snugfit.runtime.tiles.backward import ChainNodes
+from snugfit.runtime.tiles.build import TermBuilder, is_row_wise, lazy_operands
+from snugfit.runtime.tiles.calls import RuledCall, likes_of
+from snugfit.runtime.tiles.context import TileContext, is_differentiating
+from snugfit.runtime.tiles.detect import Detector, WholeUse
+from snugfit.runtime.tiles.evaluate import Evaluator
+from snugfit.runtime.tiles.lazy_tensor import (
+    LazyStorage,
+    LazyTensor,
+    as_array,
+    evaluated,
+    is_lazy,
+    origin_of,
+    partial_of,
+)
+from snugfit.runtime.tiles.normalised import IN_TWO_PASSES
+from snugfit.runtime.tiles.partial import MOST_ELEMENTS, Reduced, Requests, work_for
+from snugfit.runtime.tiles.passes import Target
+from snugfit.runtime.tiles.results import WaitingResults, is_unknown
+from snugfit.runtime.tiles.rewrites import LAZY_REWRITES, label_weights
+from snugfit.runtime.tiles.runner import PassRunner
+from snugfit.runtime.tiles.short import ShortChains
+from snugfit.runtime.tiles.terms import Mask, Term, positions, repeats_its_bits, with_ancestors
+
+_FEWEST_PARTS = 8
+_FAR_LARGER = 4
+_ZEROS = describe(torch.ops.aten.zeros.default)
+
+
+def _is_read_alone(tensor: LazyTensor) -> bool:
+    """Whether it is a small part of its storage, or one number for each row."""
+    return tensor.lazy_storage.width == 1 or _FAR_LARGER * tensor.numel() <= tensor.lazy_storage.numel
+
+
+def _as_operand(tensor: Tensor) -> Tensor:
+    """A known result is read as it is, but a maximum is computed beside what it will be compared with."""
+    if not is_lazy(tensor):
+        return evaluated(tensor)
+    storage = tensor.lazy_storage
+    is_compared = storage.term is not None and storage.term.rule.selects and tensor.is_floating_point()
+    return tensor if storage.partial is None or is_unknown(tensor) or is_compared else evaluated(tensor)
+
+
+def _with_totals_evaluated(function: Any, *tensors: Tensor, **_: Any) -> Tensor:
+    result: Tensor = function(*tensors)
+    return evaluated(result) if result.numel() < tensors[0].numel() else result
+
+
+class Chains:
+    """The owner of one budget's lazy tensors.
+
+    A row-wise call on a lazy tensor stays lazy. One that reduces each row to a few numbers waits until they
+    are read. Any other that narrows it runs at once in forward, a tile at a time, and in backward waits to
+    share a pass. The remaining calls have their arguments evaluated whole.
+    """
+
+    def __init__(self, context: TileContext, detector: Detector, runner: PassRunner) -> None:
+        self._context, self._detector = context, detector
+        self._pool, self._interceptor = context.pool, context.interceptor
+        self.results = WaitingResults(context)
+        self.evaluator = Evaluator(context, runner, self.results)
+        self.builder = TermBuilder(context, self.evaluator, self)
+        self.nodes = ChainNodes(self.evaluator)
+        self._buffers = self.builder.buffers
+        self._short = ShortChains(self.evaluator, self.nodes)
+        self._early = cross_entropy.EarlyGradients(context, self.evaluator, self.builder)
+
+    @property
+    def room(self) -> int:
+        return self._context.room
+
+    def may_begin(self, operator: Operator, args: Args, size: int) -> bool:
+        """A quick test of whether a call could begin a chain."""
+        if (reads_buffer := self._reads_buffer(args)) or not self._detector.may_expand(operator, args, size):
+            return reads_buffer
+        node = internals.running_node()
+        return not is_differentiating() or (node is not None and self.nodes.touches_chain(node))
+
+    def begin(self, operator: Operator, args: Args, kwargs: Kwargs, size: int) -> Any:
+        """A lazy result for a call on ordinary tensors that would make `size` bytes, or None to run it."""
+        if "out" in kwargs:
+            if self._buffers.is_in_function() and self._detector.fills_wide_buffer(
+                operator, args, kwargs["out"]
+            ):
+                self._buffers.add(kwargs["out"])
+            return None
+        if not (self.may_begin(operator, args, size) and self._may_postpone()):
+            return None
+        if operator.name == "diagonal_backward":
+            with self._context.counted_ops():
+                return LAZY_REWRITES[operator.name](operator, args, kwargs)
+        if (call := self._ruled(operator, args, kwargs)) is None or len(call.likes) != 1:
+            return None
+        if not (not call.rule.narrows if self._reads_buffer(args) else self._detector.begins_chain(call)):
+            return None
+        if operator.name.endswith("backward") and (
+            move := moves.move_for(operator, args, kwargs, self.builder.as_lazy)
+        ):
+            self.note_result(operator, args, result := self.builder.lazy_result(*move))
+            return result
+        term = self.builder.draft(call)
+        term.product = self._detector.product_of(call)
+        room = WholeUse.NONE if term.is_of_head else self._detector.whole_use(call)
+        if (room and self._short.is_known(call, room)) or not self.builder.make_row_wise(call, term):
+            return None
+        result = self.builder.lazy_result(call, term)
+        self.note_result(operator, args, result)
+        if room:
+            self._short.watch(call, result, room)
+        return result
+
+    def _reads_buffer(self, args: Args) -> bool:
+        return any(each in self._buffers for each in args if isinstance(each, Tensor))
+
+    def _may_postpone(self) -> bool:
+        phase = self._interceptor.phase
+        if not (self._pool.block.is_open and phase.is_recording and phase.output_kind is None):
+            return False
+        if internals.backward_id() >= 0:
+            # A node without successors may be a leaf's, which would keep a lazy result as its `.grad`.
+            node = internals.running_node()
+            if node is None or not node.next_functions:
+                return False
+        return not internals.inside_transform()
+
+    def _may_wait(self) -> bool:
+        return not (is_differentiating() or self._buffers.is_in_function())
+
+    def _is_eligible(self, args: Args, kwargs: Kwargs) -> bool:
+        tensors, device = tensors_in((args, kwargs)), self._pool.ledger.device
+        where = device_of_call(tensors, kwargs)
+        return (
+            where.type == device.type
+            and where.index in (None, device.index)
+            and not kwargs.get("pin_memory")
+            and all(
+                is_dense(each)
+                and each.numel()
+                and not (each.is_complex() or each.is_neg())
+                and (each.device == device or (each.is_cpu and not each.dim()))
+                for each in tensors
+            )
+        )
+
+    def _ruled(self, operator: Operator, args: Args, kwargs: Kwargs) -> RuledCall | None:
+        is_possible = rules.may_join_chain(operator) and self._is_eligible(args, kwargs)
+        if not is_possible or (call := RuledCall.of(operator, args, kwargs)) is None:
+            return None
+        call.rule = call.rule.without_windows()
+        return (
+            call.with_tensors(_as_operand) if all(each.numel() for each in tensors_in(call.likes)) else None
+        )
+
+    def apply(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        tensors = tensors_in((args, kwargs))
+        lazy = [each for each in tensors if isinstance(each, LazyTensor)]
+        if any(not isinstance(each, LazyTensor) and has_own_dispatch(type(each)) for each in tensors):
+            return NotImplemented  # a quantized weight that unwraps itself
+        if not (self._interceptor.is_active() and self._may_postpone()):
+            return None
+        with self._pool.lock:
+            for storage in (each.lazy_storage for each in lazy):
+                if storage.owner is not self:
+                    storage.owner.force(storage)
+            for tensor in filter(is_lazy, lazy if internals.backward_id() < 0 else ()):
+                # A loop over small parts would pay for a pass at each of them.
+                if _FEWEST_PARTS * tensor.numel() <= tensor.lazy_storage.numel:
+                    self._short.end(tensor.lazy_storage, WholeUse.PARTS)
+            if not any(is_lazy(each) or is_unknown(each) for each in lazy):
+                return None
+            if operator.name in rules.BUFFERS | rules.CONSTANTS_LIKE:
+                return self._constant(operator, args, kwargs)
+            return (
+                self._in_place(operator, args, kwargs)
+                if operator.writes
+                else self._result(operator, args, kwargs)
+            )
+
+    def _result(self, operator: Operator, args: Args, kwargs: Kwargs, like: Tensor | None = None) -> Any:
+        """`like` is the tensor that the result will replace, which it must not if it is computed at once."""
+        if not self._is_eligible(args, kwargs):
+            return None
+        if not any(is_lazy(each) and not partial_of(each) for each in tensors_in((args, kwargs))):
+            return self._derived(operator, args, kwargs)
+        if (result := self._rewritten(operator, args, kwargs)) is not None:
+            return result
+        if (call := self._ruled(operator, args, kwargs)) is None:
+            return None
+        if like is None:
+            return self._applied(call)
+        if (like.shape, like.dtype) != (call.first.shape, call.first.dtype):
+            return None
+        call.likes = [like]
+        term = self.builder.draft(call)
+        return self.builder.lazy_result(call, term) if self.builder.make_row_wise(call, term) else None
+
+    def _derived(self, operator: Operator, args: Args, kwargs: Kwargs) -> Tensor | None:
+        """For a call on small results alone. An elementwise one gets a term too, which a tile can read."""
+        tensors, is_elementwise = tensors_in((args, kwargs)), rules.treats_elements_alone(operator)
+        is_small = all(each.numel() <= MOST_ELEMENTS for each in tensors) and not tensors_in(kwargs)
+        if not (is_small and any(map(is_unknown, tensors)) and (self._may_wait() or is_elementwise)):
+            return None
+        if (found := self.results.derive(operator, args, kwargs)) is None:
+            return None
+        storage = LazyStorage(self, self._pool.ledger.device, found[1].numel())
+        has_terms = is_elementwise and all(is_lazy(each) for each in tensors if is_unknown(each))
+        if has_terms and (call := self._ruled(operator, args, kwargs)) is not None:
+            term = self.builder.draft(call)
+            if term.spaces and self.builder.make_row_wise(call, term):
+                storage = self.builder.lazy_result(call, term).lazy_storage
+        storage.partial = found[0]
+        self.results.watch(storage)
+        return LazyTensor.on(storage, found[1])
+
+    def _rewritten(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        name, result = operator.name, None
+        if name in ("_log_softmax_backward_data", "_softmax_backward_data") and is_lazy(args[1]):
+            return self._softmax_backward(name, *args)
+        if name in LAZY_REWRITES:
+            result = LAZY_REWRITES[name](operator, args, kwargs)
+        if name.startswith("nll_loss") and name.endswith("forward") and result is not None and args[3]:
+            self._note_summed_loss(result[0], *args)
+        if result is None and (move := moves.move_for(operator, args, kwargs, self.builder.as_lazy)):
+            return self.builder.lazy_result(*move)
+        return result
+
+    def _note_summed_loss(
+        self, loss: Tensor, scores: Any, labels: Tensor, weight: Any, _: int, ignored: int
+    ) -> None:
+        is_trained = torch.is_grad_enabled() and scores.requires_grad
+        if is_trained and (partial := partial_of(loss)) and (origin := origin_of(scores)):
+            for reduced, _ in (
+                work_for([(partial, slice(None))])[0] if origin[0].operator.name == "_log_softmax" else ()
+            ):
+                weights = functools.partial(label_weights, scores.dtype, evaluated(labels), weight, ignored)
+                reduced.gradients = scores.lazy_storage.gradients = cross_entropy.UnitGradients(
+                    scores, weights
+                )
+
+    def _softmax_backward(self, name: str, gradient: Tensor, result: LazyTensor, dim: int, dtype: Any) -> Any:
+        storage, found = result.lazy_storage, cross_entropy.scattered(gradient, dim)
+        assert storage.term is not None
+        if len(storage.term.spaces) > 1:  # forward took two passes, so that any dimension can be cut
+            if found is not None and found[0].shape[dim] == 1:
+                classes = torch.arange(result.shape[dim], device=result.device)
+                gradient = found[1] * (
+                    classes.view(-1, *[1] * (result.dim() - 1 - dim % result.dim())) == found[0]
+                )
+            return IN_TWO_PASSES[name](_with_totals_evaluated, gradient, result, dim, dtype)
+        if found is None or "log" not in name:
+            return None
+        call = cross_entropy.gradient_call(result, *found, dim, dtype)
+        if not self.builder.make_row_wise(call, term := self.builder.draft(call)):
+            return None
+        if storage.gradients is not None:
+            self._early.note_gradient(term, storage.gradients, *found)
+        return self.builder.lazy_result(call, term)
+
+    def _applied(self, call: RuledCall) -> Any:
+        term, name = self.builder.draft(call), call.operator.name
+        if name in rules.PRODUCTS and term.spaces and self._stays_wide(call, term):
+            term.product = self._detector.product_of(call)
+        elif call.rule.narrows and self._detector.begins_chain(call):
+            return None  # as for scores from lazy queries: the chain begins here, on evaluated factors
+        elif call.rule.narrows and internals.backward_id() < 0 and self._short.end_at(call):
+            return None
+        is_across = self._may_wait() and term.is_of_head and self._is_across(call, term)
+        if is_across and name in IN_TWO_PASSES:
+            return IN_TWO_PASSES[name](_with_totals_evaluated, *call.args)
+        selects = call.rule.selects and self._note_selection(call, term)
+        waits = self._may_wait() and (selects or not is_across) and self._can_wait(call, term)
+        if (waits or term.product or not (call.rule.narrows or is_across)) and self.builder.make_row_wise(
+            call, term
+        ):
+            result = self.builder.lazy_result(call, term)
+            self._short.note_step(result)
+            for tensor in tensors_in(result) if waits else ():
+                self.results.reduce(tensor.lazy_storage, tensor)  # type: ignore[attr-defined]
+            if waits:
+                self.results.finish_old()
+            return result
+        if name in ("sum", "mean") and self._may_wait() and (total := self._by_rows(call, term)) is not None:
+            return total
+        return None if selects and not self._may_select(call, term) else self._in_pass(call, term)
+
+    def _stays_wide(self, call: RuledCall, term: Term) -> bool:
+        """Whether a product's lazy factor and its result are both far larger than all the chain's inputs."""
+        storages = [storage for storage, _ in lazy_operands(call, term)]
+        sizes = [kept.numel for storage in storages for kept in storage.inputs.values()]
+        sizes += [operand.view.extent for operand in term.operands if operand.output is None]
+        least = min(call.first.numel(), *(storage.numel for storage in storages))
+        return is_row_wise(term, term.spaces[0]) and least >= _FAR_LARGER * max(sizes, default=0)
+
+    def _is_across(self, call: RuledCall, term: Term) -> bool:
+        """Whether the call needs a head's columns whole, and an earlier one its rows, or the other way round.
+
+        Both gradients must come from one pass, so the later call leaves no term that can be cut only its way.
+        """
+        own = [space for space in term.spaces if is_row_wise(term, space) and space.lead.root.rank[0]]
+        if len(own) != 1 or all(
+            len(each.origin.spaces) < 2 for each in term.operands if isinstance(each.origin, Term)
+        ):
+            return False
+        products = [each.product for each in with_ancestors([term]) if each.product is not None]
+        for product in products:
+            product.cut_by = product.cut_by or own[0].lead
+        is_across = any(each.cut_by and each.cut_by.root is not own[0].lead.root for each in products[-1:])
+        term.spaces = own if not is_across or call.rule.selects else term.spaces
+        return is_across
+
+    def _note_selection(self, call: RuledCall, term: Term) -> bool:
+        """False for labels' log-probabilities, which are not taken to be compared with the others."""
+        origin = term.operands[0].origin
+        if not isinstance(origin, Term) or (call.operator.name, origin.operator.name) == (
+            "gather",
+            "_log_softmax",
+        ):
+            return False
+        for ancestor in with_ancestors([origin]):
+            if ancestor.product is not None:
+                ancestor.product.is_compared = True
+        return True
+
+    def _can_wait(self, call: RuledCall, term: Term) -> bool:
+        """Whether the call turns each row into a few numbers. An MLP's statistics stay plain terms."""
+        operands, size = lazy_operands(call, term), call.first.numel()
+        if (
+            not (term.spaces and is_row_wise(term, term.spaces[0]))
+            or call.operator.uses_blas
+            or size > MOST_ELEMENTS
+        ):
+            return False
+        if _FAR_LARGER * size > max((storage.numel for storage, _ in operands), default=0):
+            return False
+        if call.operator.name == "gather" and (index := as_array(call.args[2])) is not None:
+            # An index that is out of range must fail on its own line.
+            return bool(index.min() >= 0 and index.max() < call.args[0].shape[call.args[1]])
+        return (
+            term.is_of_head
+            or call.rule.narrows
+            or all(_is_read_alone(each) for each in filter(is_lazy, call.tensors))
+        )
+
+    def _by_rows(self, call: RuledCall, term: Term) -> Any:
+        """A total over rows as one for each row, which can wait, and a total of those."""
+        [operand], output = term.operands, term.outputs[0]
+        if not (term.spaces and term.is_of_head and output):
+            return None
+        kept = {*term.spaces[0].labels, *output.labels}
+        dims = [
+            dim
+            for dim, label in enumerate(operand.labels)
+            if label not in kept and operand.view.size[dim] > 1
+        ]
+        if not dims or is_row_wise(term, term.spaces[0]):
+            return None
+        of_rows = getattr(call.args[0], call.operator.name)(dims, keepdim=True, **call.kwargs)
+        return call.operator.func(of_rows, *call.args[1:], **call.kwargs)
+
+    def _may_select(self, call: RuledCall, term: Term) -> bool:
+        """Whether a pass may pick elements of the first tensor. A later one must give them the same bits.
+
+        If not, it is evaluated. Inside a Function, that makes it a buffer from which the chain goes on.
+        """
+        tensor: Any = call.tensors[0]
+        is_in_function = self._buffers.is_in_function()
+        if repeats_its_bits(
+            tensor.lazy_storage.term, fixes_products=bool(term.spaces) and not is_in_function
+        ):
+            return True
+        if is_in_function and not _is_read_alone(tensor):
+            self._buffers.add(self.force(tensor.lazy_storage))
+        return False
+
+    def _in_pass(self, call: RuledCall, term: Term) -> Any:
+        """Runs the call in tiles. In backward it waits for the chain's other totals."""
+        if is_differentiating() and (total := self._early.total_for(term, call.tensors)) is not None:
+            return total
+        if (found := self.builder.for_pass(call, term)) is None:
+            return None
+        call, term = found
+        storages = (storage for storage, _ in lazy_operands(call, term))
+        may_wait = not self._reads_buffer(call.args) and not any(
+            kept.is_buffer for storage in storages for kept in storage.inputs.values()
+        )
+        if may_wait and is_differentiating() and self.nodes.touches_chain(internals.running_node()):
+            return self.builder.lazy_result(call, term, waits=True)
+        targets = [Target(term, index) for index in call.indices]
+        return call.packed(self.evaluator.compute(targets, self.builder.keep_inputs(call, term)))
+
+    def _constant(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """A lazy constant as large as a wide tensor. Autograd makes zeros to copy a lazy gradient into."""
+        if partial_of(args[0]) is not None or _is_read_alone(args[0]):
+            return None
+        if operator.name not in rules.BUFFERS | rules.ZEROS:
+            return self._result(operator, args, kwargs)
+        [like] = likes_of(operator, args, kwargs) or [None]
+        is_wanted = like is not None and (operator.name not in rules.BUFFERS or is_differentiating())
+        if like is None or not (
+            is_wanted and like.numel() == args[0].numel() and self._is_eligible(args, kwargs)
+        ):
+            return None
+        if (
+            call := RuledCall.of(_ZEROS, (list(like.shape),), {"dtype": like.dtype, "device": args[0].device})
+        ) is None:
+            return None
+        call.likes = [like]
+        return self.builder.lazy_result(call)
+
+    def _in_place(self, operator: Operator, args: Args, kwargs: Kwargs) -> Tensor | None:
+        target: Any = args[0]
+        if operator.name == "copy_" and is_lazy(args[1]) and target in self._buffers:
+            return self._copied_to_buffer(target, args[1])
+        if not (is_lazy(target) or partial_of(target)):
+            return self._added_to(operator, args, kwargs)
+        is_whole = writes.covers_storage(target)
+        call = writes.out_of_place(operator, args, kwargs) if is_whole else writes.as_scatter(operator, args)
+        if call is None or not rules.may_join_chain(call[0]) or call[0].name in moves.NAMES:
+            return None
+        like = target if is_whole else call[1][0]
+        if not isinstance(result := self._result(*call, like=like), LazyTensor) or Geometry.of(
+            result
+        ) != Geometry.of(like):
+            return None
+        self._short.note_write(target.lazy_storage)
+        target.lazy_storage.take_contents(result.lazy_storage).gradients = None
+        self.results.watch(target.lazy_storage)
+        return target  # type: ignore[no-any-return]
+
+    def _added_to(self, operator: Operator, args: Args, kwargs: Kwargs) -> Tensor | None:
+        """Adds lazy rows into an ordinary tensor by an index, as a graph's layer adds up its messages."""
+        call = writes.out_of_place(operator, args, kwargs) if operator.name != "copy_" else None
+        if call is None or (ruled := self._ruled(*call)) is None or not ruled.rule.has_addend:
+            return None
+        total = self._in_pass(ruled, self.builder.draft(ruled))
+        return None if total is None else args[0].copy_(evaluated(total))
+
+    def _copied_to_buffer(self, buffer: Tensor, source: Tensor) -> Tensor | None:
+        """Writes a lazy tensor into a buffer tile by tile, as a loss overwrites logits with gradients."""
+        is_plain = (
+            buffer.shape == source.shape
+            and 0 not in buffer.stride()
+            and self._is_eligible((buffer, source), {})
+        )
+        if not is_plain or (found := self._copy_of(source, may_pick=False)) is None:
+            return None
+        return buffer if self.evaluator.write(found[1], self.builder.keep_inputs(*found), buffer) else None
+
+    def _copy_of(self, tensor: Tensor, may_pick: bool = True) -> tuple[RuledCall, Term] | None:
+        call = RuledCall.of(writes.CLONE, (tensor,), {})
+        return call and self.builder.for_pass(call, self.builder.draft(call), may_pick)
+
+    def note_result(self, operator: Operator, args: Args, result: Any) -> None:
+        if not any(isinstance(each, LazyTensor) for each in tensors_in(result)):
+            return
+        if is_differentiating():
+            if not operator.is_view and (node := internals.running_node()) is not None:
+                self.nodes.guard_exits(node)
+        elif not any(
+            (is_lazy(each) or is_unknown(each)) and each.is_floating_point() for each in tensors_in(result)
+        ):
+            return
+        elif self._interceptor.phase.function_call is not None:
+            self.nodes.note_latest()
+        elif (
+            torch.is_grad_enabled()
+            and operator.name != "detach"
+            and any(t.requires_grad for t in tensors_in(args))
+        ):
+            # After a write to a view, autograd makes one node for its base and then one for the view.
+            self.nodes.note_latest(following=2 * bool(operator.writes and internals.is_view(args[0])))
+
+    def fill(self, requests: Requests, is_read: bool = True) -> None:
+        """Computes elements of small results. A cross-entropy that `is_read` forms its gradients too."""
+
+        def run_pass(fills: list[tuple[Reduced, Mask]]) -> None:
+            leads = [reduced.term.spaces[0].lead.root for reduced, _ in fills]
+            for (reduced, wanted), lead in zip(fills, leads, strict=True):
+                if reduced.gradients and is_read and leads.count(lead) == 1 and self._may_postpone():
+                    self._early.form(reduced, wanted)
+            self.evaluator.compute(
+                [], {}, fills=[(r, w & r.missing) for r, w in fills if (w & r.missing).any()]
+            )
+
+        with self._pool.lock:
+            self.results.fill(requests, run_pass)
+
+    def force(self, storage: LazyStorage) -> Tensor:
+        if storage.partial is not None:
+            self.fill([(storage.partial, slice(None))])
+        return self.evaluator.force(storage)
+
+    def read(self, tensor: LazyTensor) -> Tensor:
+        """A small part is computed alone. So is one number for each row, which later terms compute anew."""
+        storage, view = tensor.lazy_storage, Geometry.of(tensor)
+        if (partial := storage.partial) is not None:
+            if partial.missing.any():
+                self.fill([(partial, positions(view).ravel())])
+            return partial.at(view)
+        if is_lazy(tensor) and _is_read_alone(tensor):
+            with self._pool.lock, self._context.counted_ops():
+                if (found := self._copy_of(tensor)) is not None:
+                    return self.evaluator.compute([Target(found[1], 0)], self.builder.keep_inputs(*found))[0]
+        dense = self.force(storage)
+        with internals.no_dispatch_modes():
+            return view.on(dense.untyped_storage())

@@ -1,0 +1,155 @@
+"""Decides which calls on ordinary tensors begin a chain, by their shapes and the limit alone.
+
+A wrong guess costs time or memory, since a lazy tensor can always be evaluated.
+"""
+
+import enum
+
+import torch
+from torch import Tensor
+
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.operators import Args, Operator
+from snugfit.runtime.pytorch.tensors import Geometry, is_dense, tensors_in
+from snugfit.runtime.tiles import rules
+from snugfit.runtime.tiles.calls import RuledCall
+from snugfit.runtime.tiles.context import TileContext, is_differentiating
+from snugfit.runtime.tiles.heads import Heads
+from snugfit.runtime.tiles.terms import Product
+
+_FEWEST_ELEMENTS = 2**16
+_FEWEST_ROWS = 16
+_LEAST_WIDENING = 1.5  # a product's columns over its inner dimension
+# The elements of a mask, a broadcast or an upsampled image over those of what it is made from, and the same
+# for rows that are looked up, as a graph's edges look up its nodes.
+_LEAST_BROADCAST, _LEAST_REPEATS = 8, 4
+# What an untiled backward holds at once: tensors as large as a wide product, and as its input.
+_WIDE_COPIES, _NARROW_COPIES = 6, 4
+_COPIES_WITH_ONE_ACTIVATION = 3
+# Attention turns a mask into floats, and those must leave most of the room to the rest of a layer.
+_MASK_COPIES = 4
+# A Function's own formulas name each step, so all their results are alive together.
+_BUFFER_COPIES = 16
+# No chain begins with a result below this share of the room. A mask has a quarter of the bytes of its floats.
+_SMALLEST_SHARE = 1 / 32
+# Products whose rows are compared have at most this many, and so few that a tile can hold some copies.
+_MOST_ROWS_OF_PRODUCT, _COPIES_IN_A_TILE = 256, 8
+
+
+class WholeUse(enum.IntEnum):
+    """What can follow a wide product that is left whole. Each needs more room than the one before."""
+
+    NONE = 0
+    PARTS = 1  # a loop over small parts of it, such as an RNN's over time
+    SHORT_CHAIN = 2  # at most one activation, and a call that narrows it
+
+
+def _left_factor(operator: Operator, args: Args) -> Tensor | None:
+    place = 0 if operator.name in rules.PACKED_PRODUCTS else rules.PRODUCTS.get(operator.name)
+    return None if place is None else args[place]
+
+
+def _has_many_rows(tensor: Tensor) -> bool:
+    return tensor.dim() >= 2 and tensor.numel() >= max(_FEWEST_ELEMENTS, _FEWEST_ROWS * tensor.shape[-1])
+
+
+class Detector:
+    """Recognises a product that widens its rows or fills a buffer, and any other result that is far larger
+    than what it is made from.
+    """
+
+    def __init__(self, context: TileContext, heads: Heads) -> None:
+        self._context, self.heads = context, heads
+
+    def smallest_result(self) -> float:
+        """In bytes."""
+        return max(_FEWEST_ELEMENTS - 1, self._context.room * _SMALLEST_SHARE)
+
+    def may_expand(self, operator: Operator, args: Args, size: int) -> bool:
+        """A quick test that spares most calls a meta run. `size` is the bytes of the results."""
+        if not rules.may_join_chain(operator):
+            return operator.name == "diagonal_backward"
+        if (left := _left_factor(operator, args)) is not None:
+            return is_dense(left) and size > left.nbytes
+        if operator.name in rules.CONSTANTS or (first := next(iter(tensors_in(args)), None)) is None:
+            return True
+        return is_dense(first) and (_LEAST_BROADCAST * first.numel() <= size or 0 in first.stride())
+
+    def _is_head(self, call: RuledCall) -> bool:
+        is_product = call.operator.name in rules.PRODUCTS and call.first.is_floating_point()
+        return is_product and not is_differentiating() and self.heads.is_head(*call.tensors[-2:])
+
+    def begins_chain(self, call: RuledCall) -> bool:
+        if len(call.likes) != 1 or is_differentiating():
+            return len(call.likes) == 1 and self.expands(call)
+        if self._is_head(call):
+            return self.heads.is_too_large(call.tensors)
+        return self._exceeds_room(self._needed_untiled(call))
+
+    def product_of(self, call: RuledCall) -> Product | None:
+        """For a call that stays lazy."""
+        if call.operator.name not in rules.PRODUCTS:
+            return None
+        (rows, columns), is_head = call.first.shape[-2:], self._is_head(call)
+        height = self._context.tile_bytes(is_head) // (_COPIES_IN_A_TILE * 4 * columns)
+        height = min(rows, _MOST_ROWS_OF_PRODUCT, height - height % 8 or max(2, height))
+        return Product(height, is_head, tuple(each.requires_grad for each in call.tensors))
+
+    def whole_use(self, call: RuledCall) -> WholeUse:
+        """For a call that begins a chain: what it has room for, if it is a product that is left whole."""
+        operator, args, result = call.operator, call.args, call.first
+        if operator.name not in ("mm", "addmm") or (left := _left_factor(operator, args)) is None:
+            return WholeUse.NONE
+        if internals.backward_id() >= 0 or not (
+            torch.is_grad_enabled() and self._context.owns_saved_tensors()
+        ):
+            return WholeUse.NONE
+        wide = _COPIES_WITH_ONE_ACTIVATION * result.nbytes
+        if not self._exceeds_room(wide + _NARROW_COPIES * left.numel() * max(4, left.itemsize)):
+            return WholeUse.SHORT_CHAIN
+        return WholeUse.PARTS if wide <= self._context.room else WholeUse.NONE
+
+    def fills_wide_buffer(self, operator: Operator, args: Args, out: Tensor) -> bool:
+        """Whether a call with `out=` is a product that widens its rows, and too large for many copies."""
+        if (left := _left_factor(operator, args)) is None or not (is_dense(out) and _has_many_rows(out)):
+            return False
+        if args[0] is out:  # a total over chunks
+            return False
+        is_wide = out.shape[-1] >= _LEAST_WIDENING * left.shape[-1]
+        return is_wide and self._exceeds_room(_BUFFER_COPIES * out.numel() * max(4, out.itemsize))
+
+    def _exceeds_room(self, needed: float) -> bool:
+        return needed > max(0, self._context.room)
+
+    def _needed_untiled(self, call: RuledCall) -> float:
+        """The bytes that a step would need with this result whole, or 0 if tiles would not help."""
+        operator, args, result = call.operator, call.args, call.first
+        if not self.expands(call):
+            return 0
+        rows, columns = result.shape[-2:]
+        as_floats = result.numel() * max(4, result.itemsize)
+        if (left := _left_factor(operator, args)) is None:
+            is_square = rows <= columns <= 2 * rows
+            return _MASK_COPIES * as_floats if is_square or operator.name not in rules.CONSTANTS else 0
+        # Scores usually go through a softmax in float32.
+        wide = as_floats if operator.name.endswith("bmm") else result.nbytes
+        needed = _WIDE_COPIES * wide + _NARROW_COPIES * left.numel() * max(4, left.itemsize)
+        return (
+            needed if torch.is_grad_enabled() or self._context.interceptor.phase.function_call else needed / 2
+        )
+
+    def expands(self, call: RuledCall) -> bool:
+        """Whether the result has many rows, and is larger than what it is made from."""
+        operator, args, result = call.operator, call.args, call.first
+        if not _has_many_rows(result):
+            return False
+        if (left := _left_factor(operator, args)) is not None:
+            inner = left.shape[-1]
+            rows = left.shape[-2] if operator.name.endswith("bmm") else left.numel() // max(1, inner)
+            return rows >= 2 * inner > 0 and result.shape[-1] >= _LEAST_WIDENING * inner
+        if operator.name in rules.CONSTANTS:
+            return True
+        sizes = (min(each.numel(), Geometry.of(each).extent) for each in call.tensors)
+        return (_LEAST_REPEATS if operator.name in rules.LOOKUPS else _LEAST_BROADCAST) * max(
+            sizes, default=0
+        ) <= result.numel()

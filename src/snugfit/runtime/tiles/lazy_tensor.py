@@ -1,0 +1,270 @@
+"""A tensor whose values are computed when something needs them.
+
+It works beneath autograd, in `__torch_dispatch__`, so any gradient that flows through it is PyTorch's own.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol, TypeGuard
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, UntypedStorage
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.internals import OpOverload
+from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator, describe
+from snugfit.runtime.pytorch.tensors import Geometry, map_items, tensors_in, unobserved
+from snugfit.runtime.pytorch.weak import WeakList
+from snugfit.runtime.tape.records import Handle
+from snugfit.runtime.tiles.inputs import KeptInput
+from snugfit.runtime.tiles.partial import Partial, Requests
+from snugfit.runtime.tiles.rules import BUFFERS, CONSTANTS_LIKE
+from snugfit.runtime.tiles.terms import Slot, Term
+
+# These operators read a tensor's shape, dtype and device, and none of its values.
+_FACTORIES = {
+    *(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
+    *(f"new_{name}" for name in ("empty", "zeros", "ones", "full", "empty_strided")),
+}
+_WHOLE_MASK_SHARE = 1 / 2  # of the room, which leaves the other half to the rest of a layer
+_MASK_ALIGNMENT = 16  # a fused kernel copies a mask whose rows are not a multiple of this
+
+
+class Owner(Protocol):
+    """What builds and evaluates one budget's lazy tensors."""
+
+    @property
+    def room(self) -> int: ...
+
+    def apply(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """The result of a call with lazy arguments, or None if they must be evaluated for it."""
+
+    def note_result(self, operator: Operator, args: Args, result: Any) -> None:
+        """A call has given a lazy result."""
+
+    def read(self, tensor: "LazyTensor") -> Tensor:
+        """The tensor's values. They may be a copy, so they must not be written."""
+
+    def fill(self, requests: Requests, is_read: bool = True) -> None:
+        """Computes elements of small results."""
+
+    def force(self, storage: "LazyStorage") -> Tensor:
+        """Evaluates the whole storage, which its tensors read and write from then on."""
+
+
+class LazyStorage:
+    """What a `LazyTensor` and its views share: an output of a term until it is evaluated, and then `dense`.
+
+    A small result also has a `partial`, which keeps the elements that are known. It needs no term.
+    """
+
+    def __init__(self, owner: Owner, device: torch.device, numel: int) -> None:
+        self.owner, self.device, self.numel = owner, device, numel
+        self.term: Term | None = None
+        self.index = 0  # among the term's outputs
+        self.inputs: dict[Slot, KeptInput] = {}
+        self.partial: Partial | None = None
+        self.dense: Tensor | None = None
+        self.is_waiting = False  # a total over rows, which shares a pass with the others that wait
+        self.handles: WeakList[Handle] = WeakList()  # of its tensors that autograd has saved
+        self.gradients: Any = None  # the `UnitGradients` of a cross-entropy of these log-probabilities
+
+    def take_contents(self, other: "LazyStorage") -> "LazyStorage":
+        self.term, self.index, self.inputs, self.partial = (
+            other.term,
+            other.index,
+            other.inputs,
+            other.partial,
+        )
+        return self
+
+    @property
+    def origin(self) -> tuple[Term, int] | None:
+        """The term and its output, if another term may read it a tile at a time."""
+        is_lazy = self.dense is None and not self.is_waiting
+        return (self.term, self.index) if is_lazy and self.term is not None else None
+
+    @property
+    def width(self) -> int:
+        """The elements of one row."""
+        if self.term is None or (output := self.term.outputs[self.index]) is None:
+            return 1
+        return max(1, self.numel // self.term.spaces[0].count) if self.term.spaces else output.width
+
+
+class LazyTensor(Tensor):
+    """A view of a `LazyStorage`: a wrapper subclass with a shape and strides, and no memory.
+
+    An operator that its owner declines runs on the evaluated tensor, so an unknown operator costs memory and
+    never correctness.
+    """
+
+    lazy_storage: LazyStorage
+
+    @staticmethod
+    def on(storage: LazyStorage, like: Tensor) -> "LazyTensor":
+        tensor: LazyTensor = internals.make_wrapper(LazyTensor, like, storage.device)
+        tensor.lazy_storage = storage
+        internals.forbid_pointers(tensor)
+        return tensor
+
+    @property
+    def data(self) -> Tensor:
+        return internals.data_of(self)
+
+    @data.setter
+    def data(self, _: Tensor) -> None:
+        raise RuntimeError(
+            "The `.data` of tiled logits, or of another tiled result, cannot be assigned: it is computed in "
+            "tiles and has no memory to swap. Write `tensor.data.copy_(new)`, or use exact=True."
+        )
+
+    @classmethod
+    @internals.hidden_from_compiler
+    def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        is_attention = func is scaled_dot_product_attention
+        with (
+            internals.no_subclass_function(),
+            _around_attention(*args, **kwargs or {}) if is_attention else nullcontext(),
+        ):
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    @internals.hidden_from_compiler
+    def __torch_dispatch__(cls, func: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        operator, kwargs = describe(func), kwargs or {}
+        if operator.is_composite:
+            return internals.call_composite(func, args, kwargs)
+        with internals.no_torch_function():
+            owner = next(
+                each for each in tensors_in((args, kwargs)) if isinstance(each, cls)
+            ).lazy_storage.owner
+            needs_no_values = operator.name in _FACTORIES and (
+                args[0].is_contiguous() or operator.name.startswith("new_")
+            )
+            if not needs_no_values or operator.name in CONSTANTS_LIKE | BUFFERS:
+                result = (_view if operator.is_view else owner.apply)(operator, args, kwargs)
+                if result is not None:
+                    owner.note_result(operator, args, result)
+                    return result
+            if not needs_no_values:
+                return _on_evaluated(operator, args, kwargs)
+            # The tape cannot replay from uninitialized memory, so the placeholder is a zero.
+            placeholder = torch.zeros((), dtype=args[0].dtype, device=args[0].device).expand(args[0].shape)
+            return func(placeholder, *args[1:], **kwargs)
+
+
+def _on_real(name: str, needs_memory: bool) -> Callable[..., Any]:
+    """Wraps a Tensor method that calls no operator. `needs_memory` is for one that hands out the bytes."""
+
+    def method(self: LazyTensor, *args: Any, **kwargs: Any) -> Any:
+        with internals.no_torch_function():
+            real = with_memory(self) if needs_memory else evaluated(self)
+            return getattr(real.detach().requires_grad_(self.requires_grad), name)(*args, **kwargs)
+
+    return method
+
+
+for _name in ("numpy", "__array__", "data_ptr", "untyped_storage", "storage", "__dlpack__", "share_memory_"):
+    setattr(LazyTensor, _name, _on_real(_name, needs_memory=True))
+for _name in ("tolist", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__"):
+    setattr(LazyTensor, _name, _on_real(_name, needs_memory=False))
+
+
+def _view(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Applies a view operator to the geometry alone. None if it changes the dtype or the sign."""
+    tensor = args[0]
+    with unobserved():
+        whole = torch.empty(tensor.lazy_storage.numel, dtype=tensor.dtype, device="meta")
+        meta = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        views = operator.func(meta, *args[1:], **kwargs)
+        if any(view.dtype != tensor.dtype or view.is_neg() for view in tensors_in(views)):
+            return None
+        if operator.writes:  # such as squeeze_
+            tensor.as_strided_(views.shape, views.stride(), views.storage_offset())
+            return tensor
+    return map_items(views, Tensor, lambda view: LazyTensor.on(tensor.lazy_storage, view))
+
+
+def _on_evaluated(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Runs an operator on the evaluated form of its lazy arguments."""
+    written = [tensor for tensor in operator.written(args, kwargs) if isinstance(tensor, LazyTensor)]
+    real = {id(tensor): with_memory(tensor) for tensor in written}
+
+    def evaluate(tensor: LazyTensor) -> Tensor:
+        if id(tensor) not in real:
+            real[id(tensor)] = with_memory(tensor) if operator.is_view else evaluated(tensor)
+        return real[id(tensor)]
+
+    real_args, real_kwargs = map_items((args, kwargs), LazyTensor, evaluate)
+    result = operator.func(*real_args, **real_kwargs)
+    originals = {id(real[id(tensor)]): tensor for tensor in written}
+    return map_items(result, Tensor, lambda tensor: originals.get(id(tensor), tensor))
+
+
+def _around_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    *_: Any,
+    **__: Any,
+) -> AbstractContextManager[Any]:
+    """Has an accelerator use plain products for a lazy mask that is too large to evaluate.
+
+    Its fused kernels have no rule, so they need the mask whole, in the queries' type.
+    """
+    if query.is_cpu or dropout_p or not is_lazy(attn_mask):
+        return nullcontext()
+    is_padded = attn_mask.shape[-1] % _MASK_ALIGNMENT != 0
+    whole = attn_mask.numel() * query.itemsize * (2 if is_padded else 1)
+    fits = whole <= attn_mask.lazy_storage.owner.room * _WHOLE_MASK_SHARE and not attn_mask.requires_grad
+    return nullcontext() if fits else sdpa_kernel(SDPBackend.MATH)
+
+
+def origin_of(tensor: Any) -> tuple[Term, int] | None:
+    return tensor.lazy_storage.origin if isinstance(tensor, LazyTensor) else None
+
+
+def is_lazy(tensor: Any) -> TypeGuard[LazyTensor]:
+    """Whether a term may read the tensor a tile at a time."""
+    return origin_of(tensor) is not None
+
+
+def partial_of(tensor: Any) -> Partial | None:
+    return tensor.lazy_storage.partial if isinstance(tensor, LazyTensor) else None
+
+
+def evaluated(tensor: Tensor) -> Tensor:
+    """A lazy tensor's values in an ordinary tensor with no history. Any other tensor is returned as it is."""
+    if not isinstance(tensor, LazyTensor):
+        return tensor
+    with internals.no_torch_function():
+        return tensor.lazy_storage.owner.read(tensor)
+
+
+def with_memory(tensor: LazyTensor) -> Tensor:
+    """An ordinary tensor, with no history, that shares the lazy tensor's storage from now on."""
+    with internals.no_torch_function():
+        dense = tensor.lazy_storage.owner.force(tensor.lazy_storage)
+        with internals.no_dispatch_modes():
+            return Geometry.of(tensor).on(dense.untyped_storage())
+
+
+def as_array(tensor: Tensor) -> NDArray[Any] | None:
+    """A mask's or an index's values, or None in an estimate that does not know them."""
+    with torch.no_grad():
+        copy = evaluated(tensor).to("cpu", copy=True)
+    return copy.numpy().copy() if type(copy.untyped_storage()) is UntypedStorage else None
+
+
+def as_indices(indices: list[Tensor | None]) -> tuple[Any, ...] | None:
+    """The indices of `aten.index` as a NumPy index, or None if they are unknown or uint8."""
+    if any(index is not None and index.dtype is torch.uint8 for index in indices):
+        return None
+    arrays = tuple(slice(None) if index is None else as_array(index) for index in indices)
+    return None if any(array is None for array in arrays) else arrays

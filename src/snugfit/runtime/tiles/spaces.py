@@ -1,0 +1,243 @@
+"""Finds the ways in which a term's rows can be picked from here and there, and which of them are zero.
+
+A loss needs this where a range would not do: it skips the rows that a mask discards, and its logits may be
+shifted, indexed or transposed on the way.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from snugfit.runtime.pytorch.tensors import Geometry
+from snugfit.runtime.tiles import rules
+from snugfit.runtime.tiles.terms import (
+    Index,
+    Lead,
+    Link,
+    Mask,
+    Operand,
+    Output,
+    RowSpace,
+    Slot,
+    Term,
+    positions,
+    storage_order,
+)
+
+_MOST_ROWS = 2**24
+_MOST_READ_FOR_A_ROW = 64  # elements of an ordinary tensor, to see whether the row is zero
+
+
+def matrix_strides(output: Output, labels: tuple[int, ...]) -> tuple[list[int], int]:
+    """The strides within one row of a tile, which are 0 for the dimensions that count rows, and its width."""
+    strides, width = [0] * len(output.labels), 1
+    for dim in reversed(storage_order(output.layout)):
+        if output.labels[dim] not in labels:
+            strides[dim], width = width, width * output.layout.size[dim]
+    return strides, width
+
+
+def row_strides(output: Output, space: RowSpace) -> tuple[int, ...]:
+    """By how much each dimension of the output advances the number of the row."""
+    units = {label: math.prod(space.sizes[place + 1 :]) for place, label in enumerate(space.labels)}
+    return tuple(0 if label is None else units.get(label, 0) for label in output.labels)
+
+
+class _Block(NamedTuple):
+    """Dimensions of an output that follow each other in memory, and also among its rows or within a row."""
+
+    stride: int
+    size: int
+    row_unit: int
+    column_unit: int
+
+
+def in_rows(view: Geometry, output: Output, space: RowSpace) -> tuple[Geometry, Geometry] | None:
+    """Two geometries that give each element's row and its place in the row, if there are such."""
+    blocks: list[_Block] = []
+    units = list(zip(row_strides(output, space), matrix_strides(output, space.labels)[0], strict=True))
+    for dim in reversed(storage_order(output.layout)):
+        size, last = output.layout.size[dim], blocks[-1] if blocks else None
+        if last and units[dim] == (last.row_unit * last.size, last.column_unit * last.size):
+            blocks[-1] = last._replace(size=last.size * size)
+        else:
+            blocks.append(_Block(output.layout.stride[dim], size, *units[dim]))
+    steps = [view.offset, *(stride * (size > 1) for size, stride in zip(view.size, view.stride, strict=True))]
+    rows, columns = [0] * len(steps), [0] * len(steps)
+    for block in blocks:
+        digits = [step // block.stride % block.size for step in steps]
+        if sum(d * (n - 1) for d, n in zip(digits, (2, *view.size), strict=True)) >= block.size:
+            return None
+        for place, digit in enumerate(digits):
+            rows[place] += digit * block.row_unit
+            columns[place] += digit * block.column_unit
+    return (
+        view._replace(offset=rows[0], stride=tuple(rows[1:])),
+        view._replace(offset=columns[0], stride=tuple(columns[1:])),
+    )
+
+
+def _moving(operand: Operand, rows: Geometry) -> list[int | None]:
+    """The labels along which a lazy operand goes from row to row, outermost first."""
+    return [operand.labels[dim] for dim in storage_order(rows)]
+
+
+def _placements(operand: Operand) -> Iterator[tuple[RowSpace | None, Geometry, Geometry]]:
+    view, output = operand.view, operand.output
+    if isinstance(operand.origin, Slot):
+        yield None, view._replace(offset=0, stride=(0,) * len(view.size)), view
+    elif output is not None:
+        for space in operand.origin.spaces:
+            if (found := in_rows(view, output, space)) is not None:
+                yield space, *found
+
+
+def _link(operand: Operand, sizes: dict[int, int], carrier: int | None, widest: int) -> Link | None:
+    """None if a row would need other rows, or an ordinary operand would be repeated at great cost."""
+    placements = (each for each in _placements(operand) if set(_moving(operand, each[1])) <= sizes.keys())
+    if (found := next(placements, None)) is None:
+        return None
+    origin, rows, columns = found
+    dims = {label: dim for dim, label in enumerate(operand.labels) if label in sizes}
+
+    def by_label(view: Geometry) -> Geometry:
+        strides = (view.stride[dims[k]] * (view.size[dims[k]] > 1) if k in dims else 0 for k in sizes)
+        return view._replace(size=tuple(sizes.values()), stride=tuple(strides))
+
+    share = columns._replace(size=tuple(1 if d in dims.values() else n for d, n in enumerate(columns.size)))
+    rows, starts, dim = by_label(rows), by_label(columns), dims.get(carrier)
+    if any(rows.stride) or any(starts.stride):
+        if dim is None or (origin is None and min(math.prod(share.size), share.extent) > widest):
+            return None
+    elif dim is not None and columns.size[dim] == 1:
+        dim = None
+    return Link(origin, rows, starts, share._replace(offset=0), dim)
+
+
+def _space(term: Term, labels: list[int]) -> RowSpace | None:
+    outputs = [each for each in term.outputs if each is not None]
+    # Rows are numbered in the order of the result's storage, so that a view may merge their dimensions.
+    order = [outputs[0].labels[dim] for dim in storage_order(outputs[0].layout)]
+    labels = sorted(labels, key=order.index) if set(labels) <= set(order) else labels
+    sides = [(each.labels, each.view.size) for each in term.operands]
+    sides += [(each.labels, each.layout.size) for each in outputs]
+    sizes = {k: max(size[own.index(k)] for own, size in sides if k in own) for k in labels}
+    touched = [
+        own for own, size in sides if any(n > 1 and k in sizes for k, n in zip(own, size, strict=True))
+    ]
+    carriers = [k for k in labels if all(k in own for own in touched)]
+    if (labels and not carriers) or math.prod(sizes.values()) > _MOST_ROWS:
+        return None
+    # A product's rows are better than its batch, which both factors have.
+    carrier = min(carriers, key=lambda k: sum(k in own for own, _ in sides), default=None)
+    lazy = [each for each in term.operands if isinstance(each.origin, Term)]
+    widths = [
+        math.prod(n for k, n in zip(o.labels, o.view.size, strict=True) if k not in sizes) for o in lazy
+    ]
+    for output in outputs:
+        kept, width = [k for k in labels if k in output.labels], matrix_strides(output, tuple(labels))[1]
+        if len(kept) == len(labels):
+            widths.append(width)
+        elif kept and (
+            term.rule.combine is not Tensor.add_ or term.rule.has_addend or width > max(widths, default=0)
+        ):
+            return None
+    is_product = term.operator.name in rules.PRODUCTS
+    links = [_link(each, sizes, carrier, max(widths, default=0)) for each in term.operands]
+    known = [link for link in links if link is not None]
+    if len(known) < len(links) or (not lazy and max(widths, default=0) < 2):
+        return None
+    sources = [
+        (link.origin.lead, link.origin.lead_rows[positions(link.rows).ravel()])
+        for link in known
+        if link.origin
+    ]
+    count = math.prod(sizes.values())
+    lead, lead_rows = common_lead(sources) if sources else (Lead(count, is_product), np.arange(count))
+    return RowSpace(tuple(labels), tuple(sizes.values()), carrier, known, lead, lead_rows)
+
+
+def common_lead(sources: list[tuple[Lead, Index]]) -> tuple[Lead, Index]:
+    """The lead of a term and its rows, given those of each lazy operand. A product's lead comes first."""
+    lead, rows = max(sources, key=lambda each: each[0].root.rank)
+    lead = lead.root
+    for other, others in sources:
+        if other.root is lead:
+            rows = np.where(rows < 0, others, rows)
+        elif other.count == lead.count and np.array_equal(rows, others):
+            other.root.joined_to = lead
+    return lead, rows
+
+
+def spaces_of(term: Term) -> list[RowSpace]:
+    """A term inherits the rows of its operands. One that has none may keep any one dimension whole."""
+    if term.rule.is_positional:
+        return []
+    lazy = [each for each in term.operands if isinstance(each.origin, Term)]
+    lazy.sort(key=lambda each: -math.prod(each.view.size))
+    choices = [_moving(operand, rows) for operand in lazy for _, rows, _ in _placements(operand)]
+    if not lazy and term.operator.name not in rules.LOOKUPS and (output := term.outputs[0]) is not None:
+        own = [label for dim in storage_order(output.layout) if (label := output.labels[dim]) is not None]
+        choices = [list(own), *([k for k in own if k != whole] for whole in reversed(own))]
+    distinct = {frozenset(each): [k for k in each if k is not None] for each in choices if None not in each}
+    return [space for labels in distinct.values() if (space := _space(term, labels)) is not None]
+
+
+def at_rows(view: Geometry, rows: Index) -> Index:
+    """What one of a `Link`'s geometries gives for these rows."""
+    found = np.full(len(rows), view.offset)
+    for size, stride in zip(reversed(view.size), reversed(view.stride), strict=True):
+        rows, index = np.divmod(rows, size)
+        found += index * stride
+    return found
+
+
+class NonzeroRows:
+    """Finds the rows of a gradient that may not be zero. `read` says which elements of a slot are not."""
+
+    def __init__(self, read: Callable[[Slot, Geometry], Mask | None]) -> None:
+        self._read = read
+        self._known: dict[RowSpace, Mask | None] = {}
+
+    def of(self, term: Term, space: RowSpace) -> Mask | None:
+        """None stands for all rows."""
+        if space not in self._known:
+            self._known[space] = self._find(term, space)
+        return self._known[space]
+
+    def _find(self, term: Term, space: RowSpace) -> Mask | None:
+        rule, found = term.rule, np.zeros(space.count, dtype=bool)
+        for operand, link, (own, theirs) in zip(term.operands, space.links, space.moves or (), strict=False):
+            assert isinstance(operand.origin, Term) and link.origin is not None
+            moved = self.of(operand.origin, link.origin)
+            found[own if moved is None else own[moved[theirs]]] = True
+        if space.moves is not None:
+            return found
+        if rule.addends is not None:
+            for place in sorted(rule.addends, key=lambda place: space.links[place].origin is None):
+                if (addend := self._of_operand(term, space, place)) is None:
+                    return None
+                found |= addend
+            return found
+        # A scale that all rows share is not worth a wait for the device.
+        places = (place for place in rule.factors if space.links[place].dim is not None)
+        factors = [each for place in places if (each := self._of_operand(term, space, place)) is not None]
+        return np.logical_and.reduce(factors) if factors else None
+
+    def _of_operand(self, term: Term, space: RowSpace, place: int) -> Mask | None:
+        operand, link = term.operands[place], space.links[place]
+        if isinstance(operand.origin, Term):
+            assert link.origin is not None
+            found = self.of(operand.origin, link.origin)
+            return None if found is None else found[positions(link.rows).ravel()]
+        starts, share = link.starts, link.view
+        sizes = tuple(size if stride else 1 for size, stride in zip(share.size, share.stride, strict=True))
+        if term.operator.name in rules.PRODUCTS or math.prod(sizes) > _MOST_READ_FOR_A_ROW:
+            return None
+        found = self._read(
+            operand.origin, starts._replace(size=starts.size + sizes, stride=starts.stride + share.stride)
+        )
+        return None if found is None else found.reshape(space.count, -1).any(1)

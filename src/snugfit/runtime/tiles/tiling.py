@@ -1,0 +1,221 @@
+"""Chooses the tiles of a chain's pass, and plans the steps of each. Tiles depend on shapes and the limit."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from snugfit.runtime.pytorch.tensors import Geometry
+from snugfit.runtime.tiles.labels import Box
+from snugfit.runtime.tiles.passes import Read, Step, Target, Tile, peak_of, product_heights, with_lifetimes
+from snugfit.runtime.tiles.spaces import at_rows, matrix_strides
+from snugfit.runtime.tiles.terms import (
+    Index,
+    Link,
+    Operand,
+    Row,
+    RowSpace,
+    Slot,
+    Term,
+    cut,
+    row_counts,
+    with_ancestors,
+)
+
+_PROBE_HEIGHT = _HEIGHT_MULTIPLE = 16
+_LEAST_HEIGHT = 4
+_LARGEST_TILE = {"cpu": 2**25}  # bytes. Larger tiles are no faster, unless they have few rows of a product.
+_LARGEST_ACCELERATOR_TILE = 2**30
+_ENOUGH_ROWS = 1024
+
+
+def largest_tile(device_type: str) -> int:
+    return _LARGEST_TILE.get(device_type, _LARGEST_ACCELERATOR_TILE)
+
+
+def in_passes(targets: list[Target]) -> list[tuple[bool, list[Target]]]:
+    """Groups the targets that can share tiles, each group with whether it picks its rows."""
+    groups: dict[Hashable, list[Target]] = defaultdict(list)
+    counts: dict[int, set[int]] = {}
+    for target in targets:
+        if target.term.spaces:
+            groups[target.term.spaces[0].lead.root].append(target)
+            continue
+        own = {1, *row_counts(target.term.rows)}
+        fitting = (key for key, each in counts.items() if max(each) == max(own) and _nests(each | own))
+        key = next(fitting, len(counts))
+        counts[key] = counts.get(key, set()) | own
+        groups[key].append(target)
+    return [(key not in counts, members) for key, members in groups.items()]
+
+
+def _nests(counts: set[int]) -> bool:
+    return all(larger % smaller == 0 for smaller, larger in itertools.pairwise(sorted(counts)))
+
+
+def _height(probe: list[Step], length: int, count: int, tile_bytes: int) -> int:
+    """The rows of a tile whose intermediates take about this many bytes at once, from a tile of `length`."""
+    least = _LEAST_HEIGHT if count >= _LEAST_HEIGHT * _HEIGHT_MULTIPLE else 1
+    height = max(least, tile_bytes * length // max(1, peak_of(probe)))
+    return height - height % _HEIGHT_MULTIPLE if height > _HEIGHT_MULTIPLE else height
+
+
+def boxed_steps(targets: list[Target], boxes: list[Box]) -> list[Step]:
+    """The calls that give a box of each target, in running order. Operands are cut by strides alone."""
+    steps: dict[tuple[Term, frozenset[Any]], Step] = {}
+
+    def step_for(term: Term, box: Box) -> Step:
+        if (key := (term, frozenset(box.items()))) not in steps:
+            steps[key] = Step(term, box, [read(operand, box) for operand in term.operands])
+        return steps[key]
+
+    def read(operand: Operand, box: Box) -> Read:
+        view = cut(operand.view, operand.labels, box)
+        if isinstance(operand.origin, Slot):
+            return Read(operand.origin, 0, view)
+        assert operand.output is not None
+        span, offset = operand.output.span(view)
+        return Read(step_for(operand.origin, span), operand.index, view._replace(offset=view.offset - offset))
+
+    for place, (target, box) in enumerate(zip(targets, boxes, strict=True)):
+        step_for(target.term, box).targets.append((place, None))
+    return with_lifetimes(list(steps.values()))
+
+
+def box_of(rows: list[Row], start: int, length: int) -> Box:
+    """A range of rows as a box. The range lies within one index of a dimension, or covers whole indices."""
+    box, inner = {}, math.prod(row.size for row in rows)
+    for label, size, _ in rows:
+        inner //= size
+        first, count = start // inner % size, max(1, min(size, length // inner))
+        if count < size:
+            box[label] = first, count
+    return box
+
+
+def ranged_tiles(targets: list[Target], tile_bytes: int) -> list[Tile]:
+    """Tiles that are ranges of rows. Each lies within one sequence or image, or covers whole ones."""
+    total = targets[0].term.row_count
+    counts = {1, *(count for target in targets for count in row_counts(target.term.rows))}
+    for count in (n for term in with_ancestors([t.term for t in targets]) for n in row_counts(term.rows)):
+        if count < total and _nests(counts | {count}):
+            counts.add(count)
+    periods = sorted(total // count for count in counts)  # the rows after which an outer dimension moves on
+
+    def plan(start: int, length: int) -> list[list[Step]]:
+        return [boxed_steps(targets, [box_of(target.term.rows, start, length) for target in targets])]
+
+    def tiles(height: int) -> Iterator[Tile]:
+        height = min(height, total)
+        height -= height % max(period for period in periods if period <= height)
+        outer = min(period for period in periods if period >= height)
+        for start, offset in itertools.product(range(0, total, outer), range(0, outer, height)):
+            yield Tile(length := min(height, outer - offset), partial(plan, start + offset, length))
+
+    probe = next(tiles(_PROBE_HEIGHT))
+    return list(tiles(_height(next(iter(probe.plan())), probe.height, total, tile_bytes)))
+
+
+def _strided(view: Geometry, dim: int | None, starts: Index) -> tuple[Geometry, tuple[int, Index] | None]:
+    """The view with a row for each start along `dim`. The rows are gathered unless they are evenly spaced."""
+    if dim is None:
+        return view._replace(offset=int(starts[0])), None
+    sizes, strides, gaps = list(view.size), list(view.stride), np.diff(starts)
+    is_even = not len(gaps) or bool(gaps[0] >= 0 and (gaps == gaps[0]).all())
+    sizes[dim], strides[dim] = len(starts), int(gaps[0]) if is_even and len(gaps) else 1
+    view = view._replace(size=tuple(sizes), stride=tuple(strides), offset=int(starts[0]))
+    return view, None if is_even else (dim, starts)
+
+
+def _sources(space: RowSpace, rows: Index) -> Iterator[tuple[int, Link, Index, Index | None]]:
+    """For each operand that these rows read: its place, its link, its origin's rows, and where they move."""
+    for place, link in enumerate(space.links):
+        if space.moves is None:
+            yield place, link, at_rows(link.rows, rows), None
+        elif (is_wanted := np.isin(space.moves[place][0], rows)).any():
+            own, theirs = space.moves[place]
+            yield place, link, theirs[is_wanted], np.searchsorted(rows, own[is_wanted])
+
+
+def _picked_steps(targets: list[Target], shares: list[Index]) -> list[Step]:
+    """The calls that give these rows of each target. A term runs once, for all the rows that are read."""
+    wanted: dict[RowSpace, list[Index]] = defaultdict(list)
+    for target, rows in zip(targets, shares, strict=True):
+        wanted[target.term.spaces[0]] += [rows] if len(rows) else []
+    steps: dict[RowSpace, Step] = {}
+    sources = {}
+    for term in reversed(with_ancestors([target.term for target in targets])):
+        for space in (each for each in term.spaces if wanted.get(each)):
+            rows = np.unique(np.concatenate(wanted[space]))
+            box = {label: (0, len(rows) if label == space.carrier else 1) for label in space.labels}
+            steps[space], sources[space] = Step(term, box, [], space, rows), list(_sources(space, rows))
+            for _, link, theirs, _ in sources[space]:
+                if link.origin is not None:
+                    wanted[link.origin].append(theirs)
+    for space, step in steps.items():
+        assert step.rows is not None
+        step.places = None if space.moves is None else [to for *_, to in sources[space] if to is not None]
+        for place, link, theirs, _ in sources[space]:
+            operand, starts = (
+                step.term.operands[place],
+                at_rows(link.starts, step.rows if space.moves is None else theirs),
+            )
+            origin = operand.origin if link.origin is None else steps[link.origin]
+            assert not isinstance(origin, Term)
+            if isinstance(origin, Step):
+                assert origin.rows is not None and operand.output is not None and link.origin is not None
+                starts += (
+                    np.searchsorted(origin.rows, theirs)
+                    * matrix_strides(operand.output, link.origin.labels)[1]
+                )
+            step.reads.append(Read(origin, operand.index, *_strided(link.view, link.dim, starts)))
+    for place, (target, rows) in enumerate(zip(targets, shares, strict=True)):
+        if len(rows):
+            steps[target.term.spaces[0]].targets.append((place, rows))
+    return with_lifetimes(list(reversed(steps.values())))
+
+
+def picked_tiles(targets: list[Target], tile_bytes: int, largest: int) -> list[Tile]:
+    """Tiles that each hold some rows of the lead, with every wanted row that comes from one of those."""
+    spaces = [target.term.spaces[0] for target in targets]
+    rows = [np.arange(s.count) if t.rows is None else t.rows for t, s in zip(targets, spaces, strict=True)]
+    # A row that does not come from the lead gets a number beyond the lead's own.
+    leads = [
+        np.where(s.lead_rows[r] < 0, s.lead.count + r, s.lead_rows[r])
+        for s, r in zip(spaces, rows, strict=True)
+    ]
+    if not len(needed := np.unique(np.concatenate(leads))):
+        return []
+
+    def steps_for(part: Index) -> list[Step]:
+        return _picked_steps(
+            targets, [r[(part[0] <= k) & (k <= part[-1])] for r, k in zip(rows, leads, strict=True)]
+        )
+
+    probe = needed[:_PROBE_HEIGHT]
+    heights = [_height(steps_for(probe), len(probe), len(needed), size) for size in (tile_bytes, largest)]
+    height = min(heights[0], max(heights[1], _ENOUGH_ROWS))
+    if unit := max(product_heights(targets).values(), default=0):
+        height = max(unit, height - height % unit)
+    else:  # the same number of tiles share the rows about equally
+        even = math.ceil(len(needed) / math.ceil(len(needed) / height) / _HEIGHT_MULTIPLE) * _HEIGHT_MULTIPLE
+        height = min(height, even)
+    parts = np.split(needed, range(height, len(needed), height))
+    return [
+        Tile(len(part), partial(_fitted, steps_for, part, max(unit, _LEAST_HEIGHT), tile_bytes))
+        for part in parts
+    ]
+
+
+def _fitted(steps_for: Any, part: Index, least: int, tile_bytes: int) -> Iterator[list[Step]]:
+    """A tile is halved if it turns out to read far more than the first one did."""
+    steps = steps_for(part)
+    if len(part) <= least or peak_of(steps) <= 1.25 * tile_bytes:
+        yield steps
+    else:
+        for half in np.array_split(part, 2):
+            yield from _fitted(steps_for, half, least, tile_bytes)

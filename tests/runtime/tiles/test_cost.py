@@ -1,0 +1,96 @@
+"""Rows that a mask discards are never projected, and the uses of one tensor share their tiles."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.runtime.tiles.classifier import Pair, assert_close_to_plain, batch
+from tests.support import MiB, backward_of, train
+
+pytestmark = pytest.mark.usefixtures("device")
+
+CLASSES, WIDTH = 4096, 19
+IDS, TARGETS = (each.clamp(min=0) for each in batch(CLASSES, 512))
+KEPT = torch.arange(128).expand(4, 128) >= 110  # 86% are prompts
+LABELS = TARGETS.masked_fill(~KEPT, -100)
+
+
+def loss_of(logits):
+    return F.cross_entropy(logits.flatten(0, 1), LABELS.flatten())
+
+
+def picked(logits):
+    return logits.log_softmax(-1).gather(-1, TARGETS[..., None]).squeeze(-1)
+
+
+def zeroed_in_place(logits):
+    each = picked(logits)
+    each[~KEPT] = 0
+    return each.sum(-1).mean()
+
+
+def preference(model, logits):
+    with torch.no_grad():
+        reference = (picked(model.teacher(IDS)) * KEPT).sum(-1)
+    chosen, rejected = ((picked(logits) * KEPT).sum(-1) - reference).chunk(2)
+    return -F.logsigmoid(0.1 * (chosen - rejected)).mean()
+
+
+def distilled(model, logits):
+    student, teacher = logits.log_softmax(-1), model.teacher(IDS).softmax(-1)
+    return F.kl_div(student, teacher, reduction="none").sum(-1)[KEPT].mean()
+
+
+def logging(metric):
+    def loss(model, logits):
+        value = loss_of(logits)
+        return value + 0 * metric(logits).item()
+
+    return loss
+
+
+# The loss, and the products with a head that each kept row takes. Plain PyTorch takes three for a
+# trained head, and one for a teacher. A value that backward itself needs is one more.
+LOSSES = {
+    "ignored labels": (lambda m, x: loss_of(x), 3),
+    "times a mask": (lambda m, x: (picked(x) * KEPT.float()).sum() / KEPT.sum(), 3),
+    "where": (lambda m, x: torch.where(KEPT, x.logsumexp(-1), 0).mean(), 3),
+    "masked_fill": (lambda m, x: picked(x).masked_fill(~KEPT, 0).mean(), 3),
+    "indexed": (lambda m, x: picked(x)[KEPT].mean(), 3),
+    "zeroed in place": (lambda m, x: zeroed_in_place(x), 3),
+    "three uses": (lambda m, x: ((picked(x) + x.logsumexp(-1) + x.max(-1).values) * KEPT).sum(), 3),
+    "preference": (preference, 5),
+    "distilled": (distilled, 4),
+    "distilled, with labels": (lambda m, x: distilled(m, x) + loss_of(x), 4),
+    "accuracy by a mask": (logging(lambda x: (x.argmax(-1) == LABELS)[KEPT].float().mean()), 4),
+    "accuracy and a mask": (logging(lambda x: ((x.argmax(-1) == TARGETS) & KEPT).sum()), 4),
+    "accuracy against ignored labels": (logging(lambda x: (x.argmax(-1) == LABELS).sum()), 4),
+}
+
+
+class HeadProducts(TorchDispatchMode):
+    """Counts the rows in products whose three sides are rows, classes and a width."""
+
+    rows = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("mm", "addmm", "addmm_") and not args[0].is_meta:
+            sides = [*args[-2].shape, args[-1].shape[1]]
+            if CLASSES in sides:
+                sides.remove(CLASSES)
+                sides.remove(WIDTH if WIDTH in sides else WIDTH + 8)
+                self.rows += sides[0]
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_only_kept_rows_are_projected(name):
+    loss, products = LOSSES[name]
+    torch.manual_seed(0)
+    model, step = Pair(CLASSES, WIDTH), backward_of(lambda m: loss(m, m(IDS)))
+    with HeadProducts() as counted:
+        ours = train(model, step, 10 * MiB, steps=1, make_optimizer=None, exact=False)
+    assert_close_to_plain(ours, train(model, step, steps=1, make_optimizer=None))
+    padding = 2 * 16  # products whose values may be compared have one height, here for up to two heads
+    assert 0 <= counted.rows - products * KEPT.sum() <= padding < KEPT.sum()

@@ -322,5 +322,5 @@ def test_advice_on_exactness_and_slices_is_given_only_where_it_applies():
 def test_a_wide_hidden_layer_is_not_called_logits():
     model = nn.Sequential(nn.Linear(8, 1024), nn.Tanh(), nn.Linear(1024, 8))
     with pytest.raises(snugfit.BudgetError) as caught, snugfit.Budget(3 * MiB, model):
-        model[2](model[:2](torch.randn(ROWS, 8)).flip(0)).sum().backward()
+        model[2](model[:2](torch.randn(ROWS, 8)).roll(1, 0)).sum().backward()
     assert "logits" not in str(caught.value)

@@ -74,7 +74,7 @@ def test_sums_and_copies_across_layouts_need_only_one_tensor_whole(call):
 @pytest.mark.cpu_only("an accelerator's kernels have no scalar code")
 def test_slices_that_ignored_the_threads_shares_would_be_caught(monkeypatch):
     monkeypatch.setattr(
-        splitting, "_runs", lambda _, count, __: ((s, min(1001, count - s)) for s in range(0, count, 1001))
+        splitting, "runs", lambda _, count, __: ((s, min(1001, count - s)) for s in range(0, count, 1001))
     )
     tensors = operands(torch.float32)
     assert not torch.equal(run_offloaded(CALLS["sigmoid"], tensors, LIMIT)[0], tensors[0].sigmoid())

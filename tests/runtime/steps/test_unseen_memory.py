@@ -41,7 +41,7 @@ class TiedHead(nn.Module):
 
     def forward(self):
         ids = torch.arange(1024)
-        stream = self.table(ids).sin().sin().tanh().mul(2)
+        stream = self.table(ids).sin().sin().tanh().mul(2).add(1).sub(1).neg().neg()
         return F.cross_entropy(F.linear(stream, self.table.weight), ids)
 
 

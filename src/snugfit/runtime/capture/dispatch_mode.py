@@ -214,18 +214,19 @@ class Interceptor(DispatchMode):
         if self._offloaded is not None:
             return self._offloaded.run(self._run, slicer, request, sized)
         if slicer is not None and footprint.workspace_by_rule > self._sites.largest_workspace:
-            size = footprint.outputs + footprint.workspace_by_rule
             self._ledger.enter_all(inputs, _INPUTS)
-            if (
-                not self._pool.could_make_room(size)
-                and (result := slicer(request, footprint)) is not NotImplemented
-            ):
+            is_short = (
+                0
+                < self._pool.most_room(footprint.workspace_by_rule + footprint.outputs) - footprint.outputs
+                < footprint.workspace_by_rule
+            )
+            if is_short and (result := slicer(request, footprint)) is not NotImplemented:
                 return result
         return self._run(request, sized)
 
     def _note_not_plain(self, operator: Operator) -> None:
         if self.backward is not None:
-            self.backward.watch(NOT_PLAIN)
+            self.backward.note_not_plain()
         elif is_grad_enabled():
             self._trace.calls.append(operator)
 
@@ -332,8 +333,10 @@ class Interceptor(DispatchMode):
             ledger.note_peak()
             pool.make_room(0, f"{operator.name}, whose size could not be foreseen,")
         if backward is not None:
-            if phase.tallies or is_off_stream:
+            if is_off_stream:
                 backward.watch(NOT_PLAIN)
+            elif phase.tallies:
+                backward.note_not_plain()
             backward.note_call(operator, args, footprint, outputs)
         if operator.family in MODE_SENSITIVE_OPERATORS:
             self.sensitive_input_size = size_in_bytes(inputs[0])

@@ -168,14 +168,15 @@ class Pool:
             self.observer.on_request(size + self.future_state_bytes + self.block.unseen_workspace_bytes)
         return True
 
-    def could_make_room(self, size: int) -> bool:
-        """Whether `size` more bytes would fit with all saved values dropped. It drops nothing."""
-        if (free := self.free_bytes - self.margin) >= size:
-            return True
-        resident = (each for each in self.tape.saved_values if each.storage is not None and each.value.node)
-        return (
-            free + sum(each.value.size for each in resident if not internals.tensor_count(each.storage))
-            >= size
+    def most_room(self, enough: int) -> int:
+        """The bytes that would be free with all saved values dropped, or any number from `enough` on."""
+        if (free := self.free_bytes - self.margin) >= enough:
+            return free
+        saved = ((each.value, each.storage) for each in self.tape.saved_values if each.value.node)
+        return free + sum(
+            value.size
+            for value, storage in saved
+            if storage is not None and not internals.tensor_count(storage)
         )
 
     def clear_ahead(self, kind: Kind, footprint: Footprint) -> bool:

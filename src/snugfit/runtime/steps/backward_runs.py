@@ -159,6 +159,11 @@ class BackwardRun(ExitStack):
         """The running node has done something that bounds cannot cover."""
         raise NotImplementedError
 
+    def note_not_plain(self) -> None:
+        """The running node has met a lazy tensor or a subclass, or has run a pass. A watched one may."""
+        if self.is_unwatched():
+            self.watch(NOT_PLAIN)
+
     def reserve(self) -> None:
         """Make room for the stretch that has begun."""
         self._reads_left = 0

@@ -14,7 +14,7 @@ from snugfit.runtime.tiles.evaluate import Evaluator, Inputs
 from snugfit.runtime.tiles.inputs import KeptInputs
 from snugfit.runtime.tiles.lazy_tensor import LazyStorage, LazyTensor, Owner, evaluated, is_lazy, origin_of
 from snugfit.runtime.tiles.spaces import spaces_of
-from snugfit.runtime.tiles.terms import Operand, Row, RowSpace, Slot, Term, cuts_finely, rows_of
+from snugfit.runtime.tiles.terms import Operand, Row, RowSpace, Slot, Term, cut, rows_of
 from snugfit.runtime.tiles.writes import CLONE
 
 _DEEPEST_TERM = 100
@@ -30,6 +30,23 @@ def is_row_wise(term: Term, space: RowSpace) -> bool:
 def lazy_operands(call: RuledCall, term: Term) -> list[tuple[LazyStorage, Operand]]:
     pairs = zip(call.tensors, term.operands, strict=True)
     return [(tensor.lazy_storage, operand) for tensor, operand in pairs if is_lazy(tensor)]
+
+
+def _needed_for_one(operand: Operand, rows: list[Row]) -> int:
+    """The elements of a lazy operand that are computed for one of these rows."""
+    assert operand.output is not None
+    box, _ = operand.output.span(cut(operand.view, operand.labels, {row.label: (0, 1) for row in rows}))
+    return operand.output.numel_in(box)
+
+
+def _worth_cutting(rows: list[Row], operand: Operand) -> list[Row]:
+    """The rows up to a dimension that the operand has, and needs whole, as a softmax needs its classes."""
+    for count, row in enumerate(rows):
+        is_own = row.label in operand.labels and operand.view.stride[operand.labels.index(row.label)]
+        is_own = is_own and operand.view.size[operand.labels.index(row.label)] > 1
+        if is_own and _needed_for_one(operand, rows[: count + 1]) == _needed_for_one(operand, rows[:count]):
+            return rows[:count]
+    return rows
 
 
 class TermBuilder:
@@ -64,7 +81,13 @@ class TermBuilder:
         return (term := self.draft(call)), self.keep_inputs(call, term)
 
     def _cuts_finely(self, operand: Operand, rows: list[Row]) -> bool:
-        return cuts_finely(operand, rows, self._evaluator.tile_bytes() // _TILE_BYTES_PER_ROW_ELEMENT)
+        """Whether one of these rows needs one row of a lazy operand, or a small part of it."""
+        output = operand.output
+        assert output is not None
+        most = min(output.numel // 4, self._evaluator.tile_bytes() // _TILE_BYTES_PER_ROW_ELEMENT)
+        if 2 * output.numel * output.layout.dtype.itemsize > self._context.room:
+            most = output.numel // 2  # any cut is better than none
+        return bool(output.rows) and _needed_for_one(operand, rows) <= max(output.width, most)
 
     def make_row_wise(self, call: RuledCall, term: Term) -> bool:
         """Prepares the term to be read a tile at a time, if it can be and that saves memory."""
@@ -82,13 +105,15 @@ class TermBuilder:
         widest = max(first.numel, *(storage.numel for storage, _ in operands), 0)
         if operands and sum(size >= widest for size in sizes) > _MOST_WIDE_INPUTS:
             return False
+        if operands and len(term.outputs) == 1:
+            first.cut_by(_worth_cutting(first.rows, max(operands, key=lambda each: each[0].numel)[1]))
         has_ranges = all(self._cuts_finely(operand, first.rows) for _, operand in operands)
         if not (term.spaces or (has_ranges and first.rows)):
             return False
         term.spaces = [space for space in term.spaces if is_row_wise(term, space)]
         term.rows = first.rows if has_ranges else []
         for output in filter(None, () if has_ranges else term.outputs):
-            output.rows = []
+            output.cut_by([])
         return True
 
     def for_pass(self, call: RuledCall, term: Term, may_pick: bool = True) -> tuple[RuledCall, Term] | None:

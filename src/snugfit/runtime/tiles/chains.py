@@ -58,6 +58,10 @@ def _as_operand(tensor: Tensor) -> Tensor:
     return tensor if storage.partial is None or is_unknown(tensor) or is_compared else evaluated(tensor)
 
 
+def _as_ordinary(tensor: Tensor) -> Tensor:
+    return evaluated(tensor).detach().requires_grad_(tensor.requires_grad) if is_lazy(tensor) else tensor
+
+
 def _with_totals_evaluated(function: Any, *tensors: Tensor, **_: Any) -> Tensor:
     result: Tensor = function(*tensors)
     return evaluated(result) if result.numel() < tensors[0].numel() else result
@@ -278,7 +282,9 @@ class Chains:
         if name in rules.PRODUCTS and term.spaces and self._stays_wide(call, term):
             term.product = self._detector.product_of(call)
         elif call.rule.narrows and self._detector.begins_chain(call):
-            return None  # as for scores from lazy queries: the chain begins here, on evaluated factors
+            # As for scores from lazy queries, the chain begins here, on evaluated factors.
+            call = call.with_tensors(_as_ordinary)
+            return call.operator.func(*call.args, **call.kwargs)
         elif call.rule.narrows and internals.backward_id() < 0 and self._short.end_at(call):
             return None
         is_across = self._may_wait() and term.is_of_head and self._is_across(call, term)

@@ -14,7 +14,7 @@ from snugfit.runtime.pytorch import internals
 
 # A tile's intermediates take this share of `TileContext.room`. A head's take more, since its rows are so wide
 # that few fit, and each tile reads the whole weight.
-_TILE_SHARE, _HEAD_SHARE = 1 / 8, 1 / 4
+_TILE_SHARE, _LARGE_SHARE = 1 / 8, 1 / 4
 
 
 class TileContext:
@@ -31,8 +31,8 @@ class TileContext:
         self.room = 0  # what gradients leave of that
         self.reading: list[object] = []  # the kept inputs of the running pass
 
-    def tile_bytes(self, is_of_head: bool = False) -> int:
-        return int(self.room * (_HEAD_SHARE if is_of_head else _TILE_SHARE))
+    def tile_bytes(self, is_large: bool = False) -> int:
+        return int(self.room * (_LARGE_SHARE if is_large else _TILE_SHARE))
 
     def owns_saved_tensors(self) -> bool:
         """False under a transform or other saved-tensor hooks: a checkpoint's rerun could differ."""

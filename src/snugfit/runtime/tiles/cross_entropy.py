@@ -29,16 +29,23 @@ from snugfit.runtime.tiles.partial import Reduced
 from snugfit.runtime.tiles.passes import Target, view_of
 from snugfit.runtime.tiles.terms import Index, Mask, Operand, RowSpace, Slot, Term, positions, storage_order
 
+_PARTS = 8
 _COPIES = {"clone", "_to_copy", moves.MOVE.name}
 
 
 def _gradient(
     is_in_place: bool, log_probabilities: Tensor, index: Tensor, values: Tensor, dim: int
 ) -> Tensor:
-    wide = log_probabilities.to(torch.promote_types(values.dtype, torch.float32))
-    result = wide.exp_() if is_in_place or wide is not log_probabilities else wide.exp()
-    values = values.to(wide.dtype)
-    return result.mul_(-values.sum(dim, keepdim=True)).scatter_add_(dim, index, values)
+    result = log_probabilities if is_in_place else log_probabilities.clone()
+    if result.itemsize >= 4:
+        return result.exp_().mul_(-values.sum(dim, keepdim=True)).scatter_add_(dim, index, values)
+    # Half precision is widened a part at a time, since a probability near 1 would lose all its digits.
+    along = max(range(result.dim()), key=lambda each: result.shape[each] * (each != dim % result.dim()))
+    for part, own, given in zip(
+        *(each.chunk(_PARTS, along) for each in (result, index, values)), strict=True
+    ):
+        part.copy_(_gradient(True, part.float(), own, given.float(), dim))
+    return result
 
 
 _GRADIENT = as_operator(functools.partial(_gradient, False), "the gradient of cross-entropy")
@@ -205,9 +212,7 @@ class EarlyGradients:
         unit, reduced.gradients, pool = reduced.gradients, None, self._context.pool
         with torch.no_grad(), self._context.counted_ops():
             unit.build(self._builder)
-        size = sum(4 * term.outputs[0].numel for term in unit.terms) + self._context.tile_bytes(
-            is_of_head=True
-        )
+        size = sum(4 * term.outputs[0].numel for term in unit.terms) + self._context.tile_bytes(is_large=True)
         # A loss for each time step must not hold a weight's gradient each.
         is_alone = not any(getattr(other, "totals", None) for other in pool.discardables[DiscardCost.TIME])
         # A request that is sure to fail would still drop every saved tensor.

@@ -150,6 +150,6 @@ class Detector:
         if operator.name in rules.CONSTANTS:
             return True
         sizes = (min(each.numel(), Geometry.of(each).extent) for each in call.tensors)
-        return (_LEAST_REPEATS if operator.name in rules.LOOKUPS else _LEAST_BROADCAST) * max(
-            sizes, default=0
+        return (_LEAST_REPEATS if operator.name in rules.LOOKUPS else _LEAST_BROADCAST) * (
+            sum(sizes) if operator.name in ("cat", "stack") else max(sizes, default=0)
         ) <= result.numel()

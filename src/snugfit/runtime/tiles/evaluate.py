@@ -22,6 +22,7 @@ from snugfit.runtime.tiles.spaces import NonzeroRows
 from snugfit.runtime.tiles.terms import Mask, Operand, Slot, Term, with_ancestors
 
 Inputs = dict[Slot, KeptInput]
+_LIGHT = 4  # a pass whose inputs fit in the room this many times has large tiles
 
 
 def _products(terms: list[Term]) -> set[Term]:
@@ -43,14 +44,19 @@ class Evaluator:
         return min(tiling.largest_tile(self._pool.ledger.device.type), self._context.tile_bytes())
 
     def _pass(self, picks: bool, targets: list[Target]) -> TilePass:
-        device, is_of_head = self._pool.ledger.device, any(each.term.is_of_head for each in targets)
-        if picks:
-            tiles = tiling.picked_tiles(
-                targets, self._context.tile_bytes(is_of_head), tiling.largest_tile(device.type)
-            )
-        else:
-            tiles = tiling.ranged_tiles(targets, self.tile_bytes())
-        return TilePass([each.term for each in targets], targets, tiles, device, picks)
+        device, terms = self._pool.ledger.device, [each.term for each in targets]
+        given = (each for term in with_ancestors(terms) for each in term.operands if each.output is None)
+        is_light = (
+            _LIGHT * sum(each.view.extent * each.view.dtype.itemsize for each in given) <= self._context.room
+        )
+        size = self._context.tile_bytes(is_large=is_light or any(term.is_of_head for term in terms))
+        largest = tiling.largest_tile(device.type)
+        tiles = (
+            tiling.picked_tiles(targets, size, largest)
+            if picks
+            else tiling.ranged_tiles(targets, min(size, largest))
+        )
+        return TilePass(terms, targets, tiles, device, picks)
 
     def compute(
         self,

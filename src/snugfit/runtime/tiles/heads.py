@@ -124,7 +124,5 @@ class Heads:
             "seemed to fit, but the loss makes unusually many copies of them"
         )
         return (
-            [remedy]
-            if needed - copies + self._context.tile_bytes(is_of_head=True) <= miss.tiled_below
-            else []
+            [remedy] if needed - copies + self._context.tile_bytes(is_large=True) <= miss.tiled_below else []
         )

@@ -175,8 +175,12 @@ for _name in ("tolist", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__
 
 
 def _view(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """Applies a view operator to the geometry alone. None if it changes the dtype or the sign."""
-    tensor = args[0]
+    """Applies a view operator to the geometry alone. None if the values are known, or it changes their type."""
+    tensor, storage = args[0], args[0].lazy_storage
+    is_known = storage.dense is not None if storage.partial is None else not storage.partial.missing.any()
+    is_compared = storage.origin is not None and storage.origin[0].rule.selects
+    if is_known and not (storage.is_waiting or is_compared or operator.writes or operator.name == "detach"):
+        return None
     with unobserved():
         whole = torch.empty(tensor.lazy_storage.numel, dtype=tensor.dtype, device="meta")
         meta = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

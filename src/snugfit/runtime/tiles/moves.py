@@ -67,7 +67,7 @@ def moved(parts: list[Part], shape: tuple[int, ...]) -> tuple[RuledCall, Term] |
     nowhere = Geometry.of(like)._replace(size=(), stride=())
     row = nowhere._replace(size=(1, shape[-1]), stride=(shape[-1], 1))
     links = [Link(space, nowhere, nowhere, row, 0) for _, space, _, _ in parts]
-    term.outputs[0].rows = []  # type: ignore[union-attr]
+    term.outputs[0].cut_by([])  # type: ignore[union-attr]
     labels, pairs = tuple(range(len(shape) - 1)), [(to, rows) for _, _, to, rows in parts]
     term.spaces = [
         RowSpace(labels, shape[:-1], int(np.argmax(shape[:-1])), links, *common_lead(leads), pairs)

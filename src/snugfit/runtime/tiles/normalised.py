@@ -48,7 +48,10 @@ def _softmax_backward(is_log: bool) -> Callable[..., Tensor]:
 
 
 def _scaled(each: Each, source: Tensor, mean: Tensor, scale: Tensor, weight: Any, bias: Any) -> Tensor:
-    weight, bias = mean.new_ones(()) if weight is None else weight, mean.new_zeros(()) if bias is None else bias
+    weight, bias = (
+        mean.new_ones(()) if weight is None else weight,
+        mean.new_zeros(()) if bias is None else bias,
+    )
 
     def of_slice(x: Tensor, m: Tensor, s: Tensor, w: Tensor, b: Tensor) -> Tensor:
         return (x - m).mul_(s).mul_(w).add_(b).to(x.dtype)

@@ -19,6 +19,7 @@ from snugfit.runtime.tiles.spaces import row_strides
 from snugfit.runtime.tiles.terms import Index, Mask, Slot, Term, positions
 
 MOST_ELEMENTS = 2**20  # a larger result is computed at once, since each element takes bookkeeping
+_MOST_PASSES = 4  # a loop that reads a result in parts then gets all of it, since each pass has a cost
 _serials = itertools.count()
 
 
@@ -48,6 +49,7 @@ class Reduced(Partial):
         assert output is not None
         self.term, self.inputs, self._index, self._layout = term, inputs, index, output.layout
         self.holds_classes = term.rule.selects and (index == 1 or term.operator.name.startswith("arg"))
+        self.passes = 0
         self.gradients: Any = None  # a cross-entropy's `UnitGradients`
         self._row_of = np.empty(buffer.numel(), dtype=np.int64)
         rows = output.layout._replace(stride=row_strides(output, term.spaces[0]))
@@ -62,7 +64,7 @@ class Reduced(Partial):
         return self.missing & np.isin(self.term.spaces[0].lead_rows[self._row_of], lead_rows)
 
     def note_filled(self, rows: Index) -> None:
-        self.missing &= ~np.isin(self._row_of, rows)
+        self.missing, self.passes = self.missing & ~np.isin(self._row_of, rows), self.passes + 1
         if not self.missing.any():
             self.inputs, self.gradients = {}, None
 
@@ -101,7 +103,7 @@ def work_for(requests: Requests) -> tuple[list[tuple[Reduced, Mask]], list[tuple
         if not (mask := wanted.pop(partial) & partial.missing).any():
             continue
         if isinstance(partial, Reduced):
-            reduced.append((partial, mask))
+            reduced.append((partial, mask if partial.passes < _MOST_PASSES else partial.missing))
         elif isinstance(partial, Derived):
             derived.append((partial, mask))
             want((own, read if to is None else read[mask[to]]) for own, read, to in partial.dependences)

@@ -4,8 +4,9 @@
 freed or overwritten at its last use.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -63,6 +64,7 @@ class Step:
     places: list[Index] | None = None  # for a term that moves rows: where those of each read go
     targets: list[tuple[int, Index | None]] = field(default_factory=list)  # by place, with the rows wanted
     frees: list["Step"] = field(default_factory=list)
+    is_read: bool = False  # by a later step
     is_in_place: bool = False  # its result overwrites its first operand
 
     def layout(self, index: int) -> Geometry | None:
@@ -74,6 +76,21 @@ class Step:
             return layout
         strides, width = matrix_strides(output, self.space.labels)
         return layout._replace(stride=tuple(stride or width for stride in strides))
+
+    @property
+    def allocations(self) -> Hashable:
+        """All that decides what the step allocates."""
+        reads = [(view.size, view.stride, picks is None) for _, _, view, picks in self.reads]
+        fills = [rows is None or (len(rows), rows[-1] - rows[0] < len(rows)) for _, rows in self.targets]
+        ranges = [(bool(start), length) for start, length in self.box.values()]
+        return (
+            self.term,
+            self.is_in_place,
+            *ranges,
+            *reads,
+            *fills,
+            *(place for place, _ in self.targets),
+        )
 
     @property
     def size(self) -> int:
@@ -90,10 +107,11 @@ class Tile(NamedTuple):
 
 def with_lifetimes(steps: list[Step]) -> list[Step]:
     """Notes after which step each result is freed, and which steps may overwrite one."""
-    last_readers = {origin: step for step in steps for origin in (step, *(r.origin for r in step.reads))}
+    last_readers = {origin: step for step in steps for origin, *_ in step.reads}
     for origin, reader in last_readers.items():
         if isinstance(origin, Step):
             reader.frees.append(origin)
+            origin.is_read = True
     for step in steps:
         if not (step.term.rule.in_place and step.reads and (own := step.layout(0))):
             continue
@@ -112,12 +130,15 @@ def with_lifetimes(steps: list[Step]) -> list[Step]:
 def peak_of(steps: list[Step]) -> int:
     """The most bytes that a tile's intermediates take at once."""
     peak = live = 0
-    sizes = {step: 0 if step.targets and step.term.rule.narrows else step.size for step in steps}
+    sizes = {
+        step: 0 if step.targets and (step.term.rule.narrows or step.term.rule.has_addend) else step.size
+        for step in steps
+    }
     for step in steps:
         gathered = (read.view for read in step.reads if read.picks is not None)
         copies = sum(math.prod(view.size) * view.dtype.itemsize for view in gathered if 0 not in view.stride)
         peak = max(peak, live + copies + (0 if step.is_in_place else sizes[step]))
-        live += sizes[step] - sum(sizes[freed] for freed in step.frees)
+        live += sizes[step] * step.is_read - sum(sizes[freed] for freed in step.frees)
     return peak
 
 
@@ -196,6 +217,7 @@ class TilePass:
     ) -> None:
         self.targets, self.tiles, self._device, self._picks = targets, tiles, device, picks
         self.staging: Staging | None = None  # set if operands or results may be too large for fast memory
+        self.repeats: Callable[[Hashable, Callable[[], None]], None] | None = None  # runs a tile of some kind
         terms = with_ancestors(terms)
         origins = (operand.origin for term in terms for operand in term.operands)
         self.slots = list(dict.fromkeys(origin for origin in origins if isinstance(origin, Slot)))
@@ -232,12 +254,19 @@ class TilePass:
         given = dict(zip(self.slots, tensors, strict=True))
         totals = [_Total(each, given, self._device, self._picks, self.staging) for each in self.targets]
         for steps in (steps for tile in self.tiles for steps in tile.plan()):
-            values: dict[Step | Slot, list[Any]] = {slot: [tensor] for slot, tensor in given.items()}
-            for step in steps:
-                values[step] = self._run(step, values, totals)
-                for freed in step.frees:
-                    del values[freed]
+            if self.repeats is None:
+                self._run_tile(steps, given, totals)
+            else:
+                kind = *(step.allocations for step in steps), *(total.is_empty for total in totals)
+                self.repeats(kind, functools.partial(self._run_tile, steps, given, totals))
         return [total.finished() for total in totals]
+
+    def _run_tile(self, steps: list[Step], given: dict[Slot, Tensor], totals: list["_Total"]) -> None:
+        values: dict[Step | Slot, list[Any]] = {slot: [tensor] for slot, tensor in given.items()}
+        for step in steps:
+            values[step] = self._run(step, values, totals)
+            for freed in step.frees:
+                del values[freed]
 
     def _run(self, step: Step, values: dict[Step | Slot, list[Any]], totals: list["_Total"]) -> list[Any]:
         term, rule = step.term, step.term.rule
@@ -269,7 +298,7 @@ class TilePass:
         results = list(made) if isinstance(made, tuple | list) else [made]
         for place, rows in step.targets:
             totals[place].add(step, rows, results)
-        if step in step.frees:  # it only fills targets
+        if not step.is_read:
             return []
         layouts = [step.layout(index) if term.is_row_wise(index) else None for index in range(len(results))]
         return [layout and _laid_out(result, layout) for result, layout in zip(results, layouts, strict=True)]
@@ -306,7 +335,7 @@ class _Total:
         if picks:
             self._sizes = dict(zip(term.spaces[0].labels, term.spaces[0].sizes, strict=True))
         self._summed = [label for label in self._sizes if label not in output.labels]
-        self._is_empty = True
+        self.is_empty = True
         if target.destination is not None:
             self._tensor = target.destination
             return
@@ -350,8 +379,8 @@ class _Total:
         ranges = [(*box.get(label, (0, self._sizes[label])), self._sizes[label]) for label in self._summed]
         if self._rule.averages and ranges:
             result = result.to(self._tensor.dtype) * math.prod(length / size for _, length, size in ranges)
-        is_first = self._is_empty if step.space else not any(start for start, _, _ in ranges)
-        self._is_empty = False
+        is_first = self.is_empty if step.space else not any(start for start, _, _ in ranges)
+        self.is_empty = False
         if step.space is not None and len(self._summed) < len(self._sizes):
             self._add_picked(step, rows, result)
         elif ranges and (self._rule.combine is Tensor.add_ or not is_first):

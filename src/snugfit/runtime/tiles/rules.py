@@ -38,7 +38,6 @@ _EXACT = {
     "maximum", "minimum", "mul", "ne", "neg", "sub", "where", "zero", *CONSTANTS, *CONSTANTS_LIKE,
 }  # fmt: skip
 _SCALING = {"_to_copy", "clone", "cumsum", "div", "flip", "neg"}
-_SMALL_PRODUCT = 2**22  # elements
 
 
 def _rank(call: Call) -> int:
@@ -175,7 +174,17 @@ def _as_total(call: Call, rule: Rule) -> Rule:
     is_put = "put" in call.operator.name
 
     def accumulate(total: Tensor, _: Tensor, *args: Any, **kwargs: Any) -> None:
-        place = 1 if is_put else 2
+        place, indices = 1 if is_put else 2, tensors_in(args[0])
+        if is_put and total.is_cpu and len(indices) == 1 == indices[0].dim():
+            # This kernel is faster, and its threads do not race over repeated indices.
+            dim = next(dim for dim, index in enumerate(args[0]) if index is not None)
+            shape = (*total.shape[:dim], len(indices[0]), *total.shape[dim + 1 :])
+            total.index_add_(
+                dim,
+                torch.where(indices[0] < 0, indices[0] + total.shape[dim], indices[0]),
+                args[1].to(total.dtype).expand(shape),
+            )
+            return
         kernel(total, *args[:place], args[place].to(total.dtype), *args[place + 1 : 3], **kwargs)
 
     return rule._replace(accumulate=accumulate, has_addend=True, addends=(0, len(call.inputs) - 1))
@@ -239,12 +248,13 @@ def _embedding_backward(call: Call) -> Rule | None:
 
 def _add_product(total: Tensor, *args: Tensor, **scales: Any) -> None:
     left, right = args[-2:]
-    # A product in half precision is faster, but it is a whole tensor beside the total.
-    if left.dtype != total.dtype and (not total.is_cpu or total.numel() <= _SMALL_PRODUCT):
-        total.add_(left @ right, alpha=scales.get("alpha", 1))
-    else:
-        add = total.addmm_ if total.dim() == 2 else total.baddbmm_
-        add(left.to(total.dtype), right.to(total.dtype), **scales)
+    if left.dtype == total.dtype:
+        (total.addmm_ if total.dim() == 2 else total.baddbmm_)(left, right, **scales)
+        return
+    # Half precision multiplies faster. Its results are added a part at a time, none larger than the factors.
+    height = max(1, total.shape[-2] * (left.numel() + right.numel()) // (2 * total.numel()))
+    for part, rows in zip(total.split(height, -2), left.split(height, -2), strict=True):
+        part.add_(rows @ right, alpha=scales.get("alpha", 1))
 
 
 def _product(call: Call) -> Rule:

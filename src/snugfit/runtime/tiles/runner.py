@@ -14,6 +14,7 @@ from snugfit.runtime.pytorch.tensors import Geometry
 from snugfit.runtime.tape.records import Kind
 from snugfit.runtime.tiles.context import TileContext
 from snugfit.runtime.tiles.passes import TilePass
+from snugfit.runtime.tiles.repeats import Repeats
 
 _REPLAYED_SHARE = 1 / 2  # of the limit, for the tensors of a pass with offload: a replay fetches them whole
 
@@ -31,7 +32,7 @@ class PassRunner:
         if not pool.block.is_open:
             with self._context.internal_ops():
                 return tile_pass(*tensors)
-        repeats = tile_pass.keep_a_sample() if self._are_unknown(tensors) else 1.0
+        scale = tile_pass.keep_a_sample() if self._are_unknown(tensors) else 1.0
         layouts = [*map(Geometry.of, tensors), *(t.term.outputs[t.output].layout for t in tile_pass.targets)]  # type: ignore[union-attr]
         if (
             not may_record
@@ -45,9 +46,10 @@ class PassRunner:
                 self._context.internal_ops(),
                 nullcontext() if staging is None else staging.in_parts(tensors),
             ):
-                results = tile_pass(*tensors)
-            pool.work += (repeats - 1) * tally.cost
-            tally.cost *= repeats
+                tile_pass.repeats = Repeats(self._context).run
+                results, tile_pass.repeats = tile_pass(*tensors), None
+            pool.work += (scale - 1) * tally.cost
+            tally.cost *= scale
             return results
 
         is_backward = internals.backward_id() >= 0

@@ -33,6 +33,8 @@ _OFFLOADED_SHARE, _SHARE = 1 / 3, 1 / 16
 _LARGEST_SLICES = 8  # times the largest tile of a chain. Margins and short runs cost less in a large slice.
 _PAGE = 4096  # each run of consecutive bytes costs about as much to move as this many more
 _LEAST_GAIN = 0.95  # a cut that leaves more of a slice's bytes is not made
+_MOST_SLICES = 2**12
+_MOST_DEPTH = 3  # a slice that does not fit after all is cut again
 _MOST_WASTE = 3  # of a norm's slices, in bytes moved for each one used. Beyond it two passes are faster.
 
 
@@ -53,7 +55,7 @@ class _Slices:
         while (needed := self.needed(self.lengths)) > most:
             halved = (self.lengths | {label: -(-length // 2)} for label, length in self.lengths.items())
             options = [each for each in halved if self.needed(each) < _LEAST_GAIN * needed]
-            if not options:
+            if not options or self.count >= _MOST_SLICES:
                 break
             self.lengths = min(options, key=lambda each: self._bytes(self._sides, each, _PAGE))
 
@@ -75,6 +77,10 @@ class _Slices:
         return size - resident + self._workspace * size / self._bytes(self._sides, self.sizes)
 
     @property
+    def count(self) -> int:
+        return math.prod(-(-size // self.lengths[label]) for label, size in self.sizes.items())
+
+    @property
     def waste(self) -> float:
         return self._bytes(self._sides, self.lengths, _PAGE) / (
             self._bytes(self._sides, self.lengths) + 8 * _PAGE
@@ -93,7 +99,7 @@ class _Slices:
 
 
 def _steps(targets: list[Target], term: Term, box: Box) -> list[list[Step]]:
-    steps = tiling.boxed_steps([Target(term, 0)], [box])
+    steps = tiling.boxed_steps([term], [box])
     steps[0].targets = [(place, None) for place in range(len(targets))]
     return [steps]
 
@@ -103,6 +109,7 @@ class Slicer:
 
     def __init__(self, context: TileContext, runner: PassRunner, exact: bool) -> None:
         self._context, self._pool, self._runner, self.is_exact = context, context.pool, runner, exact
+        self._depth = 0
         self._unsliced: str | None = None  # the latest operator that was too large, and could not be cut
 
     def _most_bytes(self) -> int:
@@ -128,8 +135,14 @@ class Slicer:
 
     def __call__(self, request: Request, footprint: Footprint) -> Any:
         """The call's result, or NotImplemented if slices do not help."""
-        with self._context.eager_ops():
-            result = self._result(request.operator, request.args, request.kwargs, footprint)
+        if self._depth >= _MOST_DEPTH:
+            return NotImplemented
+        try:
+            self._depth += 1
+            with self._context.eager_ops():
+                result = self._result(request.operator, request.args, request.kwargs, footprint)
+        finally:
+            self._depth -= 1
         self._unsliced = request.operator.name if result is NotImplemented else None
         return result
 
@@ -265,7 +278,11 @@ class Slicer:
 
 
 def _may_be_cut(operator: Operator, args: Args, kwargs: Kwargs, tensors: list[Tensor], device: Any) -> bool:
-    if kwargs.get("device") not in (None, device) or kwargs.get("pin_memory") or not (tensors and tensors[0].numel()):
+    if (
+        kwargs.get("device") not in (None, device)
+        or kwargs.get("pin_memory")
+        or not (tensors and tensors[0].numel())
+    ):
         return False
     if not all(
         is_dense(t) and not (t.is_conj() or t.is_neg()) and (t.device == device or not t.dim())

@@ -86,8 +86,11 @@ class Output:
     def __init__(self, layout: Geometry, labels: Labels) -> None:
         self.layout, self.labels = layout, labels
         self.numel = math.prod(layout.size)
-        self.rows = rows_of(layout, labels, 1 if layout.size[-1:] == (1,) else 2)
-        self.width = self.rows[-1].stride if self.rows else self.numel
+        self.cut_by(rows_of(layout, labels, 1 if layout.size[-1:] == (1,) else 2))
+
+    def cut_by(self, rows: list[Row]) -> None:
+        self.rows = rows
+        self.width = rows[-1].stride if rows else self.numel
 
     def span(self, view: Geometry) -> tuple[Box, int]:
         """The fewest consecutive rows that form a box and contain the view, and their offset."""
@@ -218,14 +221,6 @@ class Term:
         if self.spaces:
             return all(label in output.labels for label in self.spaces[0].labels)
         return bool(self.rows) and {row.label for row in self.rows} <= {row.label for row in output.rows}
-
-
-def cuts_finely(operand: Operand, rows: list[Row], most: int) -> bool:
-    """Whether one of these rows needs one row of a lazy operand, or a small part: `most` elements."""
-    output = operand.output
-    assert output is not None
-    box, _ = output.span(cut(operand.view, operand.labels, {row.label: (0, 1) for row in rows}))
-    return bool(output.rows) and output.numel_in(box) <= max(output.width, min(most, output.numel // 4))
 
 
 def repeats_its_bits(term: Term, fixes_products: bool) -> bool:

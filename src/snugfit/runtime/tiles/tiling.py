@@ -64,25 +64,31 @@ def _height(probe: list[Step], length: int, count: int, tile_bytes: int) -> int:
     return height - height % _HEIGHT_MULTIPLE if height > _HEIGHT_MULTIPLE else height
 
 
-def boxed_steps(targets: list[Target], boxes: list[Box]) -> list[Step]:
-    """The calls that give a box of each target, in running order. Operands are cut by strides alone."""
-    steps: dict[tuple[Term, frozenset[Any]], Step] = {}
+def _boxed_step(term: Term, box: Box, steps: dict[Hashable, Step]) -> Step:
+    if (key := (term, frozenset(box.items()))) not in steps:
+        reads = []
+        for operand in term.operands:
+            view, origin = cut(operand.view, operand.labels, box), operand.origin
+            if isinstance(origin, Slot):
+                reads.append(Read(origin, 0, view))
+            elif operand.output is not None:
+                span, offset = operand.output.span(view)
+                reads.append(
+                    Read(
+                        _boxed_step(origin, span, steps),
+                        operand.index,
+                        view._replace(offset=view.offset - offset),
+                    )
+                )
+        steps[key] = Step(term, box, reads)
+    return steps[key]
 
-    def step_for(term: Term, box: Box) -> Step:
-        if (key := (term, frozenset(box.items()))) not in steps:
-            steps[key] = Step(term, box, [read(operand, box) for operand in term.operands])
-        return steps[key]
 
-    def read(operand: Operand, box: Box) -> Read:
-        view = cut(operand.view, operand.labels, box)
-        if isinstance(operand.origin, Slot):
-            return Read(operand.origin, 0, view)
-        assert operand.output is not None
-        span, offset = operand.output.span(view)
-        return Read(step_for(operand.origin, span), operand.index, view._replace(offset=view.offset - offset))
-
-    for place, (target, box) in enumerate(zip(targets, boxes, strict=True)):
-        step_for(target.term, box).targets.append((place, None))
+def boxed_steps(terms: list[Term], boxes: list[Box]) -> list[Step]:
+    """The calls that give a box of each target's term, in running order. Operands are cut by strides alone."""
+    steps: dict[Hashable, Step] = {}
+    for place, (term, box) in enumerate(zip(terms, boxes, strict=True)):
+        _boxed_step(term, box, steps).targets.append((place, None))
     return with_lifetimes(list(steps.values()))
 
 
@@ -99,15 +105,16 @@ def box_of(rows: list[Row], start: int, length: int) -> Box:
 
 def ranged_tiles(targets: list[Target], tile_bytes: int) -> list[Tile]:
     """Tiles that are ranges of rows. Each lies within one sequence or image, or covers whole ones."""
-    total = targets[0].term.row_count
-    counts = {1, *(count for target in targets for count in row_counts(target.term.rows))}
-    for count in (n for term in with_ancestors([t.term for t in targets]) for n in row_counts(term.rows)):
+    terms = [target.term for target in targets]
+    total = terms[0].row_count
+    counts = {1, *(count for term in terms for count in row_counts(term.rows))}
+    for count in (n for term in with_ancestors(terms) for n in row_counts(term.rows)):
         if count < total and _nests(counts | {count}):
             counts.add(count)
     periods = sorted(total // count for count in counts)  # the rows after which an outer dimension moves on
 
     def plan(start: int, length: int) -> list[list[Step]]:
-        return [boxed_steps(targets, [box_of(target.term.rows, start, length) for target in targets])]
+        return [boxed_steps(terms, [box_of(term.rows, start, length) for term in terms])]
 
     def tiles(height: int) -> Iterator[Tile]:
         height = min(height, total)

@@ -91,8 +91,17 @@ def main():
             ours = alone(train, name, arguments.scale, arguments.steps, Path(folder))
         arithmetic = plain["seconds"] * smaller / arguments.scale
         transfers = (ours["moved_mib"] - ours["written_mib"]) / reading + ours["written_mib"] / writing
-        bounds = {"arithmetic_seconds": arithmetic, "transfer_seconds": transfers, "plain_loss": plain["loss"]}
-        print(json.dumps({"job": name, **ours, **bounds, "against_bound": ours["seconds"] / max(arithmetic, transfers)}), flush=True)
+        bounds = {
+            "arithmetic_seconds": arithmetic,
+            "transfer_seconds": transfers,
+            "plain_loss": plain["loss"],
+        }
+        print(
+            json.dumps(
+                {"job": name, **ours, **bounds, "against_bound": ours["seconds"] / max(arithmetic, transfers)}
+            ),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

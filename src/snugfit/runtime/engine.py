@@ -304,7 +304,7 @@ class Engine:
                 hasattr(getattr(model, "config", None), "use_cache") for model in self._models
             ),
             may_offload=stays and (self.device.type == "cuda" or sys.platform == "linux"),
-            for_offload=[] if self.offload is None else self.offload.remedies_for_weights(),
+            for_offload=[] if self.offload is None else self.offload.remedies_for_weights(self._is_exact),
             for_update=self.updates.remedies(),
             for_activations=[
                 remedy for extension in self._extensions for remedy in extension.remedies(needed)

@@ -85,4 +85,4 @@ def test_a_product_with_a_weight_above_the_limit_is_refused_with_what_it_needs()
     with pytest.raises(snugfit.BudgetError, match="mm needs at least") as refusal:
         run_offloaded(lambda a: torch.ones(1, SHAPE[0]) @ a, [torch.randn(SHAPE)], LIMIT)
     assert refusal.value.needed >= 4 * SHAPE[0] * SHAPE[1]
-    assert "offload moves whole tensors" in str(refusal.value) and "offload=True" not in str(refusal.value)
+    assert "exact=False, which cuts" in str(refusal.value) and "offload=True" not in str(refusal.value)

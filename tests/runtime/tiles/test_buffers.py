@@ -5,13 +5,13 @@ import itertools
 
 import pytest
 import torch
-from snugfit.runtime.tiles.lazy_tensor import LazyTensor, is_lazy
 from torch import nn
 
 import snugfit
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.operators import describe
 from snugfit.runtime.tiles import rules
+from snugfit.runtime.tiles.lazy_tensor import LazyTensor, is_lazy
 from tests.runtime.tiles.layers import STEP, assert_fits, limit_for
 from tests.support import train
 

@@ -5,11 +5,11 @@ import math
 
 import pytest
 import torch
-from snugfit.runtime.tiles.lazy_tensor import LazyTensor
 from torch import nn
 from torch.nn import functional as F
 
 import snugfit
+from snugfit.runtime.tiles.lazy_tensor import LazyTensor
 from tests.support import MiB
 
 pytestmark = pytest.mark.usefixtures("device", "sizes_worked_out_once")

@@ -6,12 +6,12 @@ import sys
 
 import pytest
 import torch
-from snugfit.runtime.tiles.passes import TilePass
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import snugfit
+from snugfit.runtime.tiles.passes import TilePass
 from tests.runtime.tiles.classifier import assert_close_to_plain
 from tests.runtime.tiles.layers import (
     STEP,

@@ -7,10 +7,10 @@ import weakref
 
 import pytest
 import torch
-from snugfit.runtime.tiles.lazy_tensor import LazyTensor
 from torch.nn import functional as F
 
 import snugfit
+from snugfit.runtime.tiles.lazy_tensor import LazyTensor
 from tests.runtime.tiles.classifier import Classifier, assert_close_to_plain, batch
 from tests.support import MiB, backward_of, measured_peak, train, weight_bytes
 

@@ -195,5 +195,5 @@ def test_windows_of_random_sizes(sliced):
             ours = (result := function(*leaves)), torch.autograd.grad(result, leaves, gradient)
         torch.testing.assert_close(
             ours, expected, rtol=1e-4, atol=1e-3, msg=lambda text: f"seed {seed}: {text}"
-        )  # noqa: B023
+        )
     assert {"convolution_backward", "max_pool3d_with_indices_backward", "upsample_bilinear2d"} <= sliced

@@ -2,9 +2,8 @@
 
 import zlib
 from collections.abc import Collection
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -14,7 +13,6 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from snugfit.errors import InputError
 from snugfit.recipes.lm.adapters import adapted_layers, add_adapters, has_fused_experts
-from snugfit.recipes.lm.head import FrozenHead
 from snugfit.recipes.lm.holding import hold_frozen_weights
 from snugfit.recipes.lm.own_terms import run_with_own_terms
 from snugfit.recipes.lm.parts import idle_parts
@@ -58,9 +56,8 @@ class TunedModel:
             self._in_bf16 = hold_frozen_weights(model, tuning.weights)
         if self.token_rows is not None:
             self.token_rows.attach(model)
-        # `load` finds these two by a probe. A model with no weights goes by its configuration.
+        # `load` finds this by a probe. A model with no weights goes by its configuration.
         self._has_own_terms = bool(getattr(architecture.text_config, "output_router_logits", False))
-        self._own_terms_read_logits = False
 
     @classmethod
     def without_weights(cls, architecture: Architecture, tuning: Tuning) -> Self:
@@ -150,7 +147,6 @@ class TunedModel:
         except (RuntimeError, TypeError, ValueError):  # it has no loss of its own that works
             return
         self._has_own_terms = output.loss is not None and bool(output.loss != 0)
-        self._own_terms_read_logits = self._has_own_terms and output.get("aux_loss") is None
 
     def overflows(self, dtype: torch.dtype) -> bool:
         """Whether a layer's result for a short text comes near the largest number of this type."""
@@ -179,27 +175,13 @@ class TunedModel:
                 f"--pack does not suit {self._architecture.source}: an example would see those before it"
             )
 
-    @cached_property
-    def _sliced_head(self) -> FrozenHead | None:
-        head = self.model.get_output_embeddings()
-        return (
-            head if isinstance(head, FrozenHead) and head.has_last_word(lambda: self._probe([[1]])) else None
-        )
-
     def loss(self, inputs: Tensor, labels: Tensor, positions: Tensor | None = None) -> Tensor:
         """Not the model's own loss: some architectures shift the labels and some expect them shifted."""
-        head = self._sliced_head
-        is_narrower = head is not None and head.is_narrower_than(torch.empty(0, device=inputs.device))
-        head = head if is_narrower and not self._own_terms_read_logits else None
-        with nullcontext() if head is None else head.bypassed():
-            output = self._run(inputs, positions, labels if self._has_own_terms else None)
+        output = self._run(inputs, positions, labels if self._has_own_terms else None)
         rows, own_terms = output.logits.flatten(0, 1), output.get("loss")
         del output
-        if head is None:
-            rows = rows.float()  # logits of a narrower type are freed
-            loss = functional.cross_entropy(rows, labels.flatten())
-        else:
-            loss = head.cross_entropy(rows, labels.flatten(), self.token_rows)
+        rows = rows.float()  # logits of a narrower type are freed
+        loss = functional.cross_entropy(rows, labels.flatten())
         return loss if own_terms is None else loss + own_terms
 
     def require_base_of(self, checkpoint: Checkpoint) -> None:

@@ -90,6 +90,4 @@ class TokenRows(nn.Module):
         )
 
     def _change_logits(self, head: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
-        if logits is inputs[0]:  # the head is bypassed, and adds the change when it computes the loss
-            return logits
         return logits + functional.linear(functional.linear(inputs[0], self.of_head), self.one_hot)

@@ -30,6 +30,16 @@ PART_SHARE = 1 / 8  # of the limit, for all the tensors of one part of a `foreac
 _COPY, _FILL = describe(torch.ops.aten.copy_.default), describe(torch.ops.aten.fill_.Scalar)
 _COPY_IN_PIECES = dataclasses.replace(_COPY, kernel=copy_in_pieces)
 _FILLS = {name: kind for kind in ("zeros", "ones", "full") for name in (kind, f"new_{kind}", f"{kind}_like")}
+_aten = torch.ops.aten
+_DRAWS = {  # each of these fills an empty tensor with the other
+    f"{name}{like}": fill
+    for name, fill in (
+        ("rand", _aten.uniform_.default),
+        ("randn", _aten.normal_.default),
+        ("randint", getattr(_aten.random_, "from")),
+    )
+    for like in ("", "_like")
+}
 
 
 def only_allocates(operator: Operator) -> bool:
@@ -67,7 +77,9 @@ class OffloadedCalls:
                 results = [self.run(run, slicer, Request(operator, *part, kind, records)) for part in parts]
                 return None if results[0] is None else tensors_in(results)
         if is_short and slicer is not None and self._is_too_large(operands, footprint, inputs):
-            is_draw = footprint.draws and operator.writes == ("self",) and len(inputs) == 1
+            is_draw = operator.name in _DRAWS or (
+                footprint.draws and operator.writes == ("self",) and len(inputs) == 1
+            )
             result = self._draw_at_home(run, slicer, request) if is_draw else slicer(request, footprint)
             if result is not NotImplemented:
                 return result
@@ -126,7 +138,19 @@ class OffloadedCalls:
 
     def _draw_at_home(self, run: Run, slicer: Slicer, request: Request) -> Any:
         """Fill a large tensor with one call, since slices would draw other numbers than plain PyTorch does."""
-        operator, (target, *rest), kwargs, kind, _ = request
+        operator, args, kwargs, kind, _ = request
+        if operator.name in _DRAWS:
+            if operator.writes or (like := _dense_result(operator, args, kwargs)) is None:
+                return NotImplemented
+            bounds = [
+                operator.argument(name, args, kwargs, 0) for name in ("low", "high") if "int" in operator.name
+            ]
+            args, kwargs = (
+                (self.new_at_home(Geometry.of(like), kind), *bounds),
+                {"generator": kwargs.get("generator")},
+            )
+            operator = describe(_DRAWS[operator.name])
+        target, *rest = args
         drawn = target
         if operator.name == "bernoulli_" and target.is_cpu and torch.backends.mkl.is_available():
             # This kernel draws into contiguous integers, and would make them whole for any other tensor.

@@ -189,7 +189,7 @@ class Offload(Extension):
             for entry in self._ledger.entries.values():
                 entry.is_dirty = True
 
-    def remedies_for_weights(self) -> list[str]:
+    def remedies_for_weights(self, is_exact: bool) -> list[str]:
         """What would help if weights, gradients or state are a cause of a refusal, in spite of offload."""
         stuck = sum(
             entry.size
@@ -199,8 +199,8 @@ class Offload(Extension):
         )
         if stuck <= self._pool.limit // 10:
             largest = max((each.size for each, _ in self._live_entries() if each.is_parameter), default=0)
-            whole = f"splitting the largest weight ({format_size(largest)}): offload moves whole tensors"
-            return [whole] if largest > self._pool.limit // 3 else []
+            whole = f"exact=False, which cuts the largest weight ({format_size(largest)}) into slices"
+            return [whole] if is_exact and largest > self._pool.limit // 3 else []
         return [
             f"letting {format_size(stuck)} of weights, gradients or state be offloaded: they are in shared "
             "memory, or a NumPy array, DLPack, a pointer, a loaded state dict or a thread still uses them"

@@ -92,6 +92,13 @@ def _onednn_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor, unf
     read_x = x if source.shape[1] <= 3 and groups == 1 and is_direct and widest_kernel > 1 else blocked_x
     threads = torch.get_num_threads()
     per_image = max(blocked_x, blocked_y) / source.shape[0] * (4 if call.is_half else 1)
+    if (
+        is_direct
+        and max(call["stride"]) == 1
+        and not call.is_half
+        and source.stride(1) > 1 < weight.stride(1)
+    ):
+        per_image = 0  # the other kernels may pad or gather an image for each thread
     scratch = threads * (2**16 + per_image + (0 if is_direct else unfolded))
     scratch += x if (groups > 1 and not is_depthwise) or is_transposed else 0
     if not call.is_backward:

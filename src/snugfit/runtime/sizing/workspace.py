@@ -216,7 +216,10 @@ def _embedding_backward(call: Call) -> int:
 
 
 def _bernoulli(call: Call) -> int:
-    return 4 * call.inputs[0].numel() + call.input_bytes - size_in_bytes(call.inputs[0])
+    """MKL draws into contiguous 32-bit integers, which it makes unless the result is such."""
+    target = call.inputs[0]
+    is_direct = call.operator.writes == ("self",) and target.dtype is torch.int32 and target.is_contiguous()
+    return 4 * target.numel() * (not is_direct) + call.input_bytes - size_in_bytes(target)
 
 
 def _dequantize_4bit(call: Call) -> int:

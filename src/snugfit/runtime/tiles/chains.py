@@ -38,6 +38,7 @@ from snugfit.runtime.tiles.rewrites import LAZY_REWRITES, label_weights
 from snugfit.runtime.tiles.runner import PassRunner
 from snugfit.runtime.tiles.short import ShortChains
 from snugfit.runtime.tiles.terms import Mask, Term, positions, repeats_its_bits, with_ancestors
+from snugfit.runtime.tiles.widening import with_narrow_weight
 
 _FEWEST_PARTS = 8
 _FAR_LARGER = 4
@@ -110,8 +111,11 @@ class Chains:
         if operator.name == "diagonal_backward":
             with self._context.counted_ops():
                 return LAZY_REWRITES[operator.name](operator, args, kwargs)
-        if (call := self._ruled(operator, args, kwargs)) is None or len(call.likes) != 1:
-            return None
+        call = self._ruled(operator, args, kwargs)
+        return None if call is None or len(call.likes) != 1 else self._begun(call)
+
+    def _begun(self, call: RuledCall) -> Any:
+        operator, args, kwargs = call.operator, call.args, call.kwargs
         if not (not call.rule.narrows if self._reads_buffer(args) else self._detector.begins_chain(call)):
             return None
         if operator.name.endswith("backward") and (
@@ -278,13 +282,15 @@ class Chains:
         return self.builder.lazy_result(call, term)
 
     def _applied(self, call: RuledCall) -> Any:
+        if (narrow := with_narrow_weight(call)) is not None:
+            result = self._applied(narrow) if any(map(is_lazy, narrow.tensors)) else None
+            return self._on_ordinary(narrow) if result is None else result
         term, name = self.builder.draft(call), call.operator.name
         if name in rules.PRODUCTS and term.spaces and self._stays_wide(call, term):
             term.product = self._detector.product_of(call)
         elif call.rule.narrows and self._detector.begins_chain(call):
             # As for scores from lazy queries, the chain begins here, on evaluated factors.
-            call = call.with_tensors(_as_ordinary)
-            return call.operator.func(*call.args, **call.kwargs)
+            return self._on_ordinary(call)
         elif call.rule.narrows and internals.backward_id() < 0 and self._short.end_at(call):
             return None
         is_across = self._may_wait() and term.is_of_head and self._is_across(call, term)
@@ -305,6 +311,11 @@ class Chains:
         if name in ("sum", "mean") and self._may_wait() and (total := self._by_rows(call, term)) is not None:
             return total
         return None if selects and not self._may_select(call, term) else self._in_pass(call, term)
+
+    def _on_ordinary(self, call: RuledCall) -> Any:
+        call = call.with_tensors(_as_ordinary)
+        result = self._begun(call) if self.may_begin(call.operator, call.args, call.first.nbytes) else None
+        return call.operator.func(*call.args, **call.kwargs) if result is None else result
 
     def _stays_wide(self, call: RuledCall, term: Term) -> bool:
         """Whether a product's lazy factor and its result are both far larger than all the chain's inputs."""

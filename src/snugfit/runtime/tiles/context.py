@@ -12,9 +12,10 @@ from snugfit.runtime.memory.overwrites import OverwriteGuard
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.pytorch import internals
 
-# A tile's intermediates take this share of `TileContext.room`. A head's take more, since its rows are so wide
-# that few fit, and each tile reads the whole weight.
+# A tile's intermediates take the first share of `TileContext.room`. They take the second if little else is in
+# memory, or if they are a head's, whose rows are so wide that few fit.
 _TILE_SHARE, _LARGE_SHARE = 1 / 8, 1 / 4
+_OFFLOADED_SHARE = 1 / 6  # of the limit, at least, since with offload all else can make way
 
 
 class TileContext:
@@ -32,7 +33,8 @@ class TileContext:
         self.reading: list[object] = []  # the kept inputs of the running pass
 
     def tile_bytes(self, is_large: bool = False) -> int:
-        return int(self.room * (_LARGE_SHARE if is_large else _TILE_SHARE))
+        size = self.room * (_LARGE_SHARE if is_large else _TILE_SHARE)
+        return int(size if self.pool.block.staging is None else max(size, self.pool.limit * _OFFLOADED_SHARE))
 
     def owns_saved_tensors(self) -> bool:
         """False under a transform or other saved-tensor hooks: a checkpoint's rerun could differ."""

@@ -184,6 +184,8 @@ class UnitGradients:
         )
         inputs = self._scores.lazy_storage.inputs
         *_, left, right = (view_of(inputs[each.origin].read(), each.view) for each in product.operands)
+        if left.dtype != right.dtype:
+            return
         multiply = describe((torch.ops.aten.mm if left.dim() == 2 else torch.ops.aten.bmm).default)
         is_transposed = left.dim() == 2 and right.stride() == (1, len(right))
         calls = [

@@ -30,6 +30,7 @@ _COPIES_WITH_ONE_ACTIVATION = 3
 _MASK_COPIES = 4
 # A Function's own formulas name each step, so all their results are alive together.
 _BUFFER_COPIES = 16
+_COPIES_OF_A_CAST = 4  # a widened weight that is whole stays beside every tile of its logits
 # No chain begins with a result below this share of the room. A mask has a quarter of the bytes of its floats.
 _SMALLEST_SHARE = 1 / 32
 # Products whose rows are compared have at most this many, and so few that a tile can hold some copies.
@@ -71,9 +72,20 @@ class Detector:
             return operator.name == "diagonal_backward"
         if (left := _left_factor(operator, args)) is not None:
             return is_dense(left) and size > left.nbytes
+        if operator.name == "_to_copy" and self._is_cast_of_head(args[0], size):
+            return True
         if operator.name in rules.CONSTANTS or (first := next(iter(tensors_in(args)), None)) is None:
             return True
         return is_dense(first) and (_LEAST_BROADCAST * first.numel() <= size or 0 in first.stride())
+
+    def _is_cast_of_head(self, weight: Tensor, size: int) -> bool:
+        if not (
+            is_dense(weight) and weight.dim() == 2 and weight.is_floating_point() and size > weight.nbytes
+        ):
+            return False
+        entry = self._context.pool.ledger.find(weight.untyped_storage())
+        is_large = entry is not None and entry.is_parameter and self._exceeds_room(_COPIES_OF_A_CAST * size)
+        return is_large and self.heads.is_head_weight(*sorted(weight.shape))
 
     def _is_head(self, call: RuledCall) -> bool:
         is_product = call.operator.name in rules.PRODUCTS and call.first.is_floating_point()
@@ -84,7 +96,8 @@ class Detector:
             return len(call.likes) == 1 and self.expands(call)
         if self._is_head(call):
             return self.heads.is_too_large(call.tensors)
-        return self._exceeds_room(self._needed_untiled(call))
+        is_cast = call.operator.name == "_to_copy" and self._is_cast_of_head(call.args[0], call.first.nbytes)
+        return is_cast or self._exceeds_room(self._needed_untiled(call))
 
     def product_of(self, call: RuledCall) -> Product | None:
         """For a call that stays lazy."""

@@ -61,13 +61,15 @@ class Heads:
         }
         return read - {each.num_embeddings for each in modules if isinstance(each, Embedding | EmbeddingBag)}
 
+    def is_head_weight(self, width: int, classes: int) -> bool:
+        return is_head_shaped(classes, width) and classes not in self._hidden_widths
+
     def is_head(self, left: Tensor, right: Tensor) -> bool:
-        width, classes = right.shape[-2:]
         is_one_weight = right.dim() == 2 or len(right) == 1 or not right.stride(0)
-        if not (is_one_weight and is_head_shaped(classes, width) and left.numel() >= _FEWEST_ROWS * width):
-            return False
         may_defer = internals.outside_custom_forward() or torch.is_inference_mode_enabled()
-        return may_defer and self._context.owns_saved_tensors() and classes not in self._hidden_widths
+        if not (is_one_weight and may_defer and left.numel() >= _FEWEST_ROWS * left.shape[-1]):
+            return False
+        return self.is_head_weight(*right.shape[-2:]) and self._context.owns_saved_tensors()
 
     def is_too_large(self, factors: list[Tensor]) -> bool:
         """Whether the untiled loss would force replays or a refusal, whatever has been dropped so far."""

@@ -66,6 +66,7 @@ class Rule(NamedTuple):
     run: Callable[[Kernel, Args, Kwargs, Box], Any] | None = None
     in_place: Kernel | None = None  # the same call, with its result written over its first tensor
     windows: Mapping[int, Window] = {}
+    shortest: Mapping[int, int] = {}  # by label, the length below which a range takes no less workspace
     is_positional: bool = False  # a slice must be a range, and cannot be rows from here and there
     # The result is zero where any of the `factors` is, or where all the `addends` are. Both count tensors.
     factors: tuple[int, ...] = ()

@@ -13,7 +13,6 @@ from typing import Any
 from torch import Tensor
 
 from snugfit.runtime.offload import splitting
-from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator, as_operator
 from snugfit.runtime.pytorch.tensors import Geometry, is_dense, map_items, meta_twin, tensors_in, unobserved
 from snugfit.runtime.sizing.footprint import Footprint
@@ -33,15 +32,14 @@ _OFFLOADED_SHARE, _SHARE = 1 / 3, 1 / 16
 _LARGEST_SLICES = 8  # times the largest tile of a chain. Margins and short runs cost less in a large slice.
 _PAGE = 4096  # each run of consecutive bytes costs about as much to move as this many more
 _LEAST_GAIN = 0.95  # a cut that leaves more of a slice's bytes is not made
-_MOST_SLICES = 2**12
-_MOST_DEPTH = 3  # a slice that does not fit after all is cut again
+_MOST_SLICES = 2**12  # of one call, counting those of any slice that turns out not to fit and is cut again
 _MOST_WASTE = 3  # of a norm's slices, in bytes moved for each one used. Beyond it two passes are faster.
 
 
 class _Slices:
     """Chooses the ranges of one call's labels. It halves whichever leaves a slice cheapest to move."""
 
-    def __init__(self, term: Term, workspace: int, counts_operands: bool, most: int) -> None:
+    def __init__(self, term: Term, workspace: int, counts_operands: bool, most: int, most_count: int) -> None:
         self._rule, self._workspace, self._counts_operands = term.rule, workspace, counts_operands
         self._operands = [(each.view, each.labels) for each in term.operands]
         self._sides = [*self._operands, *((each.layout, each.labels) for each in filter(None, term.outputs))]
@@ -53,9 +51,10 @@ class _Slices:
                     self.sizes[label] = max(size, self.sizes.get(label, 0))
         self.lengths = dict(self.sizes)
         while (needed := self.needed(self.lengths)) > most:
-            halved = (self.lengths | {label: -(-length // 2)} for label, length in self.lengths.items())
+            halves = ((label, -(-length // 2)) for label, length in self.lengths.items())
+            halved = (self.lengths | {k: n} for k, n in halves if n >= self._rule.shortest.get(k, 1))
             options = [each for each in halved if self.needed(each) < _LEAST_GAIN * needed]
-            if not options or self.count >= _MOST_SLICES:
+            if not options or 2 * self.count > most_count:
                 break
             self.lengths = min(options, key=lambda each: self._bytes(self._sides, each, _PAGE))
 
@@ -109,7 +108,7 @@ class Slicer:
 
     def __init__(self, context: TileContext, runner: PassRunner, exact: bool) -> None:
         self._context, self._pool, self._runner, self.is_exact = context, context.pool, runner, exact
-        self._depth = 0
+        self._running = 1  # the slices of the calls that the running one is a slice of
         self._unsliced: str | None = None  # the latest operator that was too large, and could not be cut
 
     def _most_bytes(self) -> int:
@@ -135,20 +134,16 @@ class Slicer:
 
     def __call__(self, request: Request, footprint: Footprint) -> Any:
         """The call's result, or NotImplemented if slices do not help."""
-        if self._depth >= _MOST_DEPTH:
-            return NotImplemented
-        try:
-            self._depth += 1
-            with self._context.eager_ops():
-                result = self._result(request.operator, request.args, request.kwargs, footprint)
-        finally:
-            self._depth -= 1
+        with self._context.eager_ops():
+            result = self._result(request.operator, request.args, request.kwargs, footprint)
         self._unsliced = request.operator.name if result is NotImplemented else None
         return result
 
     def _result(self, operator: Operator, args: Args, kwargs: Kwargs, footprint: Footprint) -> Any:
         tensors, offloads = tensors_in((args, kwargs)), self._pool.block.staging is not None
-        if not _may_be_cut(operator, args, kwargs, tensors, self._pool.ledger.device):
+        if self._running > _MOST_SLICES // 2 or not _may_be_cut(
+            operator, args, kwargs, tensors, self._pool.ledger.device
+        ):
             return NotImplemented
         if offloads and splitting.is_one_run(operator, args, kwargs, tensors):
             return self._in_runs(operator, args, kwargs)
@@ -182,7 +177,13 @@ class Slicer:
         term = call.term([None] * len(call.tensors))
         if call.operator.writes:
             term.outputs = []
-        return term, _Slices(term, workspace, self._pool.block.staging is not None, self._most_bytes())
+        return term, _Slices(
+            term,
+            workspace,
+            self._pool.block.staging is not None,
+            self._most_bytes(),
+            _MOST_SLICES // self._running,
+        )
 
     def _run(self, call: RuledCall, term: Term, boxes: list[Box]) -> Any:
         operator, device = call.operator, self._pool.ledger.device
@@ -201,11 +202,12 @@ class Slicer:
         ]
         # A replay would update running statistics again, and with offload it would need the operands whole.
         may_record = not operator.changes_arguments and self._pool.block.staging is None
-        made = iter(
-            self._runner.run(
-                TilePass([term], targets, tiles, device, False), call.tensors, may_record=may_record
-            )
-        )
+        tile_pass, before = TilePass([term], targets, tiles, device, picks=False), self._running
+        try:
+            self._running *= max(2, len(boxes))
+            made = iter(self._runner.run(tile_pass, call.tensors, may_record=may_record))
+        finally:
+            self._running = before
         if operator.writes:
             written = operator.written(call.args, call.kwargs)
             return (

@@ -16,7 +16,6 @@ from snugfit.runtime.tiles.spaces import at_rows, matrix_strides
 from snugfit.runtime.tiles.terms import (
     Index,
     Link,
-    Operand,
     Row,
     RowSpace,
     Slot,
@@ -129,13 +128,15 @@ def ranged_tiles(targets: list[Target], tile_bytes: int) -> list[Tile]:
 
 def _strided(view: Geometry, dim: int | None, starts: Index) -> tuple[Geometry, tuple[int, Index] | None]:
     """The view with a row for each start along `dim`. The rows are gathered unless they are evenly spaced."""
-    if dim is None:
-        return view._replace(offset=int(starts[0])), None
     sizes, strides, gaps = list(view.size), list(view.stride), np.diff(starts)
-    is_even = not len(gaps) or bool(gaps[0] >= 0 and (gaps == gaps[0]).all())
-    sizes[dim], strides[dim] = len(starts), int(gaps[0]) if is_even and len(gaps) else 1
+    is_even = dim is None or not len(gaps) or bool(gaps[0] >= 0 and (gaps == gaps[0]).all())
+    if dim is not None and len(gaps):
+        sizes[dim], strides[dim] = len(starts), int(gaps[0]) if is_even else 1
+    # With any other stride for a dimension of size 1, oneDNN falls back on its slowest kernels.
+    for each in (each for each in reversed(range(len(sizes))) if sizes[each] == 1):
+        strides[each] = math.prod((*sizes[each + 1 : each + 2], *strides[each + 1 : each + 2]))
     view = view._replace(size=tuple(sizes), stride=tuple(strides), offset=int(starts[0]))
-    return view, None if is_even else (dim, starts)
+    return view, None if is_even or dim is None else (dim, starts)
 
 
 def _sources(space: RowSpace, rows: Index) -> Iterator[tuple[int, Link, Index, Index | None]]:

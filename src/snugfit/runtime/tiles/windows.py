@@ -29,6 +29,7 @@ POOLINGS = [
     for name in ("max_pool{}d_with_indices", "avg_pool{}d", "_adaptive_avg_pool{}d", "adaptive_max_pool{}d")
     for rank in (2, 3)
 ]
+_CHANNEL_BLOCK = 16  # oneDNN pads channels to a multiple of this
 Changes = Callable[[dict[str, Any], Box], None]  # fits a slice's arguments, given by name, to its box
 
 
@@ -117,10 +118,14 @@ def pooling(call: Call) -> Rule:
 def padding(call: Call) -> Rule:
     amounts = call["pad"] or call["padding"] or []
     pairs = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
-    # A reflection needs an input that is longer than its padding.
-    rule = _windowed(
-        call, len(pairs), lambda side: None if min(pairs[side]) < 0 else (1, 1, 3 * max(pairs[side]))
-    )
+
+    def options(side: int) -> tuple[int, ...] | None:
+        if call.operator.name == "constant_pad_nd":
+            return 1, 1, 2 * max(0, *pairs[side])
+        # A reflection needs an input that is longer than its padding.
+        return None if min(pairs[side]) < 0 else (1, 1, 3 * max(pairs[side]))
+
+    rule = _windowed(call, len(pairs), options)
     return rule._replace(is_positional=False)  # the windows' labels are not cut in a chain
 
 
@@ -177,6 +182,7 @@ def convolution(call: Call) -> Rule:
     given: Labels = (0, read_channel, *images[1][2:])
     pair = (made_channel, read_channel)[:: -1 if is_transposed else 1]
     weights = (*((made_channel, None) if is_depthwise else pair), *[None] * (rank - 2))
+    rule = rule._replace(shortest=dict.fromkeys((1, rank), _CHANNEL_BLOCK))
     if is_backward:
         return rule._replace(inputs=[made, given, weights], outputs=[given, weights, (made_channel,)])
     return rule._replace(inputs=[given, weights, (made_channel,)][: len(call.inputs)], outputs=[made])

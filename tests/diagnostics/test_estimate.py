@@ -142,7 +142,10 @@ def test_a_model_on_the_meta_device_is_sized_like_a_real_one():
 
         found.append(snugfit.estimate(step, model, adamw(model)))
         assert all(p.device.type == device and p.grad is None and p.requires_grad for p in model.parameters())
-    assert found[0] == found[1]
+    # Only the real model's labels say which rows of its loss are skipped.
+    assert found[0].plain_peak == found[1].plain_peak and found[1].floor == pytest.approx(
+        found[0].floor, rel=0.01
+    )
 
 
 def test_terabytes_are_sized_and_what_the_step_keeps_is_harmless():

@@ -29,8 +29,8 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        # The softmax is across rows, so that tiles cannot make every batch fit.
-        self.layers = nn.Sequential(nn.Linear(8, 1024), nn.Softmax(dim=1), nn.Linear(1024, 8))
+        # The batch norm is across rows, so that tiles cannot make every batch fit.
+        self.layers = nn.Sequential(nn.Linear(8, 1024), nn.BatchNorm1d(64, affine=False), nn.Linear(1024, 8))
 
     def forward(self, x):
         return {"loss": self.layers(x).square().mean()}

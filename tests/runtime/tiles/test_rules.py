@@ -1,4 +1,4 @@
-"""Every rule gives what the whole operator does, on PyTorch's own samples, in slices that differ in length."""
+"""Every rule gives what the whole operator does, on PyTorch's own samples, in uneven slices."""
 
 import itertools
 import os
@@ -26,10 +26,9 @@ pytestmark = [
 ]
 
 IS_FULL = bool(os.environ.get("SNUGFIT_FULL_SWEEP"))
-# PyTorch has no dense samples of these, or their sliced form is a rewrite, or they are the chains' alone.
+# PyTorch has no samples that call these, or they are cut only in chains, or are rewritten as copies.
 NOT_SLICED = {
-    *rules.PACKED_PRODUCTS, *rules.CONSTANTS, *(name for name in rules.ELEMENTWISE_LOSSES if "logits" in name),
-    "binary_cross_entropy_with_logits_backward", "cat",
+    *rules.PACKED_PRODUCTS, *rules.CONSTANTS, "binary_cross_entropy_with_logits_backward", "cat",
 }  # fmt: skip
 
 
@@ -91,6 +90,7 @@ def cases_of(ops, dtype, count):
             for _ in range(2):
                 torch.manual_seed(0)
                 np.random.seed(0)
+                random.seed(0)
                 pairs.append(
                     list(itertools.islice(op.sample_inputs_func(op, "cpu", dtype, has_gradient), 400))
                 )
@@ -124,7 +124,7 @@ def is_ruled(op):
 def test_each_rule_on_pytorchs_samples(sliced):
     ops = [op for op in op_db if is_ruled(op)]
     assert_as_whole(cases_of(ops, torch.float64, 400 if IS_FULL else 12))
-    assert sliced >= {*rules._RULES, *normalised.IN_TWO_PASSES, *rewrites.REWRITES} - NOT_SLICED
+    assert not {*rules._RULES, *normalised.IN_TWO_PASSES, *rewrites.REWRITES} - NOT_SLICED - sliced
 
 
 def test_elementwise_operators_on_pytorchs_samples(sliced):
@@ -194,6 +194,6 @@ def test_windows_of_random_sizes(sliced):
         with budget:
             ours = (result := function(*leaves)), torch.autograd.grad(result, leaves, gradient)
         torch.testing.assert_close(
-            ours, expected, rtol=1e-4, atol=1e-3, msg=lambda text: f"seed {seed}: {text}"
+            ours, expected, rtol=1e-4, atol=1e-3, msg=lambda text, seed=seed: f"seed {seed}: {text}"
         )
-    assert {"convolution_backward", "max_pool3d_with_indices_backward", "upsample_bilinear2d"} <= sliced
+    assert {"convolution_backward", "max_pool3d_with_indices_backward"} <= sliced

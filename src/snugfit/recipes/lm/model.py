@@ -98,7 +98,6 @@ class TunedModel:
                 f"{architecture.source} is not a causal language model: its outputs depend on later tokens"
             )
         tuned._find_own_terms()
-        tuned._sliced_head  # noqa: B018 - its probe runs now, so that no step differs from the others
         return tuned
 
     def _require_plain_layers(self) -> None:

@@ -137,7 +137,7 @@ class OffloadedCalls:
             return self._run_staged(run, request._replace(operator=operator, records=False), sized, operands)
 
     def _draw_at_home(self, run: Run, slicer: Slicer, request: Request) -> Any:
-        """Fill a large tensor with one call, since slices would draw other numbers than plain PyTorch does."""
+        """Fill a large tensor with one call, since slices would not draw plain PyTorch's numbers."""
         operator, args, kwargs, kind, _ = request
         if operator.name in _DRAWS:
             if operator.writes or (like := _dense_result(operator, args, kwargs)) is None:

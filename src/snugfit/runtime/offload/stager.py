@@ -47,7 +47,7 @@ class Stager:
 
     @contextmanager
     def in_parts(self, tensors: list[Tensor]) -> Iterator[None]:
-        """Sends the large ones among these tensors home. Meanwhile no storage is fetched for a slice of it."""
+        """Sends the large ones among these tensors home. Meanwhile a slice fetches no storage."""
         for entry, _, _ in self.operands(tensors).values():
             if entry.size > self._pool.limit * SMALL_SHARE:
                 self._transfers.send_home(entry)

@@ -77,9 +77,6 @@ class TermBuilder:
                     inputs |= tensor.lazy_storage.inputs
         return inputs
 
-    def term_of(self, call: RuledCall) -> tuple[Term, Inputs]:
-        return (term := self.draft(call)), self.keep_inputs(call, term)
-
     def _cuts_finely(self, operand: Operand, rows: list[Row]) -> bool:
         """Whether one of these rows needs one row of a lazy operand, or a small part of it."""
         output = operand.output
@@ -152,7 +149,7 @@ class TermBuilder:
         return tensor if call is None else self.lazy_result(call)
 
     def lazy_result(self, call: RuledCall, term: Term | None = None, waits: bool = False) -> Any:
-        """With `waits`, the results are totals that will share a pass. So is any output that lacks the rows."""
+        """With `waits`, the results are totals that share a pass. So is any output that lacks the rows."""
         if term is None:
             self.make_row_wise(call, term := self.draft(call))
         inputs, results = self.keep_inputs(call, term), []

@@ -19,21 +19,28 @@ _MOST_SIGNATURES = 4096
 _likes: dict[tuple[Any, ...], list[Tensor | None]] = {}  # by signature, since a meta run is slow
 
 
-def likes_of(operator: Operator, args: Args, kwargs: Kwargs) -> list[Tensor | None] | None:
-    """Meta tensors laid out as the call's results, or None if the call should be left to PyTorch."""
+def _meta_results(operator: Operator, args: Args, kwargs: Kwargs) -> list[Tensor | None] | None:
+    """None if there is no meta kernel, or the call is a bad one that the real kernel is about to explain."""
     signature = [operator, *kwargs, *internals.read_sizing_switches()]
     with unobserved():
         scan((args, list(kwargs.values())), signature, [], operator.is_sized_by_numbers)
         if (key := tuple(signature)) not in _likes:
             try:
                 result = meta_result(meta_call(operator, args, kwargs))
-            except Exception:  # no meta kernel, or a bad call that the real kernel is about to explain
+            except Exception:
                 return None
             if len(_likes) >= _MOST_SIGNATURES:
                 _likes.clear()
             _likes[key] = list(result) if isinstance(result, tuple | list) else [result]
-        is_plain = (is_dense(each) and is_compact(Geometry.of(each)) for each in tensors_in(_likes[key]))
-        return _likes[key] if all(is_plain) else None
+        return _likes[key]
+
+
+def likes_of(operator: Operator, args: Args, kwargs: Kwargs) -> list[Tensor | None] | None:
+    """Meta tensors laid out as the call's results, or None if the call should be left to PyTorch."""
+    likes = _meta_results(operator, args, kwargs)
+    return (
+        likes if all(is_dense(each) and is_compact(Geometry.of(each)) for each in tensors_in(likes)) else None
+    )
 
 
 class RuledCall:
@@ -53,7 +60,7 @@ class RuledCall:
     @staticmethod
     def of(operator: Operator, args: Args, kwargs: Kwargs) -> "RuledCall | None":
         """None if the call cannot be cut up. One that is in place has its first tensor as its result."""
-        likes = [args[0]] if operator.writes else likes_of(operator, args, kwargs)
+        likes = (_meta_results if operator.writes else likes_of)(operator, args, kwargs)
         if (
             not (results := tensors_in(likes))
             or not results[0].numel()
@@ -65,9 +72,8 @@ class RuledCall:
 
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "RuledCall":
         """The same call, on tensors that have the same shapes and values."""
-        return RuledCall(
-            self.operator, *map_items((self.args, self.kwargs), Tensor, change), self.likes, self.rule
-        )
+        args, kwargs = map_items((self.args, self.kwargs), Tensor, change)
+        return RuledCall(self.operator, args, kwargs, self.likes, self.rule)
 
     def term(self, origins: list[tuple[Term, int] | None]) -> Term:
         """The call on these terms' outputs, with a new slot for each tensor that has no origin."""

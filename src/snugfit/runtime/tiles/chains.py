@@ -2,7 +2,7 @@
 
 A chain begins with a result that is far larger than what it is made from, such as a wide product or a mask.
 It goes on through any operators that treat rows alike, and ends in one that narrows it again. All that lies
-between is lazy, beneath autograd, so gradients come from PyTorch's formulas and the user's hooks and Functions.
+between is lazy, beneath autograd, so gradients come from PyTorch's formulas and the user's own hooks.
 """
 
 import functools
@@ -14,17 +14,17 @@ from torch import Tensor
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator, describe
 from snugfit.runtime.pytorch.tensors import Geometry, device_of_call, has_own_dispatch, is_dense, tensors_in
-from snugfit.runtime.tiles import cross_entropy, moves, rules, writes
+from snugfit.runtime.tiles import cross_entropy, moves, reductions, rules, writes
 from snugfit.runtime.tiles.backward import ChainNodes
-from snugfit.runtime.tiles.build import TermBuilder, is_row_wise, lazy_operands
+from snugfit.runtime.tiles.build import TermBuilder, lazy_operands
 from snugfit.runtime.tiles.calls import RuledCall, likes_of
 from snugfit.runtime.tiles.context import TileContext, is_differentiating
 from snugfit.runtime.tiles.detect import Detector, WholeUse
+from snugfit.runtime.tiles.early_gradients import EarlyGradients, UnitGradients
 from snugfit.runtime.tiles.evaluate import Evaluator
 from snugfit.runtime.tiles.lazy_tensor import (
     LazyStorage,
     LazyTensor,
-    as_array,
     evaluated,
     is_lazy,
     origin_of,
@@ -32,22 +32,17 @@ from snugfit.runtime.tiles.lazy_tensor import (
 )
 from snugfit.runtime.tiles.normalised import IN_TWO_PASSES
 from snugfit.runtime.tiles.partial import MOST_ELEMENTS, Reduced, Requests, work_for
-from snugfit.runtime.tiles.passes import Target
+from snugfit.runtime.tiles.reductions import is_read_alone
 from snugfit.runtime.tiles.results import WaitingResults, is_unknown
 from snugfit.runtime.tiles.rewrites import LAZY_REWRITES, label_weights
 from snugfit.runtime.tiles.runner import PassRunner
 from snugfit.runtime.tiles.short import ShortChains
-from snugfit.runtime.tiles.terms import Mask, Term, positions, repeats_its_bits, with_ancestors
+from snugfit.runtime.tiles.steps import Target
+from snugfit.runtime.tiles.terms import Mask, Term, positions, repeats_its_bits
 from snugfit.runtime.tiles.widening import with_narrow_weight
 
 _FEWEST_PARTS = 8
-_FAR_LARGER = 4
 _ZEROS = describe(torch.ops.aten.zeros.default)
-
-
-def _is_read_alone(tensor: LazyTensor) -> bool:
-    """Whether it is a small part of its storage, or one number for each row."""
-    return tensor.lazy_storage.width == 1 or _FAR_LARGER * tensor.numel() <= tensor.lazy_storage.numel
 
 
 def _as_operand(tensor: Tensor) -> Tensor:
@@ -85,7 +80,7 @@ class Chains:
         self.nodes = ChainNodes(self.evaluator)
         self._buffers = self.builder.buffers
         self._short = ShortChains(self.evaluator, self.nodes)
-        self._early = cross_entropy.EarlyGradients(context, self.evaluator, self.builder)
+        self._early = EarlyGradients(context, self.evaluator, self.builder)
 
     @property
     def room(self) -> int:
@@ -250,7 +245,7 @@ class Chains:
         return result
 
     def _note_summed_loss(
-        self, loss: Tensor, scores: Any, labels: Tensor, weight: Any, _: int, ignored: int
+        self, loss: Tensor, scores: Any, labels: Tensor, weight: Any, reduction: int, ignored: int
     ) -> None:
         is_trained = torch.is_grad_enabled() and scores.requires_grad
         if is_trained and (partial := partial_of(loss)) and (origin := origin_of(scores)):
@@ -258,9 +253,7 @@ class Chains:
                 work_for([(partial, slice(None))])[0] if origin[0].operator.name == "_log_softmax" else ()
             ):
                 weights = functools.partial(label_weights, scores.dtype, evaluated(labels), weight, ignored)
-                reduced.gradients = scores.lazy_storage.gradients = cross_entropy.UnitGradients(
-                    scores, weights
-                )
+                reduced.gradients = scores.lazy_storage.gradients = UnitGradients(scores, weights)
 
     def _softmax_backward(self, name: str, gradient: Tensor, result: LazyTensor, dim: int, dtype: Any) -> Any:
         storage, found = result.lazy_storage, cross_entropy.scattered(gradient, dim)
@@ -286,18 +279,18 @@ class Chains:
             result = self._applied(narrow) if any(map(is_lazy, narrow.tensors)) else None
             return self._on_ordinary(narrow) if result is None else result
         term, name = self.builder.draft(call), call.operator.name
-        if name in rules.PRODUCTS and term.spaces and self._stays_wide(call, term):
+        if name in rules.PRODUCTS and term.spaces and reductions.stays_wide(call, term):
             term.product = self._detector.product_of(call)
         elif call.rule.narrows and self._detector.begins_chain(call):
             # As for scores from lazy queries, the chain begins here, on evaluated factors.
             return self._on_ordinary(call)
         elif call.rule.narrows and internals.backward_id() < 0 and self._short.end_at(call):
             return None
-        is_across = self._may_wait() and term.is_of_head and self._is_across(call, term)
+        is_across = self._may_wait() and term.is_of_head and reductions.is_across(call, term)
         if is_across and name in IN_TWO_PASSES:
             return IN_TWO_PASSES[name](_with_totals_evaluated, *call.args)
-        selects = call.rule.selects and self._note_selection(call, term)
-        waits = self._may_wait() and (selects or not is_across) and self._can_wait(call, term)
+        selects = call.rule.selects and reductions.note_selection(call, term)
+        waits = self._may_wait() and (selects or not is_across) and reductions.can_wait(call, term)
         if (waits or term.product or not (call.rule.narrows or is_across)) and self.builder.make_row_wise(
             call, term
         ):
@@ -308,7 +301,11 @@ class Chains:
             if waits:
                 self.results.finish_old()
             return result
-        if name in ("sum", "mean") and self._may_wait() and (total := self._by_rows(call, term)) is not None:
+        if (
+            name in ("sum", "mean")
+            and self._may_wait()
+            and (total := reductions.by_rows(call, term)) is not None
+        ):
             return total
         return None if selects and not self._may_select(call, term) else self._in_pass(call, term)
 
@@ -316,80 +313,6 @@ class Chains:
         call = call.with_tensors(_as_ordinary)
         result = self._begun(call) if self.may_begin(call.operator, call.args, call.first.nbytes) else None
         return call.operator.func(*call.args, **call.kwargs) if result is None else result
-
-    def _stays_wide(self, call: RuledCall, term: Term) -> bool:
-        """Whether a product's lazy factor and its result are both far larger than all the chain's inputs."""
-        storages = [storage for storage, _ in lazy_operands(call, term)]
-        sizes = [kept.numel for storage in storages for kept in storage.inputs.values()]
-        sizes += [operand.view.extent for operand in term.operands if operand.output is None]
-        least = min(call.first.numel(), *(storage.numel for storage in storages))
-        return is_row_wise(term, term.spaces[0]) and least >= _FAR_LARGER * max(sizes, default=0)
-
-    def _is_across(self, call: RuledCall, term: Term) -> bool:
-        """Whether the call needs a head's columns whole, and an earlier one its rows, or the other way round.
-
-        Both gradients must come from one pass, so the later call leaves no term that can be cut only its way.
-        """
-        own = [space for space in term.spaces if is_row_wise(term, space) and space.lead.root.rank[0]]
-        if len(own) != 1 or all(
-            len(each.origin.spaces) < 2 for each in term.operands if isinstance(each.origin, Term)
-        ):
-            return False
-        products = [each.product for each in with_ancestors([term]) if each.product is not None]
-        for product in products:
-            product.cut_by = product.cut_by or own[0].lead
-        is_across = any(each.cut_by and each.cut_by.root is not own[0].lead.root for each in products[-1:])
-        term.spaces = own if not is_across or call.rule.selects else term.spaces
-        return is_across
-
-    def _note_selection(self, call: RuledCall, term: Term) -> bool:
-        """False for labels' log-probabilities, which are not taken to be compared with the others."""
-        origin = term.operands[0].origin
-        if not isinstance(origin, Term) or (call.operator.name, origin.operator.name) == (
-            "gather",
-            "_log_softmax",
-        ):
-            return False
-        for ancestor in with_ancestors([origin]):
-            if ancestor.product is not None:
-                ancestor.product.is_compared = True
-        return True
-
-    def _can_wait(self, call: RuledCall, term: Term) -> bool:
-        """Whether the call turns each row into a few numbers. An MLP's statistics stay plain terms."""
-        operands, size = lazy_operands(call, term), call.first.numel()
-        if (
-            not (term.spaces and is_row_wise(term, term.spaces[0]))
-            or call.operator.uses_blas
-            or size > MOST_ELEMENTS
-        ):
-            return False
-        if _FAR_LARGER * size > max((storage.numel for storage, _ in operands), default=0):
-            return False
-        if call.operator.name == "gather" and (index := as_array(call.args[2])) is not None:
-            # An index that is out of range must fail on its own line.
-            return bool(index.min() >= 0 and index.max() < call.args[0].shape[call.args[1]])
-        return (
-            term.is_of_head
-            or call.rule.narrows
-            or all(_is_read_alone(each) for each in filter(is_lazy, call.tensors))
-        )
-
-    def _by_rows(self, call: RuledCall, term: Term) -> Any:
-        """A total over rows as one for each row, which can wait, and a total of those."""
-        [operand], output = term.operands, term.outputs[0]
-        if not (term.spaces and term.is_of_head and output):
-            return None
-        kept = {*term.spaces[0].labels, *output.labels}
-        dims = [
-            dim
-            for dim, label in enumerate(operand.labels)
-            if label not in kept and operand.view.size[dim] > 1
-        ]
-        if not dims or is_row_wise(term, term.spaces[0]):
-            return None
-        of_rows = getattr(call.args[0], call.operator.name)(dims, keepdim=True, **call.kwargs)
-        return call.operator.func(of_rows, *call.args[1:], **call.kwargs)
 
     def _may_select(self, call: RuledCall, term: Term) -> bool:
         """Whether a pass may pick elements of the first tensor. A later one must give them the same bits.
@@ -402,7 +325,7 @@ class Chains:
             tensor.lazy_storage.term, fixes_products=bool(term.spaces) and not is_in_function
         ):
             return True
-        if is_in_function and not _is_read_alone(tensor):
+        if is_in_function and not is_read_alone(tensor):
             self._buffers.add(self.force(tensor.lazy_storage))
         return False
 
@@ -424,7 +347,7 @@ class Chains:
 
     def _constant(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         """A lazy constant as large as a wide tensor. Autograd makes zeros to copy a lazy gradient into."""
-        if partial_of(args[0]) is not None or _is_read_alone(args[0]):
+        if partial_of(args[0]) is not None or is_read_alone(args[0]):
             return None
         if operator.name not in rules.BUFFERS | rules.ZEROS:
             return self._result(operator, args, kwargs)
@@ -434,9 +357,8 @@ class Chains:
             is_wanted and like.numel() == args[0].numel() and self._is_eligible(args, kwargs)
         ):
             return None
-        if (
-            call := RuledCall.of(_ZEROS, (list(like.shape),), {"dtype": like.dtype, "device": args[0].device})
-        ) is None:
+        call = RuledCall.of(_ZEROS, (list(like.shape),), {"dtype": like.dtype, "device": args[0].device})
+        if call is None:
             return None
         call.likes = [like]
         return self.builder.lazy_result(call)
@@ -452,9 +374,8 @@ class Chains:
         if call is None or not rules.may_join_chain(call[0]) or call[0].name in moves.NAMES:
             return None
         like = target if is_whole else call[1][0]
-        if not isinstance(result := self._result(*call, like=like), LazyTensor) or Geometry.of(
-            result
-        ) != Geometry.of(like):
+        result = self._result(*call, like=like)
+        if not isinstance(result, LazyTensor) or Geometry.of(result) != Geometry.of(like):
             return None
         self._short.note_write(target.lazy_storage)
         target.lazy_storage.take_contents(result.lazy_storage).gradients = None
@@ -482,7 +403,7 @@ class Chains:
 
     def _copy_of(self, tensor: Tensor, may_pick: bool = True) -> tuple[RuledCall, Term] | None:
         call = RuledCall.of(writes.CLONE, (tensor,), {})
-        return call and self.builder.for_pass(call, self.builder.draft(call), may_pick)
+        return None if call is None else self.builder.for_pass(call, self.builder.draft(call), may_pick)
 
     def note_result(self, operator: Operator, args: Args, result: Any) -> None:
         if not any(isinstance(each, LazyTensor) for each in tensors_in(result)):
@@ -531,7 +452,7 @@ class Chains:
             if partial.missing.any():
                 self.fill([(partial, positions(view).ravel())])
             return partial.at(view)
-        if is_lazy(tensor) and _is_read_alone(tensor):
+        if is_lazy(tensor) and is_read_alone(tensor):
             with self._pool.lock, self._context.counted_ops():
                 if (found := self._copy_of(tensor)) is not None:
                     return self.evaluator.compute([Target(found[1], 0)], self.builder.keep_inputs(*found))[0]

@@ -1,5 +1,7 @@
 """Computes terms, and gives lazy storages their memory."""
 
+import math
+from collections import ChainMap
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,10 +17,11 @@ from snugfit.runtime.tiles.context import TileContext, is_differentiating
 from snugfit.runtime.tiles.inputs import KeptInput
 from snugfit.runtime.tiles.lazy_tensor import LazyStorage, LazyTensor, as_array
 from snugfit.runtime.tiles.partial import Reduced
-from snugfit.runtime.tiles.passes import Target, TilePass, view_of
+from snugfit.runtime.tiles.passes import TilePass
 from snugfit.runtime.tiles.results import WaitingResults
 from snugfit.runtime.tiles.runner import PassRunner
 from snugfit.runtime.tiles.spaces import NonzeroRows
+from snugfit.runtime.tiles.steps import Target, view_of
 from snugfit.runtime.tiles.terms import Mask, Operand, Slot, Term, with_ancestors
 
 Inputs = dict[Slot, KeptInput]
@@ -72,27 +75,27 @@ class Evaluator:
         A pass that is not recorded also gives other waiting reductions what it can, unless it `is_alone`.
         """
         found: dict[tuple[Term, int], Tensor] = {}
-        inputs = inputs | {slot: kept for reduced, _ in fills for slot, kept in reduced.inputs.items()}
         with self._pool.lock, internals.no_torch_function(), self._context.counted_ops():
             needed = self._nonzero(targets, inputs) if are_gradients else targets
-            by_term = {(own := reduced.target(wanted))[:2]: (reduced, own) for reduced, wanted in fills}
-            for picks, group in tiling.in_passes([*needed, *(own for _, own in by_term.values())]):
+            filled = [reduced.target(wanted) for reduced, wanted in fills]
+            for picks, group in tiling.in_passes([*needed, *filled]):
+                own = dict(
+                    each
+                    for each, target in zip(fills, filled, strict=True)
+                    if any(target is t for t in group)
+                )
                 if picks and not is_alone and (are_gradients or fills):
-                    for reduced, own in self._bystanders(group, by_term):
-                        by_term[own[:2]], inputs = (reduced, own), inputs | reduced.inputs
-                        group = [
-                            *(each for each in group if each[:2] != own[:2] or each.destination is None),
-                            own,
-                        ]
-                tile_pass = self._pass(picks, group)
-                kept = [inputs[slot] for slot in tile_pass.slots]
+                    own |= self._bystanders(group, own)
+                whole = [target for target in group if target.destination is None]
+                parts = [reduced.target(wanted) for reduced, wanted in own.items()]
+                tile_pass = self._pass(picks, [*whole, *parts])
+                known = ChainMap(inputs, *(reduced.inputs for reduced in own))
+                kept = [known[slot] for slot in tile_pass.slots]
                 with self._context.reads(kept):
                     results = self._runner.run(tile_pass, [each.read() for each in kept], is_saved)
-                for target, result in zip(group, results, strict=True):
-                    if target.destination is None:
-                        found[target[:2]] = result
-                    elif target.rows is not None:
-                        by_term[target[:2]][0].note_filled(target.rows)
+                found |= {target[:2]: result for target, result in zip(whole, results, strict=False)}
+                for reduced, part in zip(own, parts, strict=True):
+                    reduced.note_filled(part)
         return [found[target[:2]] for target in targets]
 
     def _nonzero(self, targets: list[Target], inputs: Inputs) -> list[Target]:
@@ -100,7 +103,11 @@ class Evaluator:
 
         def read(slot: Slot, view: Geometry) -> Mask | None:
             with self._context.internal_ops():
-                return as_array(view_of(inputs[slot].read(), view) != 0)
+                found = as_array(view_of(inputs[slot].read(), view) != 0)
+            if found is None and (count := math.prod(view.size)) > 2:
+                # An estimate that does not know the labels skips one row, since gathered rows take more room.
+                return np.asarray(np.arange(count) != 1)
+            return found
 
         nonzero = NonzeroRows(read)
         masks = (
@@ -112,9 +119,7 @@ class Evaluator:
             for t, mask in zip(targets, masks, strict=True)
         ]
 
-    def _bystanders(
-        self, group: list[Target], planned: dict[tuple[Term, int], tuple[Reduced, Target]]
-    ) -> list[tuple[Reduced, Target]]:
+    def _bystanders(self, group: list[Target], planned: dict[Reduced, Mask]) -> list[tuple[Reduced, Mask]]:
         """The waiting reductions with rows that this pass can give without another product."""
         spaces, found = [each.term.spaces[0] for each in group], []
         rows = np.concatenate(
@@ -125,14 +130,10 @@ class Evaluator:
         )
         products = _products([each.term for each in group])
         for reduced in self._results.reductions:
-            if reduced.inputs and reduced.term.spaces[0].lead.root is spaces[0].lead.root:
-                if (
-                    _products([reduced.term]) <= products
-                    and (wanted := reduced.from_lead(rows[rows >= 0])).any()
-                ):
-                    own = reduced.target(wanted)
-                    earlier = planned.get(own[:2], (reduced, own))[1]
-                    found.append((reduced, own._replace(rows=np.union1d(own.rows, earlier.rows))))  # type: ignore[arg-type]
+            if not reduced.inputs or reduced.term.spaces[0].lead.root is not spaces[0].lead.root:
+                continue
+            if _products([reduced.term]) <= products and (wanted := reduced.from_lead(rows[rows >= 0])).any():
+                found.append((reduced, wanted | planned.get(reduced, False)))
         return found
 
     def write(self, term: Term, inputs: Inputs, destination: Tensor) -> bool:
@@ -228,8 +229,7 @@ class Evaluator:
             self._make_real(handle, storage.dense)
         elif storage.partial is not None and storage.term is not None and storage.term.rule.selects:
             # Backward compares a maximum with the elements of its own tile, so it computes it there again.
-            twin = LazyStorage(storage.owner, storage.device, storage.numel).take_contents(storage)
-            handle.tensor = LazyTensor.on(twin, tensor)
+            handle.tensor = LazyTensor.on(storage.twin(), tensor)
         else:
             storage.handles.append(handle)
 

@@ -114,7 +114,7 @@ class Heads:
         return held, droppable
 
     def remedies(self, needed: int) -> list[str]:
-        """A lower limit helps if the step is short of room for copies of the logits, and has room for tiles."""
+        """A lower limit helps if the step is short of room for copies of the logits, but not for tiles."""
         if (miss := self._near_miss) is None:
             return []
         made = (Kind.ACTIVATIONS, Kind.GRADIENTS)
@@ -122,8 +122,8 @@ class Heads:
         sizes.append(self._pool.refused_bytes(needed))
         copies = sum(size for size in sizes if miss.size / 2 <= size <= 3 * miss.size)
         remedy = (
-            f"a limit under {format_size(miss.tiled_below)}, at which the logits are tiled: under this one they "
-            "seemed to fit, but the loss makes unusually many copies of them"
+            f"a limit under {format_size(miss.tiled_below)}, at which the logits are tiled: under this "
+            "one they seemed to fit, but the loss makes unusually many copies of them"
         )
         return (
             [remedy] if needed - copies + self._context.tile_bytes(is_large=True) <= miss.tiled_below else []

@@ -22,7 +22,8 @@ from snugfit.runtime.tape.records import Handle
 from snugfit.runtime.tiles.inputs import KeptInput
 from snugfit.runtime.tiles.partial import Partial, Requests
 from snugfit.runtime.tiles.rules import BUFFERS, CONSTANTS_LIKE
-from snugfit.runtime.tiles.terms import Slot, Term
+from snugfit.runtime.tiles.steps import view_of
+from snugfit.runtime.tiles.terms import Operand, Slot, Term
 
 # These operators read a tensor's shape, dtype and device, and none of its values.
 _FACTORIES = {
@@ -80,6 +81,15 @@ class LazyStorage:
             other.partial,
         )
         return self
+
+    def twin(self) -> "LazyStorage":
+        """A storage with the same contents, which stays lazy whatever is done to this one."""
+        return LazyStorage(self.owner, self.device, self.numel).take_contents(self)
+
+    def read(self, operand: Operand) -> Tensor:
+        """An ordinary operand of one of its terms."""
+        assert isinstance(operand.origin, Slot)
+        return view_of(self.inputs[operand.origin].read(), operand.view)
 
     @property
     def origin(self) -> tuple[Term, int] | None:
@@ -175,7 +185,7 @@ for _name in ("tolist", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__
 
 
 def _view(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """Applies a view operator to the geometry alone. None if the values are known, or it changes their type."""
+    """Applies a view to the geometry alone. None if the values are known, or it changes their type."""
     tensor, storage = args[0], args[0].lazy_storage
     is_known = storage.dense is not None if storage.partial is None else not storage.partial.missing.any()
     is_compared = storage.origin is not None and storage.origin[0].rule.selects

@@ -14,8 +14,8 @@ from torch import Tensor
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.tensors import Geometry
 from snugfit.runtime.tiles.inputs import KeptInput
-from snugfit.runtime.tiles.passes import Target
 from snugfit.runtime.tiles.spaces import row_strides
+from snugfit.runtime.tiles.steps import Target
 from snugfit.runtime.tiles.terms import Index, Mask, Slot, Term, positions
 
 MOST_ELEMENTS = 2**20  # a larger result is computed at once, since each element takes bookkeeping
@@ -63,8 +63,9 @@ class Reduced(Partial):
         """The missing elements that come from these rows of the lead."""
         return self.missing & np.isin(self.term.spaces[0].lead_rows[self._row_of], lead_rows)
 
-    def note_filled(self, rows: Index) -> None:
-        self.missing, self.passes = self.missing & ~np.isin(self._row_of, rows), self.passes + 1
+    def note_filled(self, target: Target) -> None:
+        assert target.rows is not None
+        self.missing, self.passes = self.missing & ~np.isin(self._row_of, target.rows), self.passes + 1
         if not self.missing.any():
             self.inputs, self.gradients = {}, None
 

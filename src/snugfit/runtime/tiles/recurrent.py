@@ -1,8 +1,8 @@
 """Runs an LSTM, a GRU or a plain RNN over spans of time, if its whole sequence would not fit.
 
 Time is carried: each span hands its state to the next, and backward recomputes one span at a time. The cut is
-made above autograd, where the sequence is still one call. Beneath it a GRU is thousands of small calls, and an
-LSTM is one whose record for backward cannot be divided.
+made above autograd, where the sequence is still one call. Beneath it a GRU is thousands of small calls, and
+an LSTM is one whose record for backward cannot be divided.
 """
 
 import functools
@@ -23,7 +23,8 @@ from snugfit.runtime.tiles.repeats import Repeats
 
 # Beside its input, one layer holds at least this many floats for a step of one sequence: for each unit, and
 # for each of its units or inputs, whichever are more.
-_FLOATS = {"lstm": (15, 8), "gru": (9, 0), "rnn_tanh": (4, 0), "rnn_relu": (4, 0)}
+_FLOATS = {"lstm": (15, 8), "gru": (9, 0), "rnn_tanh": (3, 0), "rnn_relu": (3, 0)}
+_FLOATS_BETWEEN_LAYERS = 6  # for each unit: outputs, dropout masks and gradients that wait for other layers
 _SHORTEST_SPAN = 4
 
 
@@ -148,6 +149,7 @@ def _run(context: TileContext, name: str, function: Callable[..., Any], *args: A
     by_time, kind = source.transpose(0, 1) if is_batch_first else source, source.device.type
     (steps, batch, inputs), units, (for_unit, for_input) = by_time.shape, state[-1].shape[-1], _FLOATS[name]
     step_bytes = 4 * batch * (inputs + for_unit * units + for_input * max(units, inputs))
+    step_bytes += 4 * batch * units * _FLOATS_BETWEEN_LAYERS * (depth > 1 or is_bidirectional)
     is_layered = is_bidirectional or (is_training and dropout and depth > 1)
     # cuDNN draws dropout by itself, and copies weights that are not all of one module's.
     if (

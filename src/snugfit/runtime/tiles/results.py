@@ -43,10 +43,7 @@ def is_unknown(tensor: Any) -> bool:
 
 
 class WaitingResults:
-    """One budget's small results. As a `Reader` it comes before the kept inputs, and so hears of writes first.
-
-    `run_pass` fills some elements of some reductions. It is given whether their gradients may be formed too.
-    """
+    """One budget's small results. As a `Reader`, it hears of writes before the kept inputs do."""
 
     def __init__(self, context: TileContext) -> None:
         self._context = context

@@ -57,7 +57,12 @@ def _in_place(call: Call) -> Kernel | None:
         # The kernel takes any `out` to be contiguous.
         return lambda tensor, *args: kernel(own := tensor.contiguous(), *args, out=own)
     variant = variant_of(call.operator, f"{name}_")
-    return None if variant is None else variant.kernel
+    takes_same = (
+        variant is not None
+        and isinstance(call.args[0], Tensor)
+        and variant.positions == call.operator.positions
+    )
+    return variant.kernel if variant is not None and takes_same else None
 
 
 def _elementwise(call: Call) -> Rule | None:
@@ -357,8 +362,9 @@ def is_exact(operator: Operator, args: Args, kwargs: Kwargs) -> bool:
 
 
 def has_rule(operator: Operator) -> bool:
-    return treats_elements_alone(operator) or (
-        operator.family in _RULES and operator.writes in ((), ("self",))
+    return (treats_elements_alone(operator) or operator.family in _RULES) and operator.writes in (
+        (),
+        ("self",),
     )
 
 

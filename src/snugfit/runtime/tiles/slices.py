@@ -22,9 +22,10 @@ from snugfit.runtime.tiles.calls import RuledCall, likes_of
 from snugfit.runtime.tiles.context import TileContext
 from snugfit.runtime.tiles.labels import Box, Kernel, Rule, broadcast, labels_for
 from snugfit.runtime.tiles.normalised import IN_TWO_PASSES
-from snugfit.runtime.tiles.passes import Step, Target, Tile, TilePass, view_of
+from snugfit.runtime.tiles.passes import TilePass
 from snugfit.runtime.tiles.rewrites import REWRITES
 from snugfit.runtime.tiles.runner import PassRunner
+from snugfit.runtime.tiles.steps import Step, Target, Tile, view_of
 from snugfit.runtime.tiles.terms import Row, Term, cut, storage_order
 
 # A slice takes this share of what the limit leaves beside the step's inputs, or without offload of the room.
@@ -160,15 +161,15 @@ class Slicer:
         ):
             return result
         call = RuledCall.of(operator, args, kwargs) if rules.has_rule(operator) else None
-        found = call and self._cut(call, footprint.workspace_by_rule)
+        found = None if call is None else self._cut(call, footprint.workspace_by_rule)
         is_poor = (
             found is None
             or found[1].waste > _MOST_WASTE
             or found[1].needed(found[1].lengths) > 2 * self._most_bytes()
         )
-        if offloads and is_poor and operator.name in IN_TWO_PASSES and not kwargs:
-            if (result := IN_TWO_PASSES[operator.name](self._each, *args)) is not None:
-                return result
+        in_two_passes = IN_TWO_PASSES.get(operator.name) if offloads and is_poor and not kwargs else None
+        if in_two_passes is not None and (result := in_two_passes(self._each, *args)) is not None:
+            return result
         if call is None or found is None or found[1].lengths == found[1].sizes:
             return NotImplemented
         return self._run(call, found[0], found[1].boxes())
@@ -242,7 +243,7 @@ class Slicer:
         flat_args, flat_kwargs = map_items(
             (args, {k: v for k, v in kwargs.items() if k != "memory_format"}), Tensor, flat
         )
-        inputs = [(0,) * each.dim() for each in tensors_in((flat_args, flat_kwargs))]
+        inputs = [labels_for(each.dim()) for each in tensors_in((flat_args, flat_kwargs))]
         call = RuledCall(
             operator, flat_args, flat_kwargs, list(map(flat, whole)), Rule(inputs, [(0,)] * len(whole))
         )

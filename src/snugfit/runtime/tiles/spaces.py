@@ -4,6 +4,7 @@ A loss needs this where a range would not do: it skips the rows that a mask disc
 shifted, indexed or transposed on the way.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -108,7 +109,7 @@ def _link(operand: Operand, sizes: dict[int, int], carrier: int | None, widest: 
         return view._replace(size=tuple(sizes.values()), stride=tuple(strides))
 
     share = columns._replace(size=tuple(1 if d in dims.values() else n for d, n in enumerate(columns.size)))
-    rows, starts, dim = by_label(rows), by_label(columns), dims.get(carrier)
+    rows, starts, dim = by_label(rows), by_label(columns), None if carrier is None else dims.get(carrier)
     if any(rows.stride) or any(starts.stride):
         if dim is None or (origin is None and min(math.prod(share.size), share.extent) > widest):
             return None
@@ -162,7 +163,7 @@ def _space(term: Term, labels: list[int]) -> RowSpace | None:
 
 def common_lead(sources: list[tuple[Lead, Index]]) -> tuple[Lead, Index]:
     """The lead of a term and its rows, given those of each lazy operand. A product's lead comes first."""
-    lead, rows = max(sources, key=lambda each: each[0].root.rank)
+    lead, rows = max(sources, key=lambda each: (each[0].root.is_product, each[0].root.serial))
     lead = lead.root
     for other, others in sources:
         if other.root is lead:
@@ -180,8 +181,8 @@ def spaces_of(term: Term) -> list[RowSpace]:
     lazy.sort(key=lambda each: -math.prod(each.view.size))
     choices = [_moving(operand, rows) for operand in lazy for _, rows, _ in _placements(operand)]
     if not lazy and term.operator.name not in rules.LOOKUPS and (output := term.outputs[0]) is not None:
-        own = [label for dim in storage_order(output.layout) if (label := output.labels[dim]) is not None]
-        choices = [list(own), *([k for k in own if k != whole] for whole in reversed(own))]
+        own = [output.labels[dim] for dim in storage_order(output.layout) if output.labels[dim] is not None]
+        choices = [own, *([k for k in own if k != whole] for whole in reversed(own))]
     distinct = {frozenset(each): [k for k in each if k is not None] for each in choices if None not in each}
     return [space for labels in distinct.values() if (space := _space(term, labels)) is not None]
 
@@ -225,7 +226,7 @@ class NonzeroRows:
         # A scale that all rows share is not worth a wait for the device.
         places = (place for place in rule.factors if space.links[place].dim is not None)
         factors = [each for place in places if (each := self._of_operand(term, space, place)) is not None]
-        return np.logical_and.reduce(factors) if factors else None
+        return functools.reduce(np.logical_and, factors) if factors else None
 
     def _of_operand(self, term: Term, space: RowSpace, place: int) -> Mask | None:
         operand, link = term.operands[place], space.links[place]
@@ -240,4 +241,4 @@ class NonzeroRows:
         found = self._read(
             operand.origin, starts._replace(size=starts.size + sizes, stride=starts.stride + share.stride)
         )
-        return None if found is None else found.reshape(space.count, -1).any(1)
+        return None if found is None else np.asarray(found.reshape(space.count, -1).any(1))

@@ -129,7 +129,7 @@ class Lead:
     """Stands for the rows of a term that reads no other. Leads whose rows line up are joined into one."""
 
     def __init__(self, count: int, is_product: bool) -> None:
-        self.count, self.rank = count, (is_product, next(_serials))
+        self.count, self.is_product, self.serial = count, is_product, next(_serials)
         self.joined_to: Lead | None = None
 
     @property

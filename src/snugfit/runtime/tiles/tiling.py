@@ -11,8 +11,9 @@ import numpy as np
 
 from snugfit.runtime.pytorch.tensors import Geometry
 from snugfit.runtime.tiles.labels import Box
-from snugfit.runtime.tiles.passes import Read, Step, Target, Tile, peak_of, product_heights, with_lifetimes
+from snugfit.runtime.tiles.passes import product_heights
 from snugfit.runtime.tiles.spaces import at_rows, matrix_strides
+from snugfit.runtime.tiles.steps import Read, Step, Target, Tile, peak_of, with_lifetimes
 from snugfit.runtime.tiles.terms import (
     Index,
     Link,
@@ -84,7 +85,7 @@ def _boxed_step(term: Term, box: Box, steps: dict[Hashable, Step]) -> Step:
 
 
 def boxed_steps(terms: list[Term], boxes: list[Box]) -> list[Step]:
-    """The calls that give a box of each target's term, in running order. Operands are cut by strides alone."""
+    """The calls that give a box of each term, in running order. Operands are cut by strides alone."""
     steps: dict[Hashable, Step] = {}
     for place, (term, box) in enumerate(zip(terms, boxes, strict=True)):
         _boxed_step(term, box, steps).targets.append((place, None))

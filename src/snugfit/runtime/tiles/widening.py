@@ -15,7 +15,7 @@ from snugfit.runtime.pytorch.operators import Operator
 from snugfit.runtime.pytorch.tensors import Geometry
 from snugfit.runtime.tiles.calls import RuledCall
 from snugfit.runtime.tiles.lazy_tensor import origin_of
-from snugfit.runtime.tiles.passes import view_of
+from snugfit.runtime.tiles.steps import view_of
 from snugfit.runtime.tiles.terms import Slot
 
 _MOST_ELEMENTS, _FEWEST_PARTS = 2**20, 16  # a part of this size stays in the cache

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
@@ -38,6 +39,11 @@ def _each(values: Any, count: int) -> list[int]:
     return ([values] if isinstance(values, int) else list(values)) * count
 
 
+def _rebased(indices: Tensor, shift: int, old: int, new: int) -> Tensor:
+    """Pooling's indices count an image's places. Its cut side spans `old` of them, and is to span `new`."""
+    return (indices // old).mul_(new - old).add_(indices).add_(shift)
+
+
 def _run(
     operator: Operator,
     windows: dict[int, Window],
@@ -53,17 +59,20 @@ def _run(
     for dim in windows.keys() & box.keys():
         (start, length), (first, count) = box[dim], windows[dim].ranges(*box[dim])[1]
         extra[dim] = start - first, first + count - start - length
-    # Pooling's indices count the places of one image, of which only the outermost side is cut.
-    shift = 0
+    rebased = None
     if "indices" in operator.name and extra:
         [dim] = extra
-        shift = box[windows[dim].input_label][0] * math.prod(named["self"].shape[dim + 1 :])
+        inner, window = math.prod(named["self"].shape[dim + 1 :]), windows[dim]
+        start, length = (inner * each for each in box[window.input_label])
+        rebased = start, length, inner * window.input_size
     if change is not None:
         change(named, box)
     if operator.name.endswith("backward"):
         sides = [n for dim in reversed(range(args[0].dim())) for n in extra.get(dim, (0, 0))]
-        if shift:
-            named["indices"] = named["indices"] - shift
+        if operator.name.startswith("adaptive_max"):  # the kernel takes its indices to be contiguous
+            named["indices"] = named["indices"].contiguous()
+        if rebased is not None:
+            named["indices"] = _rebased(named["indices"], -rebased[0], rebased[2], rebased[1])
         for name in ("grad_output", "indices") if any(sides) else ():
             if name in named:
                 named[name] = functional.pad(named[name], sides)
@@ -72,7 +81,7 @@ def _run(
     results = list(made) if isinstance(made, tuple) else [made]
     for dim, (before, _) in extra.items():
         results = [result.narrow(dim, before, box[dim][1]) for result in results]
-    return (results[0], results[1] + shift) if shift else tuple(results)
+    return tuple(results) if rebased is None else (results[0], _rebased(results[1], *rebased))
 
 
 def _shapes(call: Call) -> tuple[torch.Size, torch.Size]:
@@ -87,7 +96,7 @@ def _windowed(
 ) -> Rule:
     """`options` gives a `Window`'s fields from `input_step` on, for a side that can be cut."""
     source, result = _shapes(call)
-    rank, windows = len(source), {}
+    rank, windows = len(source), dict[int, Window]()
     for side, dim in enumerate(range(rank - sides, rank)):
         if result[dim] > 1 and (found := options(side)) and not (windows and "indices" in call.operator.name):
             windows[dim] = Window(rank + dim, source[dim], result[dim], *found)

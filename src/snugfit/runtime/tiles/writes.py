@@ -1,4 +1,4 @@
-"""Keeps a tensor lazy through a call in place, by giving its storage a new term that all its views then see."""
+"""Keeps a tensor lazy through a call in place, by giving its storage a new term, which its views see."""
 
 from typing import Any
 
@@ -32,11 +32,11 @@ def out_of_place(operator: Operator, args: Args, kwargs: Kwargs) -> tuple[Operat
             return None
         return _MASKED_FILL, (target, mask[(..., *[None] * (target.dim() - mask.dim()))], value), {}
     functional = variant_of(operator, operator.family) if operator.writes == ("self",) else None
-    return functional and (functional, args, kwargs)
+    return None if functional is None else (functional, args, kwargs)
 
 
 def as_scatter(operator: Operator, args: Args) -> tuple[Operator, Args, Kwargs] | None:
-    """A call that gives all of the storage after a write to a few elements of each row, such as a diagonal."""
+    """A call that gives the storage after a write to a few elements of each row, such as a diagonal."""
     target: Any = args[0]
     if operator.name not in ("copy_", "fill_", "zero_") or origin_of(target) is None:
         return None

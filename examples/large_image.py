@@ -1,0 +1,38 @@
+"""Segments an image of 512 x 512 in 12 MiB, though one activation takes 32 MiB.
+
+The model and data are random. Activations wait on the disk, and each operator works through them in slices.
+"""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+import snugfit
+
+
+def block(inputs, outputs):
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.top, self.bottom, self.head = block(3, 32), block(32, 16), nn.Conv2d(48, 2, 1)
+
+    def forward(self, image):
+        fine = self.top(image)
+        coarse = self.bottom(functional.max_pool2d(fine, 2))
+        return self.head(torch.cat([fine, functional.interpolate(coarse, scale_factor=2)], 1))
+
+
+model = UNet()
+optimizer = torch.optim.AdamW(model.parameters())
+image, labels = torch.randn(1, 3, 512, 512), torch.randint(2, (1, 512, 512))
+
+budget = snugfit.Budget("12MiB", model, optimizer, offload=True)
+with budget:
+    loss = functional.cross_entropy(model(image), labels)
+    loss.backward()
+    optimizer.step()
+print(f"loss {loss:.3f}")
+print(budget.report())

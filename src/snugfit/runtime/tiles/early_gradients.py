@@ -1,0 +1,191 @@
+"""Spares a cross-entropy that is read before backward a fourth product.
+
+The pass that gives its value also forms its gradients, for a scale of 1. When backward then asks for a
+multiple of those, it gets them with no pass of its own.
+"""
+
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugfit.runtime.memory.protocols import DiscardCost
+from snugfit.runtime.pytorch.operators import describe
+from snugfit.runtime.pytorch.tensors import map_items
+from snugfit.runtime.tape.records import Kind
+from snugfit.runtime.tiles import moves
+from snugfit.runtime.tiles.build import TermBuilder
+from snugfit.runtime.tiles.calls import RuledCall
+from snugfit.runtime.tiles.context import TileContext
+from snugfit.runtime.tiles.cross_entropy import gradient_call
+from snugfit.runtime.tiles.evaluate import Evaluator, Inputs
+from snugfit.runtime.tiles.lazy_tensor import LazyTensor, as_array, origin_of
+from snugfit.runtime.tiles.partial import Reduced
+from snugfit.runtime.tiles.steps import Target
+from snugfit.runtime.tiles.terms import Index, Mask, Operand, RowSpace, Slot, Term, positions
+
+_COPIES = {"clone", "_to_copy", moves.MOVE.name}
+_SUM, _MM, _BMM = map(
+    describe, (torch.ops.aten.sum.dim_IntList, torch.ops.aten.mm.default, torch.ops.aten.bmm.default)
+)
+
+
+def _source_of(term: Term, space: RowSpace) -> tuple[Term, RowSpace, Index] | None:
+    """The term whose whole rows this one only copies or moves, and which one each row is, or -1."""
+    rows = np.arange(space.count)
+    while term.operator.name in _COPIES:
+        origin, output, link = term.operands[0].origin, term.operands[0].output, space.links[0]
+        if len(space.links) > 1 or not (isinstance(origin, Term) and output and link.origin):
+            return None
+        is_whole = max(link.view.size) == link.view.extent == output.numel // link.origin.count
+        if not (is_whole and output.layout.dtype.is_floating_point):
+            return None
+        own = positions(link.rows).ravel() if space.moves is None else np.full(space.count, -1)
+        for to, theirs in space.moves or ():
+            own[to] = theirs
+            if len(np.unique(to)) < len(to):
+                return None
+        term, space, rows = origin, link.origin, np.where(rows < 0, -1, own[rows])
+    return term, space, rows
+
+
+def _product_of(softmax: Term) -> Term | None:
+    """The product of ordinary tensors whose rows reach this softmax through copies and casts alone."""
+    origin, space = softmax.operands[0].origin, softmax.spaces[0].links[0].origin if softmax.spaces else None
+    if not (isinstance(origin, Term) and space and (found := _source_of(origin, space))):
+        return None
+    is_first = all(each.output is None for each in found[0].operands) and found[1] is found[0].spaces[0]
+    # Half-precision gradients underflow unless backward's loss scale is applied first.
+    dtypes = {each.view.dtype for each in found[0].operands}
+    return (
+        found[0]
+        if found[0].product and is_first and len(dtypes) == 1 and torch.float16 not in dtypes
+        else None
+    )
+
+
+class UnitGradients:
+    """The gradients that a summed cross-entropy gives the factors of its logits, for a scale of 1.
+
+    Once the loss has been read they are formed in that way even without room to keep them, so that their bits
+    do not depend on what else is in memory.
+    """
+
+    def __init__(self, scores: LazyTensor, label_weights: Callable[[], tuple[Tensor, Tensor]]) -> None:
+        self._scores, self._label_weights = LazyTensor.on(scores.lazy_storage.twin(), scores), label_weights
+        self.terms: list[Term] = []
+        self.inputs: Inputs = {}
+        self.totals: dict[Term, Tensor] = {}
+
+    def discard(self, needed_soon: Collection[Any]) -> None:
+        self.totals = {}
+
+    def build(self, builder: TermBuilder) -> None:
+        """Makes the terms that backward will make, if it can tell which those are."""
+        storage = self._scores.lazy_storage
+        if storage.term is None or (product := _product_of(storage.term)) is None:
+            return
+        assert product.product is not None and product.outputs[0] is not None
+        self.index, weights = self._label_weights()
+        self.values, layout, lead = -weights, product.outputs[0].layout, product.spaces[0].lead
+        gradient = builder.lazy_result(gradient_call(self._scores, self.index, self.values, 1, weights.dtype))
+        if (own := moves.whole_rows(gradient, 1)) is None or own[0].lead.root is not lead.root:
+            return
+        to = own[0].lead_rows[rows := own[1].ravel()]
+        if layout.size[-1] != gradient.shape[1] or to.min() < 0 or len(np.unique(to)) < len(to):
+            return
+        self.rows = np.full(lead.count, -1)  # which row of the loss each row of the product is
+        self.rows[to] = rows
+        move = moves.moved([(gradient, own[0], to, rows)], layout.size)
+        assert move is not None
+        unit = builder.lazy_result(*move).to(layout.dtype)
+        *_, left, right = (storage.read(each) for each in product.operands)
+        multiply, is_transposed = _MM if left.dim() == 2 else _BMM, right.stride() == (1, len(right))
+        calls = [
+            (multiply, (unit.mT, left) if is_transposed else (left.mT, unit)),
+            (multiply, (unit, right.mT)),
+            (_SUM, (unit, [0], True)),
+        ]
+        for (operator, args), is_trained in zip(calls, reversed(product.product.trained), strict=False):
+            if is_trained and (call := RuledCall.of(operator, args, {})) is not None:
+                self.terms.append(term := builder.draft(call))
+                self.inputs |= builder.keep_inputs(call, term)
+
+
+class EarlyGradients:
+    """Forms `UnitGradients` with a loss's value, and hands them to a backward that asks for a multiple."""
+
+    def __init__(self, context: TileContext, evaluator: Evaluator, builder: TermBuilder) -> None:
+        self._context, self._evaluator, self._builder = context, evaluator, builder
+        self._multiples: weakref.WeakKeyDictionary[Term, tuple[UnitGradients, Tensor]] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def form(self, reduced: Reduced, wanted: Mask) -> None:
+        """Fills the loss in the same pass, if the gradients fit."""
+        unit, reduced.gradients, pool = reduced.gradients, None, self._context.pool
+        with torch.no_grad(), self._context.counted_ops():
+            unit.build(self._builder)
+        size = sum(
+            4 * each.numel for term in unit.terms for each in term.outputs if each
+        ) + self._context.tile_bytes(is_large=True)
+        # A loss for each time step must not hold a weight's gradient each.
+        is_alone = not any(getattr(other, "totals", None) for other in pool.discardables[DiscardCost.TIME])
+        # A request that is sure to fail would still drop every saved tensor.
+        may_fit = size <= pool.limit - (0 if pool.block.offloader else pool.fixed_bytes)
+        if unit.terms and is_alone and may_fit and pool.try_to_make_room(size):
+            self._compute(unit, [(reduced, wanted)])
+            pool.ledger.count(unit.totals.values(), Kind.GRADIENTS)
+            pool.discardables[DiscardCost.TIME].append(unit)
+
+    def _compute(self, unit: UnitGradients, fills: list[tuple[Reduced, Any]]) -> None:
+        targets = [Target(term, 0) for term in unit.terms]
+        totals = self._evaluator.compute(targets, unit.inputs, fills=fills, are_gradients=True, is_alone=True)
+        unit.totals = dict(zip(unit.terms, totals, strict=True))
+
+    def note_gradient(self, term: Term, unit: UnitGradients, index: Tensor, values: Tensor) -> None:
+        """Backward has made this gradient of the loss's logits, which may be a multiple of the unit."""
+        if not unit.terms or index.numel() != unit.index.numel():
+            return
+        index, values, own = index.flatten(), values.flatten(), unit.values.flatten()
+        place = own.abs().argmax(0, keepdim=True)
+        scale = values[place] / own[place]
+        is_multiple = (torch.isclose(values, own * scale, 1e-6, 0) & (index == unit.index.flatten())).all()
+        if (known := as_array(is_multiple)) is None or known:
+            self._multiples[term] = unit, scale[0]
+
+    def total_for(self, term: Term, tensors: list[Tensor]) -> Tensor | None:
+        """The result of a total in backward, if it is a multiple of one that has been formed."""
+        lazy = [each.origin for each in term.operands if isinstance(each.origin, Term)]
+        if not self._multiples or len(lazy) != 1 or not lazy[0].spaces:
+            return None
+        if (found := _source_of(lazy[0], lazy[0].spaces[0])) is None or found[0] not in self._multiples:
+            return None
+        unit, scale = self._multiples[found[0]]
+        own = next((each for each in unit.terms if _is_same_call(each, unit.inputs, term, tensors)), None)
+        if own is None or not np.array_equal(found[2], unit.rows):
+            return None
+        if own not in unit.totals:
+            self._compute(unit, [])
+        unit.terms.remove(own)
+        return unit.totals.pop(own).mul_(scale)
+
+
+def _is_same_call(own: Term, inputs: Inputs, term: Term, tensors: list[Tensor]) -> bool:
+    forms = [
+        map_items((each.operator, each.args, each.kwargs), Operand, lambda o: o.view) for each in (own, term)
+    ]
+    given = (
+        (inputs[o.origin].read(), t)
+        for o, t in zip(own.operands, tensors, strict=True)
+        if isinstance(o.origin, Slot)
+    )
+    return bool(forms[0] == forms[1]) and all(
+        origin_of(theirs) is None
+        and kept.untyped_storage() is theirs.untyped_storage()
+        and kept.storage_offset() == theirs.storage_offset()
+        for kept, theirs in given
+    )

@@ -22,6 +22,7 @@ PAGES = {  # each with its files of figures
     "docs/benchmarks/performance.md": "performance.json",
     "docs/benchmarks/planning.md": "planning.json",
     "docs/benchmarks/results.md": "results.json",
+    "docs/benchmarks/slices.md": "slices.json",
 }
 MARKED = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 BY_HAND = ("checkpoint", "chunked", "checkpoint+chunked", "gradcache")
@@ -107,6 +108,26 @@ COLUMNS = {
         "Plain peak, MiB": "{plain_mib:,}",
         "Floor at 8,192 tokens": "{floor_mib}",
         "At 16,384": "{floor_at_twice_the_length_mib}",
+    },
+    "no_floor": {
+        "Job": "`{job}`",
+        "Limit": "{limit_mib:,}",
+        "Process": "{process_mib:,}",
+        "Moved": "{moved_mib:,}",
+        "Written": "{written_mib:,}",
+        "Step, s": "{seconds:.1f}",
+        "Arithmetic, s": "{arithmetic_seconds:.1f}",
+        "Transfers, s": "{transfer_seconds:.1f}",
+        "Against the bound": "{against_bound:.2f}",
+    },
+    "by_hand": {
+        "Step": "`{step}`",
+        "Plain peak": "{plain_mib:.0f}",
+        "By hand": "{by_hand_mib}",
+        "snugfit's limit": "{limit_mib}",
+        "Its peak": "{peak_mib}",
+        "By hand, s": "{seconds_by_hand}",
+        "snugfit against it": "{ratio:.2f}",
     },
     "chat_budgets": CHAT_RUN,
     "chat_largest": CHAT_RUN,

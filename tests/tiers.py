@@ -42,6 +42,7 @@ QUICK = Tier(
         "test_spellings.py": [r"spelling.*-(flattened|per-token)\]"],
         "test_mlps.py": [r"each_form.*-gated\]"],
         "test_attention.py": [r"each_form.*-padded\]"],
+        "test_no_floor.py": ["quarter.*-residual"],
         "test_changed_factors.py": ["bias_changed"],
         "test_offloaded_models.py": ["clipping.*tied", "in_slices.*fused"],
         "test_disk.py": ["users_file"],

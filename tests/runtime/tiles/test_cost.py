@@ -5,8 +5,9 @@ import torch
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from snugfit.runtime.tiles.early_gradients import EarlyGradients
 from tests.runtime.tiles.classifier import Pair, assert_close_to_plain, batch
-from tests.support import MiB, backward_of, train
+from tests.support import MiB, assert_identical, backward_of, train
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -50,10 +51,38 @@ def logging(metric):
     return loss
 
 
+def read_first(loss):
+    def read(model, logits):
+        value = loss(logits)
+        assert value.item() > 0
+        return value / 3
+
+    return read
+
+
+def shifted(logits):
+    return F.cross_entropy(logits[:, 1:].float().flatten(0, 1), LABELS[:, 1:].flatten(), reduction="sum")
+
+
+def smoothed(logits):
+    return F.cross_entropy(logits.flatten(0, 1), LABELS.flatten(), label_smoothing=0.1)
+
+
 # The loss, and the products with a head that each kept row takes. Plain PyTorch takes three for a
 # trained head, and one for a teacher. A value that backward itself needs is one more.
 LOSSES = {
     "ignored labels": (lambda m, x: loss_of(x), 3),
+    "read before backward": (read_first(loss_of), 3),
+    "shifted, and read before backward": (read_first(shifted), 3),
+    "transposed, and read before backward": (read_first(lambda x: F.cross_entropy(x.mT, LABELS)), 3),
+    "squared": (lambda m, x: loss_of(x).square(), 3),
+    "capped": (lambda m, x: loss_of(x.tanh()), 3),
+    "smoothed": (lambda m, x: smoothed(x), 3),
+    "smoothed, and read before backward": (read_first(smoothed), 4),
+    "with a penalty on the normaliser": (
+        lambda m, x: loss_of(x) + (x.logsumexp(-1).square() * KEPT).mean(),
+        3,
+    ),
     "times a mask": (lambda m, x: (picked(x) * KEPT.float()).sum() / KEPT.sum(), 3),
     "where": (lambda m, x: torch.where(KEPT, x.logsumexp(-1), 0).mean(), 3),
     "masked_fill": (lambda m, x: picked(x).masked_fill(~KEPT, 0).mean(), 3),
@@ -94,3 +123,47 @@ def test_only_kept_rows_are_projected(name):
     assert_close_to_plain(ours, train(model, step, steps=1, make_optimizer=None))
     padding = 2 * 16  # products whose values may be compared have one height, here for up to two heads
     assert 0 <= counted.rows - products * KEPT.sum() <= padding < KEPT.sum()
+
+
+def hooked(change):
+    def prepare(logits):
+        logits.register_hook(change)
+        return 0
+
+    return prepare
+
+
+OTHER_GRADIENTS = {
+    "a hook that scales": hooked(lambda gradient: 2 * gradient),
+    "a hook that moves rows": hooked(lambda gradient: gradient[[1, 0, 2, 3]]),
+    "a hook that moves classes": hooked(
+        lambda gradient: gradient.view(4, 128, 64, 64).mT.reshape(gradient.shape)
+    ),
+    "a second use": lambda logits: logits[:, 3].logsumexp(-1).mean(),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_GRADIENTS)
+def test_gradients_that_were_formed_early_serve_only_for_the_loss_alone(name):
+    def loss(model):
+        value = read_first(loss_of)(model, logits := model(IDS))
+        return value + OTHER_GRADIENTS[name](logits)
+
+    model, options = Pair(CLASSES, WIDTH), {"steps": 1, "make_optimizer": None}
+    ours = train(model, backward_of(loss), 30 * MiB, exact=False, **options)
+    assert_close_to_plain(ours, train(model, backward_of(loss), **options))
+
+
+def test_their_bits_do_not_depend_on_whether_they_could_be_kept(monkeypatch):
+    model, step = Pair(CLASSES, WIDTH), backward_of(lambda m: read_first(loss_of)(m, m(IDS)))
+    kept = train(model, step, 10 * MiB, steps=1, exact=False)
+    form = EarlyGradients.form
+
+    def form_and_discard(self, reduced, wanted):
+        unit = reduced.gradients
+        form(self, reduced, wanted)
+        assert unit.totals
+        unit.discard(())
+
+    monkeypatch.setattr(EarlyGradients, "form", form_and_discard)
+    assert_identical(train(model, step, 10 * MiB, steps=1, exact=False), kept)

@@ -1,6 +1,8 @@
 """With offload, a step fits in a quarter of its largest activation, and gives plain PyTorch's results."""
 
 import copy
+import os
+import random
 import sys
 
 import pytest
@@ -111,6 +113,7 @@ STEPS = {
         nn.GroupNorm(1, 8), nn.Tanh(), nn.InstanceNorm2d(8, affine=True)
     ),
     "dropout": lambda: image(nn.Dropout(0.3)),
+    "dropout with channels last": lambda: channels_last(*image(nn.Dropout(0.3))),
     "segmenter": segmenter,
     "signal": lambda: signal(nn.BatchNorm1d(8), nn.Conv1d(8, 8, 9, 2), nn.MaxPool1d(2)),
     "long softmax": lambda: signal(
@@ -122,6 +125,7 @@ STEPS = {
     "table": table,
     "encoder": encoder,
 }
+NOT_ON_ACCELERATORS = {"attention", "dropout", "dropout with channels last", "encoder"}
 
 
 def sgd(model):
@@ -151,9 +155,46 @@ def compare(name, limit=2 * MiB, steps=1):
 
 
 @pytest.mark.parametrize("name", STEPS)
-def test_a_step_fits_in_a_quarter_of_its_largest_activation(name):
+def test_a_step_fits_in_a_quarter_of_its_largest_activation(name, device):
+    if device.type != "cpu" and name in NOT_ON_ACCELERATORS:
+        pytest.skip("an accelerator's fused dropout and attention have no rule")
     ours, model, step = compare(name)
     assert_as_close_as_plain(ours, model, step)
+
+
+LAYERS = [
+    lambda: nn.Conv2d(16, 16, 3, padding=1),
+    lambda: nn.Conv2d(16, 16, (1, 5), (2, 1), groups=16),
+    lambda: nn.ConvTranspose2d(16, 16, 2, (1, 2)),
+    lambda: nn.BatchNorm2d(16),
+    lambda: nn.GroupNorm(2, 16),
+    lambda: nn.AvgPool2d(3, 1, 1),
+    lambda: nn.Dropout(0.2),
+    lambda: nn.Softmax(1),
+    lambda: nn.ELU(),
+    lambda: Function(lambda x: x.transpose(2, 3)),
+    lambda: Function(lambda x: x[:, :, 1:-2].clone().mul_(2).add_(x[:, :1, 2:-1])),
+    lambda: Function(lambda x: x * x.mean((2, 3), keepdim=True).sigmoid()),
+    lambda: Function(lambda x: torch.cat(x.chunk(2, 1)[::-1], 1)),
+    lambda: Function(
+        lambda x, wide, narrow: narrow(wide(x.movedim(1, -1)).tanh()).movedim(-1, 1),
+        nn.Linear(16, 48),
+        nn.Linear(48, 16),
+    ),
+]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("seed", range(60 if os.environ.get("SNUGFIT_FULL_SWEEP") else 4))
+def test_a_random_network_under_a_random_limit(seed):
+    choose = random.Random(seed)
+    torch.manual_seed(seed)
+    shape = choose.randint(1, 3), 2, choose.randint(90, 130), choose.randint(90, 130)
+    model, loss = image(*(choose.choice(LAYERS)() for _ in range(4)), shape=shape, channels=16)
+    limit = int(choose.uniform(1, 6) * MiB)
+    ours = train_offloaded(model, backward_of(loss), limit, steps=1, make_optimizer=sgd, exact=False)
+    assert ours.peak <= limit
+    assert_as_close_as_plain(ours, model, backward_of(loss))
 
 
 def test_a_run_repeats_bit_for_bit_and_its_estimate_knows_the_floor(monkeypatch):

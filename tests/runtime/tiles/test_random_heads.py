@@ -1,6 +1,7 @@
 """Seeded random programs over logits, against plain PyTorch in double precision."""
 
 import contextlib
+import os
 import random
 
 import pytest
@@ -65,6 +66,15 @@ STEPS = [
     lambda x, m, _: torch.where(x > 0, x, 0.1 * x),
     in_place(lambda x, m: x.mul_(m.student.temperature)),
     in_place(lambda x, m: x.sub_(1).clamp_(min=-1.5)),
+    in_place(lambda x, m: x[..., 2].fill_(-3) is None or x),
+    in_place(lambda x, m: x[..., 1:3].mul_(2) is None or x),
+    lambda x, m, _: x.flip(-1).cumsum(-1) / 20,
+    lambda x, m, _: 2 ** (x / 4),
+    lambda x, m, _: x.index_select(-1, torch.randint(x.shape[-1], (x.shape[-1],))),
+    lambda x, m, _: x - x.logsumexp(-2, keepdim=True),
+    lambda x, m, _: torch.stack(x.unbind(0)[::-1]),
+    with_other(lambda x, other: torch.cat([x, other], -2)[..., 1:, :]),
+    with_other(lambda x, other: torch.cat([x[..., :9], other[..., 9:]], -1)),
     with_other(torch.add),
     with_other(lambda x, other: x * other.softmax(-1) * 100),
 ]
@@ -79,6 +89,10 @@ REDUCTIONS = [
     lambda x: F.cross_entropy(x.flatten(0, -2), labels_for(x).flatten()),
     lambda x: F.cross_entropy(x.movedim(-1, 1), some_ignored(labels_for(x)), reduction="none"),
     lambda x: F.cross_entropy(x.movedim(-1, 1), labels_for(x), reduction="sum", label_smoothing=0.2),
+    lambda x: torch.tensor(float(loss := F.cross_entropy(x.movedim(-1, 1), labels_for(x)))) * loss,
+    lambda x: x.sigmoid().amax(-1),
+    lambda x: x[..., 0],
+    lambda x: F.mse_loss(x, torch.rand(x.shape)),
     lambda x: F.kl_div(x.log_softmax(-1), torch.rand(x.shape), reduction="batchmean"),
 ]  # fmt: skip
 AFTERWARDS = [
@@ -136,7 +150,7 @@ def small_tiles_of_doubles(always_deferred, monkeypatch):
     torch.set_default_dtype(torch.float32)
 
 
-@pytest.mark.parametrize("first", range(0, 60, 20))
+@pytest.mark.parametrize("first", range(0, 1500 if os.environ.get("SNUGFIT_FULL_SWEEP") else 100, 20))
 def test_a_random_program_gives_plain_results(small_tiles_of_doubles, first):
     for seed in range(first, first + 20):
         torch.testing.assert_close(run(seed, True), run(seed, False), msg=lambda text: f"seed {seed}: {text}")  # noqa: B023

@@ -12,7 +12,9 @@ from torch.nn import functional as F
 
 import snugfit
 from snugfit.runtime.offload.calls import OffloadedCalls
+from snugfit.runtime.pytorch.tensors import Geometry
 from snugfit.runtime.tiles import normalised, rewrites, rules, slices
+from snugfit.runtime.tiles.terms import storage_order
 
 pytest.importorskip("expecttest", reason="PyTorch's operator samples import it")
 
@@ -63,6 +65,11 @@ def sliced(monkeypatch):
     return names
 
 
+def is_laid_out_alike(ours, plain):
+    """Dropout draws its numbers in the order of memory, so another layout would give another mask."""
+    return storage_order(Geometry.of(ours)) == storage_order(Geometry.of(plain))
+
+
 def assert_as_whole(cases):
     budget, found = snugfit.Budget("1GiB", torch.nn.Identity(), offload=True), []
     for op, sample, again in cases:
@@ -74,6 +81,7 @@ def assert_as_whole(cases):
             with budget:
                 ours = run(op, again)
             torch.testing.assert_close(ours, plain, rtol=1e-6, atol=1e-7, equal_nan=True)
+            assert all(map(is_laid_out_alike, ours[0], plain[0])), "the layout differs"
             given = [tensors_in((each.input, each.args, each.kwargs)) for each in (again, sample)]
             torch.testing.assert_close(*given, equal_nan=True)
         except Exception as error:
@@ -193,6 +201,7 @@ def test_windows_of_random_sizes(sliced):
         expected = plain, torch.autograd.grad(plain, leaves, gradient)
         with budget:
             ours = (result := function(*leaves)), torch.autograd.grad(result, leaves, gradient)
+        assert is_laid_out_alike(result, plain), seed
         torch.testing.assert_close(
             ours, expected, rtol=1e-4, atol=1e-3, msg=lambda text, seed=seed: f"seed {seed}: {text}"
         )

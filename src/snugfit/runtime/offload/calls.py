@@ -1,8 +1,8 @@
 """Runs each of the dispatch mode's calls with offload: staged whole if it fits, and otherwise in parts."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from snugfit.runtime.offload.stager import Operands, Stager
 from snugfit.runtime.offload.transfers import LASTING_KINDS, Transfers
 from snugfit.runtime.pytorch import devices
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator, describe
-from snugfit.runtime.pytorch.tensors import Geometry, is_dense, tensors_in, unobserved
+from snugfit.runtime.pytorch.tensors import Geometry, is_dense, meta_twin, tensors_in, unobserved
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.sizing.meta import meta_call, meta_result
 from snugfit.runtime.tape.records import Kind, Request
@@ -68,7 +68,7 @@ class OffloadedCalls:
         operands = self._stager.operands(inputs)
         if "c10d" in operator.name or self._is_on_other_stream():
             return self._run_unordered(run, request._replace(records=False), operands, footprint)
-        if operator is _COPY and (far := self._scattered_among(inputs)) is not None:
+        if operator is _COPY and (far := self._scattered_among(inputs)):
             return self._copy_in_pieces(run, request, sized, far)
         is_short = self._is_short_of(operands, footprint)
         if splitting.takes_lists(operator) and is_short:
@@ -111,27 +111,23 @@ class OffloadedCalls:
         spans = sum(Geometry.of(each).extent * each.itemsize for each in inputs if is_dense(each))
         return 2 * spans <= sum(entry.size for entry, _, _ in operands.values())
 
-    def _scattered_among(self, tensors: list[Tensor]) -> Tensor | None:
-        """The one of a copy's tensors that is a slice with wide gaps, in a home that the CPU would map."""
-        if not (
-            self._transfers.store.maps_homes
-            and all(map(is_dense, tensors))
-            and tensors[0].shape == tensors[-1].shape
-        ):
-            return None
-        far = [
+    def _scattered_among(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Those of a small copy's two tensors that have wide gaps, in a home that the CPU would map."""
+        if not (self._transfers.store.maps_homes and all(map(is_dense, tensors)) and len(tensors) == 2):
+            return []
+        target, source = tensors
+        is_plain = target.shape == source.shape and target.untyped_storage() is not source.untyped_storage()
+        if not is_plain or max(target.nbytes, source.nbytes) > self._pool.limit / 2:
+            return []
+        return [
             each for each in tensors if self._ledger.is_away(each.untyped_storage()) and is_scattered(each)
         ]
-        is_small = all(each.nbytes <= self._pool.limit / 2 for each in tensors)
-        return (
-            far[0]
-            if len(far) == 1 and is_small and tensors[0].untyped_storage() is not tensors[1].untyped_storage()
-            else None
-        )
 
-    def _copy_in_pieces(self, run: Run, request: Request, sized: Sized, far: Tensor) -> Any:
-        [(key, (entry, storage, _))] = self._stager.operands([far]).items()
-        operands = self._stager.operands(sized[1]) | {key: (entry, storage, min(far.nbytes, entry.size // 2))}
+    def _copy_in_pieces(self, run: Run, request: Request, sized: Sized, far: list[Tensor]) -> Any:
+        operands = self._stager.operands(sized[1])
+        for tensor in far:
+            for key, (entry, storage, _) in self._stager.operands([tensor]).items():
+                operands[key] = entry, storage, min(tensor.nbytes, entry.size // 2)
         operator = _COPY_IN_PIECES if self._pool.backend.is_real else _COPY
         with self._stager.in_parts([]):
             return self._run_staged(run, request._replace(operator=operator, records=False), sized, operands)
@@ -151,15 +147,19 @@ class OffloadedCalls:
             )
             operator = describe(_DRAWS[operator.name])
         target, *rest = args
-        drawn = target
-        if operator.name == "bernoulli_" and target.is_cpu and torch.backends.mkl.is_available():
-            # This kernel draws into contiguous integers, and would make them whole for any other tensor.
-            drawn = self.new_at_home(Geometry.contiguous(target.shape, torch.int32), Kind.ACTIVATIONS)
+        drawn = filled = target
+        if operator.name == "bernoulli_" and target.is_cpu:
+            # This kernel may draw into contiguous integers, which it would make whole for any other tensor.
+            with unobserved():
+                order = torch.contiguous_format if _draws_in_logical_order() else torch.preserve_format
+                like = torch.empty_like(meta_twin(target), dtype=torch.int32, memory_format=order)
+                drawn = self.new_at_home(Geometry.of(like), Kind.ACTIVATIONS)
+                filled = drawn.as_strided((like.numel(),), (1,))
         operands = self._stager.operands([drawn])
         if not all(self._transfers.send_home(entry, for_writing=True) for entry, _, _ in operands.values()):
             return NotImplemented
         with releasing(operands, self._transfers):
-            run(Request(operator, (drawn, *rest), kwargs, kind), None)
+            run(Request(operator, (filled, *rest), kwargs, kind), None)
         if drawn is not target:
             self.run(run, slicer, Request(_COPY, (target, drawn), {}, kind))
         return target
@@ -210,7 +210,7 @@ class OffloadedCalls:
         If weights are being offloaded, a collective is waited for, so that DDP's buckets can go home again.
         Otherwise the call's storages stay where they are until the block ends.
         """
-        stager, operator, call = self._stager, request.operator, partial(run, request, None)
+        stager, operator, call = self._stager, request.operator, functools.partial(run, request, None)
         written = operator.written(request.args, request.kwargs)
         with stager.holding(operands):
             if self._evictor.is_tight and collectives.can_be_awaited(operator):
@@ -230,6 +230,15 @@ class OffloadedCalls:
             for entry, _, _ in stager.operands(tensors_in(result)).values():
                 self._addresses.fix(entry)
             return result
+
+
+@functools.cache
+def _draws_in_logical_order() -> bool:
+    """MKL's `bernoulli_` fills a tensor in the order of its indices, and PyTorch's own in that of memory."""
+    plain, transposed = (torch.empty(16, 16, device="cpu") for _ in range(2))
+    for tensor in (plain, transposed.t()):
+        tensor.bernoulli_(0.5, generator=torch.Generator().manual_seed(0))
+    return torch.equal(plain, transposed.t())
 
 
 def _dense_result(operator: Operator, args: Args, kwargs: Kwargs) -> Tensor | None:

@@ -26,9 +26,10 @@ def copy_in_pieces(target: Tensor, source: Tensor, *_: bool) -> Tensor:
     far = max(target, source, key=lambda each: Geometry.of(each).extent * each.itemsize)
     if Geometry.of(far).extent * far.itemsize <= PIECE:
         target.copy_(source)
-        if (pages := pages_of(far.untyped_storage())) is not None and pages.is_away:
-            start = int(far.storage_offset()) * far.itemsize
-            pages.release(start, start + PIECE + 2**21)
+        for each in (target, source):
+            if (pages := pages_of(each.untyped_storage())) is not None and pages.is_away:
+                start = int(each.storage_offset()) * each.itemsize
+                pages.release(start, start + 2 * PIECE)
         return target
     dim = max(range(far.dim()), key=lambda dim: far.stride(dim) * (far.shape[dim] > 1))
     length = max(1, PIECE // (far.stride(dim) * far.itemsize))

@@ -1,8 +1,7 @@
 """Small facts about tensors and their storages."""
 
 import functools
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeGuard
 
@@ -48,11 +47,6 @@ class Geometry(NamedTuple):
             tensor.is_neg(),
         )
         return tuple.__new__(Geometry, fields)  # the class's own constructor is Python, and twice as slow
-
-    @staticmethod
-    def contiguous(size: Sequence[int], dtype: torch.dtype) -> "Geometry":
-        stride = tuple(math.prod(size[dim + 1 :]) for dim in range(len(size)))
-        return Geometry(dtype, tuple(size), stride, 0, False, False)
 
     @property
     def extent(self) -> int:

@@ -103,7 +103,11 @@ def _onednn_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor, unf
     scratch += x if (groups > 1 and not is_depthwise) or is_transposed else 0
     if not call.is_backward:
         copying_back = blocked_y + y * (2 if is_transposed or (groups > 1 and not is_direct) else 1)
-        scratch += blocked_y if is_transposed and (widest_kernel == 1 or is_depthwise) else 0
+        scratch += (
+            blocked_y
+            if is_transposed and (widest_kernel == 1 or is_depthwise or max(call["stride"]) == 1)
+            else 0
+        )
         if is_transposed and max(call["stride"]) > 1:
             scratch += threads * _summed_rows(call, result)
         return int(max(read_x + blocked_w + blocked_y + scratch, copying_back + scratch * is_transposed))
@@ -112,10 +116,18 @@ def _onednn_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor, unf
     of_source = max(computing, blocked_x + 2 * x) if wants_x else 0
     # Each thread sums a weight gradient of its own, or four where the image is unfolded.
     partial_sums = blocked_w * (1 + (min(threads, source.shape[0]) if is_direct else 4 * threads))
+    read_x = (
+        max(read_x, x * 8 / source.shape[1]) if source.shape[1] < 3 else read_x
+    )  # AVX2 pads those to eight
     of_weight = (x if wants_x else 0) + blocked_y + read_x + partial_sums + w + scratch
     if widest_kernel > 14 or (source.dim() == 5 and any(call["padding"])):
         # This gradient may unfold, with no blocked copies.
-        unfolding = w + wide(weight) + threads * (4 * wide(weight) + unfolded + 2**16)
+        unfolding = (
+            w
+            + wide(weight)
+            + threads * (4 * wide(weight) + unfolded + 2**16)
+            + blocked_x * (source.stride(1) == 1)
+        )
         of_weight = max(of_weight, (x if wants_x else 0) + unfolding)
     return int(max(of_source, of_weight))
 

@@ -100,7 +100,8 @@ class TermBuilder:
             each.view.extent for each in term.operands if not each.output
         ]
         widest = max(first.numel, *(storage.numel for storage, _ in operands), 0)
-        if operands and sum(size >= widest for size in sizes) > _MOST_WIDE_INPUTS:
+        is_wide = any(storage.partial is None for storage, _ in operands)
+        if is_wide and sum(size >= widest for size in sizes) > _MOST_WIDE_INPUTS:
             return False
         if operands and len(term.outputs) == 1:
             first.cut_by(_worth_cutting(first.rows, max(operands, key=lambda each: each[0].numel)[1]))

@@ -8,13 +8,15 @@ from torch import Tensor
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.operators import Args, Kwargs, Operator
 from snugfit.runtime.pytorch.tensors import META, Geometry, is_dense, map_items, tensors_in, unobserved
-from snugfit.runtime.sizing.call import Call
+from snugfit.runtime.sizing.call import Call, memory_format_of
 from snugfit.runtime.sizing.footprint import scan
 from snugfit.runtime.sizing.meta import meta_call, meta_result
 from snugfit.runtime.tiles import rules
 from snugfit.runtime.tiles.labels import Rule
 from snugfit.runtime.tiles.terms import Operand, Output, Slot, Term, is_compact
+from snugfit.runtime.tiles.windows import PADDINGS
 
+_FOLLOW_MEMORY_FORMAT = {"native_batch_norm", *PADDINGS}  # on the CPU, though their meta kernels do not
 _MOST_SIGNATURES = 4096
 _likes: dict[tuple[Any, ...], list[Tensor | None]] = {}  # by signature, since a meta run is slow
 
@@ -31,7 +33,10 @@ def _meta_results(operator: Operator, args: Args, kwargs: Kwargs) -> list[Tensor
                 return None
             if len(_likes) >= _MOST_SIGNATURES:
                 _likes.clear()
-            _likes[key] = list(result) if isinstance(result, tuple | list) else [result]
+            likes = _likes[key] = list(result) if isinstance(result, tuple | list) else [result]
+            # A later dropout draws in the order of memory, so a result must have the real kernel's layout.
+            if operator.name in _FOLLOW_MEMORY_FORMAT and args[0].is_cpu:
+                likes[0] = likes[0].contiguous(memory_format=memory_format_of(args[0]))
         return _likes[key]
 
 

@@ -5,18 +5,19 @@ one term, which overwrites the tile of log-probabilities.
 """
 
 import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from snugfit.runtime.pytorch.operators import as_operator
-from snugfit.runtime.pytorch.tensors import Geometry, unobserved
+from snugfit.runtime.pytorch.tensors import unobserved
 from snugfit.runtime.tiles import rules
 from snugfit.runtime.tiles.calls import RuledCall
 from snugfit.runtime.tiles.labels import Rule, labels_for
 from snugfit.runtime.tiles.lazy_tensor import origin_of
-from snugfit.runtime.tiles.terms import Slot, Term, storage_order
+from snugfit.runtime.tiles.terms import Term, storage_order
 
 _PARTS = 8
 
@@ -52,35 +53,28 @@ def gradient_call(
 
 def scattered(gradient: Any, dim: int) -> tuple[Tensor, Tensor] | None:
     """The index and the values, if the gradient is lazy zeros with ordinary values scattered along `dim`."""
-    if (origin := origin_of(gradient)) is None or (term := origin[0]).operator.name not in (
-        "scatter",
-        "scatter_add",
-    ):
+    if (origin := origin_of(gradient)) is None or origin[0].operator.name not in ("scatter", "scatter_add"):
         return None
-    zeros, *given = term.operands
-    is_plain = (
-        len(term.args) == 4 and not term.kwargs and [type(each.origin) for each in given] == [Slot, Slot]
-    )
-    if not (is_plain and isinstance(zeros.origin, Term) and zeros.origin.operator.name in rules.ZEROS):
-        return None
-    own_dim = term.args[1] % len(zeros.view.size)
-    if given[0].view.size != given[1].view.size or (
-        term.operator.name == "scatter" and given[0].view.size[own_dim] > 1
-    ):
-        return None
-    index, values = map(gradient.lazy_storage.read, given)
-    assert term.outputs[0] is not None
-    if Geometry.of(gradient) == (layout := term.outputs[0].layout) and dim % gradient.dim() == own_dim:
-        return index, values
-    is_last = (dim % gradient.dim(), own_dim) == (gradient.dim() - 1, len(layout.size) - 1) and layout.stride[
-        -1
-    ] == 1
-    is_all = gradient.is_contiguous() and gradient.numel() == gradient.lazy_storage.numel
+    term, dim = origin[0], dim % gradient.dim()
+    (zeros, *given), [output] = term.operands, term.outputs
+    is_plain = len(term.args) == 4 and not term.kwargs and [each.output for each in given] == [None, None]
     if not (
-        is_last
-        and is_all
-        and gradient.shape[-1] == layout.size[-1]
-        and storage_order(layout) == sorted(storage_order(layout))
+        is_plain and output and isinstance(zeros.origin, Term) and zeros.origin.operator.name in rules.ZEROS
     ):
         return None
-    return index.reshape(*gradient.shape[:-1], -1), values.reshape(*gradient.shape[:-1], -1)
+    sizes, own_dim = output.layout.size, term.args[1] % len(output.layout.size)
+    # Any view will do that keeps the dimension, and the order of the elements.
+    is_all = gradient.is_contiguous() and gradient.numel() == output.numel
+    is_in_order = storage_order(output.layout) == sorted(storage_order(output.layout))
+    keeps_dim = (math.prod(gradient.shape[:dim]), gradient.shape[dim]) == (
+        math.prod(sizes[:own_dim]),
+        sizes[own_dim],
+    )
+    adds = term.operator.name == "scatter_add" or given[0].view.size[own_dim] == 1
+    if not (is_all and is_in_order and keeps_dim and adds and given[0].view.size == given[1].view.size):
+        return None
+    index, values = (
+        gradient.lazy_storage.read(each).reshape(*gradient.shape[:dim], -1, *gradient.shape[dim + 1 :])
+        for each in given
+    )
+    return index, values

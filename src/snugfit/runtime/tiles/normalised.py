@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snugfit.runtime.pytorch.tensors import unobserved
+from snugfit.runtime.sizing.call import memory_format_of
 from snugfit.runtime.tiles.rules import add_logarithms
 
 Each = Callable[..., Any]
@@ -58,6 +60,12 @@ def _scaled(each: Each, source: Tensor, mean: Tensor, scale: Tensor, weight: Any
 
     result: Tensor = each(of_slice, source, mean, scale, weight, bias)
     return result
+
+
+def _in_format_of(source: Tensor, result: Tensor) -> Tensor:
+    with unobserved():
+        order = memory_format_of(source)
+    return result.contiguous(memory_format=order)
 
 
 def _normalise(
@@ -124,13 +132,15 @@ def _batch_norm(
     if not training:
         mean, scale = _wide(means), (_wide(variances) + eps).rsqrt()
         result = _scaled(each, source, mean.view(shape), scale.view(shape), weight, bias)
-        return result, *(own.new_empty(0) if source.is_cpu else own.clone() for own in (mean, scale))
+        return _in_format_of(source, result), *(
+            own.new_empty(0) if source.is_cpu else own.clone() for own in (mean, scale)
+        )
     dims, count = [0, *range(2, source.dim())], source.numel() // source.shape[1]
     result, mean, variance, scale = _normalise(each, source, dims, weight, bias, eps)
     for running, new in ((means, mean), (variances, variance * (count / max(1, count - 1)))):
         if running is not None:
             running.data.lerp_(new.flatten().to(running.dtype), momentum)
-    return result, mean.flatten(), scale.flatten()
+    return _in_format_of(source, result), mean.flatten(), scale.flatten()
 
 
 def _batch_norm_backward(each: Each, gradient: Tensor, source: Tensor, weight: Any, *rest: Any) -> Any:

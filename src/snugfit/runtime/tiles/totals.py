@@ -21,6 +21,8 @@ from snugfit.runtime.tiles.terms import (
     cut,
 )
 
+_FEW = 2**12
+
 
 def add_rows(total: Tensor, index: list[Index], rows: Tensor) -> None:
     """Each device has one operator that adds repeated indices in the same order every time."""
@@ -59,6 +61,13 @@ class Total:
             return
         is_widened = self._summed and self._dtype.is_floating_point
         dtype = torch.promote_types(self._dtype, torch.float32) if is_widened else self._dtype
+        if (
+            is_widened
+            and output.numel <= _FEW
+            and self._rule.accumulate is None
+            and device.type in ("cpu", "cuda")
+        ):
+            dtype = torch.float64  # thousands of nearly equal parts would all round the same way
         is_zeroed = bool(self._summed) or target.rows is not None
         self._tensor = self._new(output.layout._replace(dtype=dtype), device, is_zeroed)
         if self._summed and self._rule.has_addend:

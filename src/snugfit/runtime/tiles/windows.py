@@ -171,7 +171,7 @@ def convolution(call: Call) -> Rule:
     def options(side: int) -> tuple[int, ...] | None:
         stride, pad, reach = strides[side], paddings[side], reaches[side]
         if is_transposed:
-            return 1, stride, reach + stride + _each(call["output_padding"], rank)[side]
+            return 1, stride, max(0, reach - stride - pad + _each(call["output_padding"], rank)[side])
         return (stride, 1, math.ceil(pad / stride), pad, reach) if pad < reach else None
 
     def change(named: dict[str, Any], box: Box) -> None:

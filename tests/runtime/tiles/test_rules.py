@@ -13,7 +13,7 @@ from torch.nn import functional as F
 import snugfit
 from snugfit.runtime.offload.calls import OffloadedCalls
 from snugfit.runtime.pytorch.tensors import Geometry
-from snugfit.runtime.tiles import normalised, rewrites, rules, slices
+from snugfit.runtime.tiles import cuts, normalised, rewrites, rules, slices
 from snugfit.runtime.tiles.terms import storage_order
 
 pytest.importorskip("expecttest", reason="PyTorch's operator samples import it")
@@ -55,8 +55,8 @@ def sliced(monkeypatch):
             names.add(operator.name)
         return found
 
-    original = slices._Slices.__init__
-    monkeypatch.setattr(slices._Slices, "__init__", cut)
+    original = cuts.Cut.__init__
+    monkeypatch.setattr(cuts.Cut, "__init__", cut)
     monkeypatch.setattr(slices.Slicer, "_run", noted)
     monkeypatch.setattr(slices.Slicer, "_result", result)
     monkeypatch.setattr(OffloadedCalls, "_is_short_of", lambda *_: True)
@@ -132,7 +132,13 @@ def is_ruled(op):
 def test_each_rule_on_pytorchs_samples(sliced):
     ops = [op for op in op_db if is_ruled(op)]
     assert_as_whole(cases_of(ops, torch.float64, 400 if IS_FULL else 12))
-    assert not {*rules._RULES, *normalised.IN_TWO_PASSES, *rewrites.REWRITES} - NOT_SLICED - sliced
+    with snugfit.Budget("1GiB", torch.nn.Identity(), offload=True):
+        # No sample calls this operator, which the backward of indexing uses.
+        index, values = torch.tensor([2, 0, 2, 2, 1]), torch.arange(15.0).view(5, 3)
+        total = torch.ops.aten._index_put_impl_(torch.zeros(3, 3), [index], values, True)
+    assert torch.equal(total, torch.zeros(3, 3).index_add(0, index, values))
+    untested = {*rules._RULES, *normalised.IN_TWO_PASSES, *rewrites.REWRITES} - NOT_SLICED - sliced
+    assert not untested, " ".join(sorted(untested))
 
 
 def test_elementwise_operators_on_pytorchs_samples(sliced):
@@ -142,7 +148,7 @@ def test_elementwise_operators_on_pytorchs_samples(sliced):
 
 
 def test_norms_in_two_passes(sliced, monkeypatch):
-    monkeypatch.setattr(slices, "_MOST_WASTE", -1)
+    monkeypatch.setattr(cuts.Cut, "is_poor", True)
     words = ("batch_norm", "group_norm", "instance_norm", "layer_norm", "softmax")
     ops = [op for op in op_db if any(word in op.name for word in words) and "masked" not in op.name]
     assert_as_whole(cases_of(ops, torch.float64, 400 if IS_FULL else 8))

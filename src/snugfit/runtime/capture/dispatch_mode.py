@@ -213,16 +213,20 @@ class Interceptor(DispatchMode):
         slicer = None if self.phase.is_in_compiled_region else self._slicer
         if self._offloaded is not None:
             return self._offloaded.run(self._run, slicer, request, sized)
-        if slicer is not None and footprint.workspace_by_rule > self._sites.largest_workspace:
-            self._ledger.enter_all(inputs, _INPUTS)
-            is_short = (
-                0
-                < self._pool.most_room(footprint.workspace_by_rule + footprint.outputs) - footprint.outputs
-                < footprint.workspace_by_rule
+        is_candidate = slicer is not None and footprint.workspace_by_rule > self._sites.largest_workspace
+        if slicer is not None and is_candidate and self._lacks_workspace(footprint, inputs):
+            return (
+                self._run(request, sized) if (made := slicer(request, footprint)) is NotImplemented else made
             )
-            if is_short and (result := slicer(request, footprint)) is not NotImplemented:
-                return result
         return self._run(request, sized)
+
+    def _lacks_workspace(self, footprint: Footprint, inputs: list[Tensor]) -> bool:
+        """Whether a call's results would fit with all else dropped, and its workspace would not."""
+        if self.backward is not None:
+            self.backward.before_reads(inputs)
+        self._ledger.enter_all(inputs, _INPUTS)
+        size = footprint.outputs + footprint.workspace_by_rule
+        return footprint.outputs < self._pool.most_room(size) < size
 
     def _note_not_plain(self, operator: Operator) -> None:
         if self.backward is not None:

@@ -74,8 +74,6 @@ class Staging(Protocol):
 class Slicer(Protocol):
     """Runs a call a slice at a time."""
 
-    is_exact: bool  # it takes only calls whose bits then stay the same
-
     @property
     def smallest_workspace(self) -> float: ...
 

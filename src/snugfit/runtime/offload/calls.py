@@ -97,19 +97,15 @@ class OffloadedCalls:
         """The first test depends on nothing but shapes and the limit, so that a run repeats bit for bit."""
         ledger, pool = self._ledger, self._pool
         ledger.enter_all(inputs, Kind.INPUTS)
+        spans = sum(Geometry.of(each).extent * each.itemsize for each in inputs if is_dense(each))
+        reads_most = 2 * spans > sum(entry.size for entry, _, _ in operands.values())
         movable = (entry for entry, _, _ in operands.values() if entry.kind is not Kind.INPUTS)
         size = sum(entry.size for entry in movable if not self._stager.is_in_parts)
         size += ledger.by_kind[Kind.INPUTS] + footprint.outputs + footprint.workspace_by_rule
-        if size > pool.limit - pool.margin - pool.checksum_workspace and not self._reads_a_part(
-            operands, inputs
-        ):
+        if reads_most and size > pool.limit - pool.margin - pool.checksum_workspace:
             return True
         with self._stager.holding(operands):
             return not self._fits(operands, footprint)
-
-    def _reads_a_part(self, operands: Operands, inputs: list[Tensor]) -> bool:
-        spans = sum(Geometry.of(each).extent * each.itemsize for each in inputs if is_dense(each))
-        return 2 * spans <= sum(entry.size for entry, _, _ in operands.values())
 
     def _scattered_among(self, tensors: list[Tensor]) -> list[Tensor]:
         """Those of a small copy's two tensors that have wide gaps, in a home that the CPU would map."""
@@ -141,11 +137,8 @@ class OffloadedCalls:
             bounds = [
                 operator.argument(name, args, kwargs, 0) for name in ("low", "high") if "int" in operator.name
             ]
-            args, kwargs = (
-                (self.new_at_home(Geometry.of(like), kind), *bounds),
-                {"generator": kwargs.get("generator")},
-            )
-            operator = describe(_DRAWS[operator.name])
+            operator, kwargs = describe(_DRAWS[operator.name]), {"generator": kwargs.get("generator")}
+            args = self.new_at_home(Geometry.of(like), kind), *bounds
         target, *rest = args
         drawn = filled = target
         if operator.name == "bernoulli_" and target.is_cpu:

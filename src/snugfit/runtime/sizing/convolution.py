@@ -76,7 +76,7 @@ def convolution(call: Call) -> int:
 def _onednn_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor, unfolded: int) -> int:
     """oneDNN copies each tensor into a blocked layout, computes, and copies the result back."""
     groups, is_transposed = call["groups"], call["transposed"]
-    is_depthwise = groups == source.shape[1] == result.shape[1]
+    is_depthwise = 1 < groups == source.shape[1] == result.shape[1]
 
     def padding(channels: int) -> float:
         channels //= 1 if is_depthwise else groups
@@ -122,12 +122,7 @@ def _onednn_peak(call: Call, source: Tensor, weight: Tensor, result: Tensor, unf
     of_weight = (x if wants_x else 0) + blocked_y + read_x + partial_sums + w + scratch
     if widest_kernel > 14 or (source.dim() == 5 and any(call["padding"])):
         # This gradient may unfold, with no blocked copies.
-        unfolding = (
-            w
-            + wide(weight)
-            + threads * (4 * wide(weight) + unfolded + 2**16)
-            + blocked_x * (source.stride(1) == 1)
-        )
+        unfolding = w + wide(weight) + threads * (4 * wide(weight) + unfolded + 2**16)
         of_weight = max(of_weight, (x if wants_x else 0) + unfolding)
     return int(max(of_source, of_weight))
 

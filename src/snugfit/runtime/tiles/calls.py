@@ -36,7 +36,7 @@ def _meta_results(operator: Operator, args: Args, kwargs: Kwargs) -> list[Tensor
             likes = _likes[key] = list(result) if isinstance(result, tuple | list) else [result]
             # A later dropout draws in the order of memory, so a result must have the real kernel's layout.
             if operator.name in _FOLLOW_MEMORY_FORMAT and args[0].is_cpu:
-                likes[0] = likes[0].contiguous(memory_format=memory_format_of(args[0]))
+                likes[0] = tensors_in(result)[0].contiguous(memory_format=memory_format_of(args[0]))
         return _likes[key]
 
 

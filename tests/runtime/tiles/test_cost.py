@@ -78,7 +78,11 @@ LOSSES = {
     "squared": (lambda m, x: loss_of(x).square(), 3),
     "capped": (lambda m, x: loss_of(x.tanh()), 3),
     "smoothed": (lambda m, x: smoothed(x), 3),
-    "smoothed, and read before backward": (read_first(smoothed), 4),
+    "smoothed, and read before backward": (read_first(smoothed), 3),
+    "scaled, and read before backward": (read_first(lambda x: loss_of(x / 8)), 3),
+    "capped, and read before backward": (read_first(lambda x: loss_of((x / 3).tanh() * 3)), 3),
+    "capped, shifted, and read before backward": (read_first(lambda x: shifted((x / 3).tanh() * 3)), 3),
+    "capped, smoothed, and read before backward": (read_first(lambda x: smoothed(x.tanh())), 3),
     "with a penalty on the normaliser": (
         lambda m, x: loss_of(x) + (x.logsumexp(-1).square() * KEPT).mean(),
         3,
@@ -143,11 +147,14 @@ OTHER_GRADIENTS = {
 }
 
 
+@pytest.mark.parametrize("place", ["plain", "before a cap", "after a cap", "smoothed"])
 @pytest.mark.parametrize("name", OTHER_GRADIENTS)
-def test_gradients_that_were_formed_early_serve_only_for_the_loss_alone(name):
+def test_gradients_that_were_formed_early_serve_only_for_the_loss_alone(name, place):
     def loss(model):
-        value = read_first(loss_of)(model, logits := model(IDS))
-        return value + OTHER_GRADIENTS[name](logits)
+        logits = model(IDS)
+        capped = (logits / 2).tanh() * 2 if "cap" in place else logits
+        value = read_first(smoothed if place == "smoothed" else loss_of)(model, capped)
+        return value + OTHER_GRADIENTS[name](capped if place == "after a cap" else logits)
 
     model, options = Pair(CLASSES, WIDTH), {"steps": 1, "make_optimizer": None}
     ours = train(model, backward_of(loss), 30 * MiB, exact=False, **options)
@@ -159,9 +166,9 @@ def test_their_bits_do_not_depend_on_whether_they_could_be_kept(monkeypatch):
     kept = train(model, step, 10 * MiB, steps=1, exact=False)
     form = EarlyGradients.form
 
-    def form_and_discard(self, reduced, wanted):
+    def form_and_discard(self, reduced, fills):
         unit = reduced.gradients
-        form(self, reduced, wanted)
+        form(self, reduced, fills)
         assert unit.totals
         unit.discard(())
 

@@ -154,3 +154,48 @@ def small_tiles_of_doubles(always_deferred, monkeypatch):
 def test_a_random_program_gives_plain_results(small_tiles_of_doubles, first):
     for seed in range(first, first + 20):
         torch.testing.assert_close(run(seed, True), run(seed, False), msg=lambda text: f"seed {seed}: {text}")  # noqa: B023
+
+
+def hooked(change):
+    return lambda x: x.register_hook(change) is None or x
+
+
+# A cross-entropy that is read before backward forms its gradients early, through most of these.
+BEFORE_A_READ_LOSS = [
+    lambda x: x * 3,
+    lambda x: x / -2,
+    lambda x: 2 / (x.tanh() + 2),
+    lambda x: x.tanh(),
+    lambda x: x.clone().tanh_(),
+    lambda x: x.float().double(),
+    lambda x: x[:, 1:],
+    lambda x: x[[1, 0]],
+    lambda x: x.transpose(0, 1).contiguous(),
+    lambda x: x.mT.contiguous().mT,
+    hooked(lambda gradient: gradient / 2),
+    hooked(lambda gradient: gradient[torch.arange(len(gradient)).roll(1)]),
+    hooked(lambda gradient: torch.ops.aten.tanh_backward(gradient, gradient)),
+]
+
+
+def read_before_backward(seed, is_budgeted):
+    torch.manual_seed(seed)
+    choose, model = random.Random(seed), Pair(CLASSES, 8)
+    options = {"label_smoothing": choose.choice([0, 0.2, 1]), "reduction": choose.choice(["sum", "mean"])}
+    options["weight"] = choose.choice([None, None, torch.rand(CLASSES)])
+    with snugfit.Budget("1GiB", model) if is_budgeted else contextlib.nullcontext():
+        logits = model(torch.randint(CLASSES, (4, 8)))
+        for step in choose.choices(BEFORE_A_READ_LOSS, k=choose.randrange(5)):
+            logits = step(logits)
+        labels = some_ignored(labels_for(logits))
+        given = choose.choice([(logits.flatten(0, 1), labels.flatten()), (logits.mT, labels)])
+        value = (loss := F.cross_entropy(*given, **options)).item()
+        (loss / 3).backward()
+    return value, [p.grad for p in model.parameters()]
+
+
+@pytest.mark.parametrize("first", range(0, 1500 if os.environ.get("SNUGFIT_FULL_SWEEP") else 100, 50))
+def test_a_random_loss_that_is_read_before_backward(small_tiles_of_doubles, first):
+    for seed in range(first, first + 50):
+        ours, plain = read_before_backward(seed, True), read_before_backward(seed, False)
+        torch.testing.assert_close(ours, plain, rtol=1e-5, atol=1e-6, msg=lambda text: f"seed {seed}: {text}")  # noqa: B023

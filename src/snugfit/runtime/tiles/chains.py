@@ -256,22 +256,21 @@ class Chains:
                 reduced.gradients = scores.lazy_storage.gradients = UnitGradients(scores, weights)
 
     def _softmax_backward(self, name: str, gradient: Tensor, result: LazyTensor, dim: int, dtype: Any) -> Any:
-        storage, found = result.lazy_storage, cross_entropy.scattered(gradient, dim)
+        storage, found = result.lazy_storage, cross_entropy.label_gradient(gradient, dim)
         assert storage.term is not None
         if len(storage.term.spaces) > 1:  # forward took two passes, so that any dimension can be cut
-            if found is not None and found[0].shape[dim] == 1:
+            if found is not None and found.labels.shape[dim] == 1 and found.uniform is None:
                 classes = torch.arange(result.shape[dim], device=result.device)
-                gradient = found[1] * (
-                    classes.view(-1, *[1] * (result.dim() - 1 - dim % result.dim())) == found[0]
-                )
+                classes = classes.view(-1, *[1] * (result.dim() - 1 - dim % result.dim()))
+                gradient = found.values * (classes == found.labels)
             return IN_TWO_PASSES[name](_with_totals_evaluated, gradient, result, dim, dtype)
         if found is None or "log" not in name:
             return None
-        call = cross_entropy.gradient_call(result, *found, dim, dtype)
+        call = cross_entropy.gradient_call(result, found, dim, dtype)
         if not self.builder.make_row_wise(call, term := self.builder.draft(call)):
             return None
         if storage.gradients is not None:
-            self._early.note_gradient(term, storage.gradients, *found)
+            self._early.note_gradient(term, storage.gradients, found)
         return self.builder.lazy_result(call, term)
 
     def _applied(self, call: RuledCall) -> Any:
@@ -429,10 +428,9 @@ class Chains:
         """Computes elements of small results. A cross-entropy that `is_read` forms its gradients too."""
 
         def run_pass(fills: list[tuple[Reduced, Mask]]) -> None:
-            leads = [reduced.term.spaces[0].lead.root for reduced, _ in fills]
-            for (reduced, wanted), lead in zip(fills, leads, strict=True):
-                if reduced.gradients and is_read and leads.count(lead) == 1 and self._may_postpone():
-                    self._early.form(reduced, wanted)
+            for reduced, _ in fills if is_read and self._may_postpone() else ():
+                if reduced.gradients:
+                    self._early.form(reduced, fills)
             self.evaluator.compute(
                 [], {}, fills=[(r, w & r.missing) for r, w in fills if (w & r.missing).any()]
             )

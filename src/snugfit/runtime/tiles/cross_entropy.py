@@ -6,13 +6,13 @@ one term, which overwrites the tile of log-probabilities.
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from snugfit.runtime.pytorch.operators import as_operator
-from snugfit.runtime.pytorch.tensors import unobserved
+from snugfit.runtime.pytorch.tensors import Geometry, tensors_in, unobserved
 from snugfit.runtime.tiles import rules
 from snugfit.runtime.tiles.calls import RuledCall
 from snugfit.runtime.tiles.labels import Rule, labels_for
@@ -22,40 +22,67 @@ from snugfit.runtime.tiles.terms import Term, storage_order
 _PARTS = 8
 
 
+class LabelGradient(NamedTuple):
+    """A gradient of log-probabilities that has `values` at `index`, on top of one number for each row."""
+
+    labels: Tensor
+    values: Tensor
+    uniform: Tensor | None = None  # None for zero, which it is unless the labels are smoothed
+
+
 def _gradient(
-    is_in_place: bool, log_probabilities: Tensor, index: Tensor, values: Tensor, dim: int
+    is_in_place: bool, log_probabilities: Tensor, dim: int, index: Tensor, values: Tensor, *uniform: Tensor
 ) -> Tensor:
     result = log_probabilities if is_in_place else log_probabilities.clone()
     if result.itemsize >= 4:
-        return result.exp_().mul_(-values.sum(dim, keepdim=True)).scatter_add_(dim, index, values)
+        total = sum((each * result.shape[dim] for each in uniform), values.sum(dim, keepdim=True))
+        return functools.reduce(Tensor.add_, uniform, result.exp_().mul_(-total)).scatter_add_(
+            dim, index, values
+        )
     # Half precision is widened a part at a time, since a probability near 1 would lose all its digits.
     along = max(range(result.dim()), key=lambda each: result.shape[each] * (each != dim % result.dim()))
-    for part, own, given in zip(
-        *(each.chunk(_PARTS, along) for each in (result, index, values)), strict=True
-    ):
-        part.copy_(_gradient(True, part.float(), own, given.float(), dim))
+    parts = (each.chunk(_PARTS, along) for each in (result, index, values, *uniform))
+    for part, own, *given in zip(*parts, strict=True):
+        part.copy_(_gradient(True, part.float(), dim, own, *map(Tensor.float, given)))
     return result
 
 
 _GRADIENT = as_operator(functools.partial(_gradient, False), "the gradient of cross-entropy")
 
 
-def gradient_call(
-    log_probabilities: Tensor, index: Tensor, values: Tensor, dim: int, dtype: Any
-) -> RuledCall:
-    """The backward of `log_softmax`, for a gradient that has `values` at `index` and is zero elsewhere."""
-    labels = labels_for(index.dim(), dim)
-    rule = Rule([labels] * 3, [labels], in_place=functools.partial(_gradient, True), factors=(2,))
+def gradient_call(log_probabilities: Tensor, given: LabelGradient, dim: int, dtype: Any) -> RuledCall:
+    """The backward of `log_softmax`."""
+    labels, tensors = labels_for(log_probabilities.dim(), dim), tensors_in(tuple(given))
+    addends = tuple(range(2, len(tensors) + 1))
+    rule = Rule(
+        [labels] * (len(tensors) + 1), [labels], in_place=functools.partial(_gradient, True), addends=addends
+    )
     with unobserved():
         like = torch.empty(log_probabilities.shape, dtype=dtype, device="meta")
-    return RuledCall(_GRADIENT, (log_probabilities, index, values, dim), {}, [like], rule)
+    return RuledCall(_GRADIENT, (log_probabilities, dim, *tensors), {}, [like], rule)
 
 
-def scattered(gradient: Any, dim: int) -> tuple[Tensor, Tensor] | None:
-    """The index and the values, if the gradient is lazy zeros with ordinary values scattered along `dim`."""
-    if (origin := origin_of(gradient)) is None or origin[0].operator.name not in ("scatter", "scatter_add"):
+def _without_uniform(gradient: Any, term: Term, dim: int) -> tuple[Any, Tensor | None]:
+    """If the term adds one ordinary number to each row of another term: that term, and the numbers."""
+    if term.operator.name != "add" or len(term.args) != 2 or term.kwargs or len(term.operands) != 2:
+        return term, None
+    lazy, numbers = sorted(term.operands, key=lambda each: each.output is None)
+    is_whole = (
+        lazy.output and lazy.view == lazy.output.layout == Geometry.of(gradient) and gradient.is_contiguous()
+    )
+    is_alike = (numbers.view.size, numbers.view.dtype) == (lazy.view.size, lazy.view.dtype)
+    if not (is_whole and is_alike) or numbers.output or numbers.view.stride[dim]:
+        return term, None
+    return lazy.origin, gradient.lazy_storage.read(numbers).narrow(dim, 0, 1)
+
+
+def label_gradient(gradient: Any, dim: int) -> LabelGradient | None:
+    """None unless the gradient is lazy zeros with ordinary values scattered along `dim`."""
+    if (origin := origin_of(gradient)) is None:
         return None
-    term, dim = origin[0], dim % gradient.dim()
+    term, uniform = _without_uniform(gradient, origin[0], dim := dim % gradient.dim())
+    if term.operator.name not in ("scatter", "scatter_add"):
+        return None
     (zeros, *given), [output] = term.operands, term.outputs
     is_plain = len(term.args) == 4 and not term.kwargs and [each.output for each in given] == [None, None]
     if not (
@@ -77,4 +104,4 @@ def scattered(gradient: Any, dim: int) -> tuple[Tensor, Tensor] | None:
         gradient.lazy_storage.read(each).reshape(*gradient.shape[:dim], -1, *gradient.shape[dim + 1 :])
         for each in given
     )
-    return index, values
+    return LabelGradient(index, values, uniform)

@@ -6,7 +6,7 @@ multiple of those, it gets them with no pass of its own.
 
 import weakref
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,18 +14,18 @@ from torch import Tensor
 
 from snugfit.runtime.memory.protocols import DiscardCost
 from snugfit.runtime.pytorch.operators import describe
-from snugfit.runtime.pytorch.tensors import map_items
+from snugfit.runtime.pytorch.tensors import map_items, tensors_in
 from snugfit.runtime.tape.records import Kind
 from snugfit.runtime.tiles import moves
 from snugfit.runtime.tiles.build import TermBuilder
 from snugfit.runtime.tiles.calls import RuledCall
 from snugfit.runtime.tiles.context import TileContext
-from snugfit.runtime.tiles.cross_entropy import gradient_call
+from snugfit.runtime.tiles.cross_entropy import LabelGradient, gradient_call
 from snugfit.runtime.tiles.evaluate import Evaluator, Inputs
 from snugfit.runtime.tiles.lazy_tensor import LazyTensor, as_array, origin_of
 from snugfit.runtime.tiles.partial import Reduced
 from snugfit.runtime.tiles.steps import Target
-from snugfit.runtime.tiles.terms import Index, Mask, Operand, RowSpace, Slot, Term, positions
+from snugfit.runtime.tiles.terms import Index, Link, Mask, Operand, RowSpace, Slot, Term, positions
 
 _COPIES = {"clone", "_to_copy", moves.MOVE.name}
 _SUM, _MM, _BMM = map(
@@ -33,38 +33,61 @@ _SUM, _MM, _BMM = map(
 )
 
 
-def _source_of(term: Term, space: RowSpace) -> tuple[Term, RowSpace, Index] | None:
-    """The term whose whole rows this one only copies or moves, and which one each row is, or -1."""
-    rows = np.arange(space.count)
-    while term.operator.name in _COPIES:
-        origin, output, link = term.operands[0].origin, term.operands[0].output, space.links[0]
-        if len(space.links) > 1 or not (isinstance(origin, Term) and output and link.origin):
+class _Source(NamedTuple):
+    """Where a term's whole rows come from, through copies, moves, scaling by numbers and `tanh`."""
+
+    term: Term
+    space: RowSpace
+    rows: Index  # the source's row for each of the term's, or -1
+    scalings: list[Term]
+    caps: list[Term]  # the calls of `tanh` that were passed, or those whose derivative was
+
+
+def _reads_whole_rows(operand: Operand, link: Link) -> bool:
+    if operand.output is None or link.origin is None or not operand.view.dtype.is_floating_point:
+        return False
+    return max(link.view.size) == link.view.extent == operand.output.numel // link.origin.count
+
+
+def _source_of(term: Term, space: RowSpace, cap: str) -> _Source | None:
+    rows, scalings, caps = np.arange(space.count), [], list[Any]()
+    while (name := term.operator.name) in (*_COPIES, "mul", "div", cap):
+        link, count = space.links[0], 1 + (name == "tanh_backward")
+        if len(space.links) != count or not all(map(_reads_whole_rows, term.operands, space.links)):
             return None
-        is_whole = max(link.view.size) == link.view.extent == output.numel // link.origin.count
-        if not (is_whole and output.layout.dtype.is_floating_point):
-            return None
+        if name in ("mul", "div"):
+            if term.kwargs or not isinstance(term.args[1], int | float):
+                return None
+            scalings.append(term)
+        elif name == "tanh":
+            caps.append(term)
+        elif name == cap and (of_cap := space.links[1]).origin is not None:
+            leads = of_cap.origin.lead_rows[positions(of_cap.rows).ravel()][rows]
+            caps.append(
+                term.operands[1].origin if ((leads == np.arange(len(rows))) | (rows < 0)).all() else None
+            )
         own = positions(link.rows).ravel() if space.moves is None else np.full(space.count, -1)
         for to, theirs in space.moves or ():
             own[to] = theirs
             if len(np.unique(to)) < len(to):
                 return None
-        term, space, rows = origin, link.origin, np.where(rows < 0, -1, own[rows])
-    return term, space, rows
+        assert isinstance(term.operands[0].origin, Term) and link.origin is not None
+        term, space, rows = term.operands[0].origin, link.origin, np.where(rows < 0, -1, own[rows])
+    return _Source(term, space, rows, scalings, caps)
 
 
-def _product_of(softmax: Term) -> Term | None:
-    """The product of ordinary tensors whose rows reach this softmax through copies and casts alone."""
+def _product_of(softmax: Term) -> _Source | None:
+    """The source of this softmax's rows, if it is a product of ordinary tensors."""
     origin, space = softmax.operands[0].origin, softmax.spaces[0].links[0].origin if softmax.spaces else None
-    if not (isinstance(origin, Term) and space and (found := _source_of(origin, space))):
+    if not (isinstance(origin, Term) and space and (found := _source_of(origin, space, "tanh"))):
         return None
-    is_first = all(each.output is None for each in found[0].operands) and found[1] is found[0].spaces[0]
-    # Half-precision gradients underflow unless backward's loss scale is applied first.
-    dtypes = {each.view.dtype for each in found[0].operands}
-    return (
-        found[0]
-        if found[0].product and is_first and len(dtypes) == 1 and torch.float16 not in dtypes
-        else None
+    term = found.term
+    is_first = (
+        term.product and all(each.output is None for each in term.operands) and found.space is term.spaces[0]
     )
+    # Half-precision gradients underflow unless backward's loss scale is applied first.
+    dtypes = {each.view.dtype for each in term.operands}
+    return found if is_first and len(dtypes) == 1 and torch.float16 not in dtypes else None
 
 
 class UnitGradients:
@@ -76,6 +99,7 @@ class UnitGradients:
 
     def __init__(self, scores: LazyTensor, label_weights: Callable[[], tuple[Tensor, Tensor]]) -> None:
         self._scores, self._label_weights = LazyTensor.on(scores.lazy_storage.twin(), scores), label_weights
+        self.smoothing = 0.0
         self.terms: list[Term] = []
         self.inputs: Inputs = {}
         self.totals: dict[Term, Tensor] = {}
@@ -86,12 +110,14 @@ class UnitGradients:
     def build(self, builder: TermBuilder) -> None:
         """Makes the terms that backward will make, if it can tell which those are."""
         storage = self._scores.lazy_storage
-        if storage.term is None or (product := _product_of(storage.term)) is None:
+        if storage.term is None or (source := _product_of(storage.term)) is None:
             return
+        product, self.caps, (index, weights) = source.term, source.caps, self._label_weights()
         assert product.product is not None and product.outputs[0] is not None
-        self.index, weights = self._label_weights()
-        self.values, layout, lead = -weights, product.outputs[0].layout, product.spaces[0].lead
-        gradient = builder.lazy_result(gradient_call(self._scores, self.index, self.values, 1, weights.dtype))
+        layout, lead, share = product.outputs[0].layout, product.spaces[0].lead, self.smoothing
+        uniform = weights * (-share / self._scores.shape[1]) if share else None
+        self.given = LabelGradient(index, weights * (share - 1), uniform)
+        gradient = builder.lazy_result(gradient_call(self._scores, self.given, 1, weights.dtype))
         if (own := moves.whole_rows(gradient, 1)) is None or own[0].lead.root is not lead.root:
             return
         to = own[0].lead_rows[rows := own[1].ravel()]
@@ -101,7 +127,20 @@ class UnitGradients:
         self.rows[to] = rows
         move = moves.moved([(gradient, own[0], to, rows)], layout.size)
         assert move is not None
-        unit = builder.lazy_result(*move).to(layout.dtype)
+        unit = builder.lazy_result(*move)
+        for cap in self.caps:
+            of_cap = storage.twin()
+            of_cap.term, of_cap.numel = cap, cap.outputs[0].numel  # type: ignore[union-attr]
+            if of_cap.numel != unit.numel():
+                return
+            capped = LazyTensor.on(of_cap, unit := unit.to(cap.operands[0].view.dtype))
+            found = moves.whole_rows(capped)
+            if found is None or not np.array_equal(
+                found[0].lead_rows[found[1].ravel()], np.arange(lead.count)
+            ):
+                return
+            unit = torch.ops.aten.tanh_backward(unit, capped)
+        unit = unit.to(layout.dtype)
         *_, left, right = (storage.read(each) for each in product.operands)
         multiply, is_transposed = _MM if left.dim() == 2 else _BMM, right.stride() == (1, len(right))
         calls = [
@@ -124,9 +163,13 @@ class EarlyGradients:
             weakref.WeakKeyDictionary()
         )
 
-    def form(self, reduced: Reduced, wanted: Mask) -> None:
-        """Fills the loss in the same pass, if the gradients fit."""
-        unit, reduced.gradients, pool = reduced.gradients, None, self._context.pool
+    def form(self, reduced: Reduced, fills: list[tuple[Reduced, Mask]]) -> None:
+        """Fills the loss in the same pass, if the gradients fit and nothing else of its logits is wanted."""
+        unit, pool, lead = reduced.gradients, self._context.pool, reduced.term.spaces[0].lead.root
+        fills = [each for each in fills if each[0].term.spaces[0].lead.root is lead]
+        if len(fills) != 1 + bool(unit.smoothing):  # smoothing also reads the sum of each row
+            return
+        reduced.gradients = None
         with torch.no_grad(), self._context.counted_ops():
             unit.build(self._builder)
         size = sum(
@@ -137,7 +180,7 @@ class EarlyGradients:
         # A request that is sure to fail would still drop every saved tensor.
         may_fit = size <= pool.limit - (0 if pool.block.offloader else pool.fixed_bytes)
         if unit.terms and is_alone and may_fit and pool.try_to_make_room(size):
-            self._compute(unit, [(reduced, wanted)])
+            self._compute(unit, fills)
             pool.ledger.count(unit.totals.values(), Kind.GRADIENTS)
             pool.discardables[DiscardCost.TIME].append(unit)
 
@@ -146,14 +189,19 @@ class EarlyGradients:
         totals = self._evaluator.compute(targets, unit.inputs, fills=fills, are_gradients=True, is_alone=True)
         unit.totals = dict(zip(unit.terms, totals, strict=True))
 
-    def note_gradient(self, term: Term, unit: UnitGradients, index: Tensor, values: Tensor) -> None:
+    def note_gradient(self, term: Term, unit: UnitGradients, given: LabelGradient) -> None:
         """Backward has made this gradient of the loss's logits, which may be a multiple of the unit."""
-        if not unit.terms or index.numel() != unit.index.numel():
+        if not unit.terms or [each.numel() for each in tensors_in(tuple(given))] != [
+            each.numel() for each in tensors_in(tuple(unit.given))
+        ]:
             return
-        index, values, own = index.flatten(), values.flatten(), unit.values.flatten()
+        values, own = (
+            torch.cat([each.flatten() for each in tensors_in(both[1:])]) for both in (given, unit.given)
+        )
         place = own.abs().argmax(0, keepdim=True)
         scale = values[place] / own[place]
-        is_multiple = (torch.isclose(values, own * scale, 1e-6, 0) & (index == unit.index.flatten())).all()
+        has_labels = (given.labels.flatten() == unit.given.labels.flatten()).all()
+        is_multiple = torch.isclose(values, own * scale, 1e-6, 0).all() & has_labels
         if (known := as_array(is_multiple)) is None or known:
             self._multiples[term] = unit, scale[0]
 
@@ -162,15 +210,20 @@ class EarlyGradients:
         lazy = [each.origin for each in term.operands if isinstance(each.origin, Term)]
         if not self._multiples or len(lazy) != 1 or not lazy[0].spaces:
             return None
-        if (found := _source_of(lazy[0], lazy[0].spaces[0])) is None or found[0] not in self._multiples:
+        found = _source_of(lazy[0], lazy[0].spaces[0], "tanh_backward")
+        if found is None or found.term not in self._multiples:
             return None
-        unit, scale = self._multiples[found[0]]
+        unit, scale = self._multiples[found.term]
         own = next((each for each in unit.terms if _is_same_call(each, unit.inputs, term, tensors)), None)
-        if own is None or not np.array_equal(found[2], unit.rows):
+        if own is None or found.caps != unit.caps[::-1] or not np.array_equal(found.rows, unit.rows):
             return None
         if own not in unit.totals:
             self._compute(unit, [])
         unit.terms.remove(own)
+        for scaling in found.scalings:
+            scale = scaling.operator.func(
+                scale.to(torch.promote_types(scale.dtype, torch.float32)), scaling.args[1]
+            )
         return unit.totals.pop(own).mul_(scale)
 
 

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, UntypedStorage
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.internals import OpOverload
@@ -20,7 +20,7 @@ from snugfit.runtime.pytorch.tensors import Geometry, map_items, tensors_in, uno
 from snugfit.runtime.pytorch.weak import WeakList
 from snugfit.runtime.tape.records import Handle
 from snugfit.runtime.tiles.inputs import KeptInput
-from snugfit.runtime.tiles.partial import Partial, Requests
+from snugfit.runtime.tiles.partial import Partial, Requests, work_for
 from snugfit.runtime.tiles.rules import BUFFERS, CONSTANTS_LIKE
 from snugfit.runtime.tiles.steps import view_of
 from snugfit.runtime.tiles.terms import Operand, Slot, Term
@@ -140,7 +140,14 @@ class LazyTensor(Tensor):
             internals.no_subclass_function(),
             _around_attention(*args, **kwargs or {}) if is_attention else nullcontext(),
         ):
-            return func(*args, **kwargs or {})
+            result = func(*args, **kwargs or {})
+        if func is cross_entropy and kwargs.get("label_smoothing") and kwargs.get("weight") is None:
+            for reduced, _ in (
+                work_for([(partial, slice(None))])[0] if (partial := partial_of(result)) else ()
+            ):
+                if reduced.gradients is not None:
+                    reduced.gradients.smoothing = kwargs["label_smoothing"]
+        return result
 
     @classmethod
     @internals.hidden_from_compiler

@@ -162,6 +162,24 @@ def test_a_step_fits_in_a_quarter_of_its_largest_activation(name, device):
     assert_as_close_as_plain(ours, model, step)
 
 
+@pytest.mark.parametrize("mebibytes", [2.5, 3, 3.5, 4])
+def test_labels_that_are_read_last_leave_room_for_every_replay(mebibytes):
+    """The second norm fits whole in forward, before the labels count. Its replay would not."""
+    layers = (
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.Conv2d(8, 4, 1),
+        nn.BatchNorm2d(4),
+        nn.ReLU(),
+        nn.Conv2d(4, 2, 1),
+    )
+    model, _ = image(*layers)
+    pixels, labels = torch.randn(1, 2, 256, 256), torch.randint(2, (1, 256, 256))
+    step = backward_of(lambda m: F.cross_entropy(m(pixels.to(m[0].weight.dtype)), labels))
+    ours = train_offloaded(model, step, int(mebibytes * MiB), steps=1, make_optimizer=sgd, exact=False)
+    assert_as_close_as_plain(ours, model, step)
+
+
 LAYERS = [
     lambda: nn.Conv2d(16, 16, 3, padding=1),
     lambda: nn.Conv2d(16, 16, (1, 5), (2, 1), groups=16),

@@ -100,6 +100,13 @@ class Pool:
             + self.future_state_bytes
         )
 
+    def may_replay(self, size: int) -> bool:
+        """Whether to record a call that holds this many bytes at once. With offload, its results can move.
+
+        A replay cannot be sliced, and inputs that the step has yet to read will leave it less room.
+        """
+        return self.block.staging is None or 2 * size <= self.limit - self.ledger.by_kind[Kind.INPUTS]
+
     def copies_away(self, storage: UntypedStorage, size: int) -> bool:
         """Whether a copy that needs `size` bytes of room should be made in slower memory instead."""
         if self.block.staging is None or not self.ledger.size_of(storage):

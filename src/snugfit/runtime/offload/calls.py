@@ -83,6 +83,10 @@ class OffloadedCalls:
             result = self._draw_at_home(run, slicer, request) if is_draw else slicer(request, footprint)
             if result is not NotImplemented:
                 return result
+        if records:
+            held = sum(entry.size for entry, _, _ in operands.values() if entry.kind is not Kind.INPUTS)
+            if not self._pool.may_replay(held + footprint.outputs + footprint.workspace):
+                request = request._replace(records=False)
         return self._run_staged(run, request, sized, operands)
 
     def _run_staged(self, run: Run, request: Request, sized: Sized, operands: Operands) -> Any:

@@ -18,15 +18,7 @@ from snugfit.runtime.pytorch.devices import to_device
 from snugfit.runtime.pytorch.tensors import Geometry, map_items
 from snugfit.runtime.tiles import rules
 from snugfit.runtime.tiles.steps import Step, Target, Tile, view_of
-from snugfit.runtime.tiles.terms import (
-    Index,
-    Operand,
-    Slot,
-    Term,
-    cut,
-    storage_order,
-    with_ancestors,
-)
+from snugfit.runtime.tiles.terms import Index, Operand, Slot, Term, cut, storage_order, with_ancestors
 from snugfit.runtime.tiles.totals import Total, add_rows
 
 

@@ -106,7 +106,8 @@ def _join(call: Call) -> Rule | None:
     given = labels if call.operator.name == "cat" else tuple(dim for dim in labels if dim is not None)
     is_regular = all(tensor.dim() == len(given) for tensor in call.inputs)
     count = len(call.inputs)
-    return Rule([given] * count, [labels], addends=tuple(range(count))) if is_regular else None
+    same = (lambda tensors, *_: tensors[0]) if count == 1 and call.operator.name == "cat" else None
+    return Rule([given] * count, [labels], in_place=same, addends=tuple(range(count))) if is_regular else None
 
 
 def _constant(call: Call) -> Rule:
@@ -182,13 +183,9 @@ def _as_total(call: Call, rule: Rule) -> Rule:
         place, indices = 1 if is_put else 2, tensors_in(args[0])
         if is_put and total.is_cpu and len(indices) == 1 == indices[0].dim():
             # This kernel is faster, and its threads do not race over repeated indices.
-            dim = next(dim for dim, index in enumerate(args[0]) if index is not None)
-            shape = (*total.shape[:dim], len(indices[0]), *total.shape[dim + 1 :])
-            total.index_add_(
-                dim,
-                torch.where(indices[0] < 0, indices[0] + total.shape[dim], indices[0]),
-                args[1].to(total.dtype).expand(shape),
-            )
+            dim, index = _one_index(total, args[0])
+            shape = (*total.shape[:dim], len(index), *total.shape[dim + 1 :])
+            total.index_add_(dim, index, args[1].to(total.dtype).expand(shape))
             return
         kernel(total, *args[:place], args[place].to(total.dtype), *args[place + 1 : 3], **kwargs)
 
@@ -232,7 +229,23 @@ def _lookup_labels(call: Call, table: Tensor) -> tuple[Labels, list[Labels], Lab
 
 def _lookup(call: Call) -> Rule | None:
     found = _lookup_labels(call, call.inputs[0])
-    return found and Rule([found[0], *found[1]], [found[2]])
+    is_plain = (
+        call.operator.name == "index"
+        and call.inputs[0].is_cpu
+        and [each.dim() for each in call.inputs[1:]] == [1]
+    )
+    return found and Rule([found[0], *found[1]], [found[2]], run=_selected if is_plain else None)
+
+
+def _one_index(table: Tensor, indices: list[Tensor | None]) -> tuple[int, Tensor]:
+    """The dimension that has an index, and that index with no negative numbers."""
+    dim, index = next((dim, index) for dim, index in enumerate(indices) if index is not None)
+    return dim, torch.where(index < 0, index + table.shape[dim], index)
+
+
+def _selected(kernel: Kernel, args: Args, kwargs: Kwargs, box: Box) -> Tensor:
+    """On the CPU this is several times as fast as indexing."""
+    return torch.index_select(args[0], *_one_index(*args))
 
 
 def _sum_by_index(call: Call) -> Rule | None:

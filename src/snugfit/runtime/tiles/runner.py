@@ -16,10 +16,10 @@ from snugfit.runtime.tiles.context import TileContext
 from snugfit.runtime.tiles.passes import TilePass
 from snugfit.runtime.tiles.repeats import Repeats
 
-_REPLAYED_SHARE = 1 / 2  # of the limit, for the tensors of a pass with offload: a replay fetches them whole
-
 
 class PassRunner:
+    """Runs the passes of one budget's chains and slices."""
+
     def __init__(self, context: TileContext, composites: Composites) -> None:
         self._context, self._composites = context, composites
         self._pool, self._interceptor = context.pool, context.interceptor
@@ -34,10 +34,7 @@ class PassRunner:
                 return tile_pass(*tensors)
         scale = tile_pass.keep_a_sample() if self._are_unknown(tensors) else 1.0
         layouts = [*map(Geometry.of, tensors), *(t.term.outputs[t.output].layout for t in tile_pass.targets)]  # type: ignore[union-attr]
-        if (
-            not may_record
-            or sum(each.extent * each.dtype.itemsize for each in layouts) > pool.limit * _REPLAYED_SHARE
-        ):
+        if not (may_record and pool.may_replay(sum(each.extent * each.dtype.itemsize for each in layouts))):
             tile_pass.staging = pool.block.staging
 
         def run(tally: Tally) -> list[Tensor]:

@@ -28,10 +28,11 @@ from snugfit.runtime.tiles.terms import (
     storage_order,
 )
 
-_MOST_ROWS = 2**24
+_MOST_ROWS, _MOST_GEOMETRIES = 2**24, 1024
 _MOST_READ_FOR_A_ROW = 64  # elements of an ordinary tensor, to see whether the row is zero
 
 
+@functools.lru_cache(_MOST_GEOMETRIES)
 def matrix_strides(output: Output, labels: tuple[int, ...]) -> tuple[list[int], int]:
     """The strides within one row of a tile, which are 0 for the dimensions that count rows, and its width."""
     strides, width = [0] * len(output.labels), 1
@@ -187,13 +188,26 @@ def spaces_of(term: Term) -> list[RowSpace]:
     return [space for labels in distinct.values() if (space := _space(term, labels)) is not None]
 
 
-def at_rows(view: Geometry, rows: Index) -> Index:
-    """What one of a `Link`'s geometries gives for these rows."""
-    found = np.full(len(rows), view.offset)
+@functools.lru_cache(_MOST_GEOMETRIES)
+def _digits(view: Geometry) -> list[tuple[int, int, int]]:
+    """For each run of dimensions that moves evenly: the rows in one of its steps, its size and its stride."""
+    found, unit = list[tuple[int, int, int]](), 1
     for size, stride in zip(reversed(view.size), reversed(view.stride), strict=True):
-        rows, index = np.divmod(rows, size)
-        found += index * stride
+        if found and found[-1][0] * found[-1][1] == unit and found[-1][1] * found[-1][2] == stride:
+            found[-1] = found[-1][0], found[-1][1] * size, found[-1][2]
+        elif stride and size > 1:
+            found.append((unit, size, stride))
+        unit *= size
     return found
+
+
+def at_rows(view: Geometry, rows: Index) -> Index:
+    """What one of a `Link`'s geometries gives for these rows. If it changes none, this is the same array."""
+    if (digits := _digits(view)) == [(1, math.prod(view.size), 1)] and not view.offset:
+        return rows
+    return sum(
+        (rows // unit % size * stride for unit, size, stride in digits), np.full(len(rows), view.offset)
+    )
 
 
 class NonzeroRows:

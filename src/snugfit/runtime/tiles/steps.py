@@ -12,15 +12,7 @@ from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.tensors import Geometry
 from snugfit.runtime.tiles.labels import Box
 from snugfit.runtime.tiles.spaces import matrix_strides
-from snugfit.runtime.tiles.terms import (
-    Index,
-    RowSpace,
-    Slot,
-    Term,
-    cut,
-    is_compact,
-    storage_order,
-)
+from snugfit.runtime.tiles.terms import Index, RowSpace, Slot, Term, cut, is_compact, storage_order
 
 
 class Target(NamedTuple):
@@ -77,14 +69,7 @@ class Step:
         reads = [(view.size, view.stride, picks is None) for _, _, view, picks in self.reads]
         fills = [rows is None or (len(rows), rows[-1] - rows[0] < len(rows)) for _, rows in self.targets]
         ranges = [(bool(start), length) for start, length in self.box.values()]
-        return (
-            self.term,
-            self.is_in_place,
-            *ranges,
-            *reads,
-            *fills,
-            *(place for place, _ in self.targets),
-        )
+        return (self.term, self.is_in_place, *ranges, *reads, *fills, *(place for place, _ in self.targets))
 
     @functools.cached_property
     def size(self) -> int:

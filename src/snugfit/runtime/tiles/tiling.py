@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from snugfit.runtime.tiles.steps import Read, Step, Target, Tile, peak_of, with_
 from snugfit.runtime.tiles.terms import (
     Index,
     Link,
+    Operand,
     Row,
     RowSpace,
     Slot,
@@ -30,7 +31,7 @@ _PROBE_HEIGHT = _HEIGHT_MULTIPLE = 16
 _LEAST_HEIGHT = 4
 _LARGEST_TILE = {"cpu": 2**25}  # bytes. Larger tiles are no faster, unless they have few rows of a product.
 _LARGEST_ACCELERATOR_TILE = 2**30
-_ENOUGH_ROWS = 1024
+_ENOUGH_ROWS = _MOST_GEOMETRIES = 1024
 
 
 def largest_tile(device_type: str) -> int:
@@ -127,17 +128,46 @@ def ranged_tiles(targets: list[Target], tile_bytes: int) -> list[Tile]:
     return list(tiles(_height(next(iter(probe.plan())), probe.height, total, tile_bytes)))
 
 
-def _strided(view: Geometry, dim: int | None, starts: Index) -> tuple[Geometry, tuple[int, Index] | None]:
-    """The view with a row for each start along `dim`. The rows are gathered unless they are evenly spaced."""
-    sizes, strides, gaps = list(view.size), list(view.stride), np.diff(starts)
-    is_even = dim is None or not len(gaps) or bool(gaps[0] >= 0 and (gaps == gaps[0]).all())
-    if dim is not None and len(gaps):
-        sizes[dim], strides[dim] = len(starts), int(gaps[0]) if is_even else 1
+@lru_cache(_MOST_GEOMETRIES)
+def _spaced(view: Geometry, dim: int | None, count: int, gap: int) -> Geometry:
+    """The view of one row, as that of `count` rows along `dim`."""
+    sizes, strides = list(view.size), list(view.stride)
+    if dim is not None and count > 1:
+        sizes[dim], strides[dim] = count, gap
     # With any other stride for a dimension of size 1, oneDNN falls back on its slowest kernels.
     for each in (each for each in reversed(range(len(sizes))) if sizes[each] == 1):
         strides[each] = math.prod((*sizes[each + 1 : each + 2], *strides[each + 1 : each + 2]))
-    view = view._replace(size=tuple(sizes), stride=tuple(strides), offset=int(starts[0]))
-    return view, None if is_even or dim is None else (dim, starts)
+    return view._replace(size=tuple(sizes), stride=tuple(strides))
+
+
+def _read(operand: Operand, link: Link, source: Step | None, rows: Index, theirs: Index) -> Read:
+    """The operand for these rows, from those of its source's tile. Uneven rows have to be gathered."""
+    origin, width = operand.origin if source is None else source, 0
+    assert not isinstance(origin, Term)
+    if source is not None:
+        assert operand.output is not None and link.origin is not None
+        width = matrix_strides(operand.output, link.origin.labels)[1]
+    if (source is None or source.rows is theirs) and not any(link.starts.stride):  # the usual case, quickly
+        view = _spaced(link.view, link.dim, len(rows), width)
+        return Read(origin, operand.index, view._replace(offset=link.starts.offset))
+    starts = at_rows(link.starts, rows)
+    if source is not None:
+        assert source.rows is not None
+        starts = starts + np.searchsorted(source.rows, theirs) * width
+    gaps = starts[1:] - starts[:-1]
+    gap = int(gaps[0]) if len(gaps) else 0
+    picks = None if link.dim is None or (gap >= 0 and (gaps == gap).all()) else (link.dim, starts)
+    view = _spaced(link.view, link.dim, len(rows), gap if picks is None else 1)
+    return Read(origin, operand.index, view._replace(offset=int(starts[0])), picks)
+
+
+def _union(parts: list[Index]) -> Index:
+    """The sorted rows. Usually all the parts are one array that is sorted already, and that is returned."""
+    rows = parts[0] if all(part is parts[0] for part in parts) else np.concatenate(parts)
+    if (rows[1:] > rows[:-1]).all():
+        return rows
+    rows = np.sort(rows)  # this takes a fraction of the time of `np.unique`
+    return np.compress(np.diff(rows, prepend=rows[0] - 1), rows)
 
 
 def _sources(space: RowSpace, rows: Index) -> Iterator[tuple[int, Link, Index, Index | None]]:
@@ -145,7 +175,7 @@ def _sources(space: RowSpace, rows: Index) -> Iterator[tuple[int, Link, Index, I
     for place, link in enumerate(space.links):
         if space.moves is None:
             yield place, link, at_rows(link.rows, rows), None
-        elif (is_wanted := np.isin(space.moves[place][0], rows)).any():
+        elif (is_wanted := np.isin(space.moves[place][0], rows, kind="table")).any():
             own, theirs = space.moves[place]
             yield place, link, theirs[is_wanted], np.searchsorted(rows, own[is_wanted])
 
@@ -159,7 +189,7 @@ def _picked_steps(targets: list[Target], shares: list[Index]) -> list[Step]:
     sources = {}
     for term in reversed(with_ancestors([target.term for target in targets])):
         for space in (each for each in term.spaces if wanted.get(each)):
-            rows = np.unique(np.concatenate(wanted[space]))
+            rows = _union(wanted[space])
             box = {label: (0, len(rows) if label == space.carrier else 1) for label in space.labels}
             steps[space], sources[space] = Step(term, box, [], space, rows), list(_sources(space, rows))
             for _, link, theirs, _ in sources[space]:
@@ -169,19 +199,9 @@ def _picked_steps(targets: list[Target], shares: list[Index]) -> list[Step]:
         assert step.rows is not None
         step.places = None if space.moves is None else [to for *_, to in sources[space] if to is not None]
         for place, link, theirs, _ in sources[space]:
-            operand, starts = (
-                step.term.operands[place],
-                at_rows(link.starts, step.rows if space.moves is None else theirs),
-            )
-            origin = operand.origin if link.origin is None else steps[link.origin]
-            assert not isinstance(origin, Term)
-            if isinstance(origin, Step):
-                assert origin.rows is not None and operand.output is not None and link.origin is not None
-                starts += (
-                    np.searchsorted(origin.rows, theirs)
-                    * matrix_strides(operand.output, link.origin.labels)[1]
-                )
-            step.reads.append(Read(origin, operand.index, *_strided(link.view, link.dim, starts)))
+            source = None if link.origin is None else steps[link.origin]
+            rows = step.rows if space.moves is None else theirs
+            step.reads.append(_read(step.term.operands[place], link, source, rows, theirs))
     for place, (target, rows) in enumerate(zip(targets, shares, strict=True)):
         if len(rows):
             steps[target.term.spaces[0]].targets.append((place, rows))
@@ -197,8 +217,9 @@ def picked_tiles(targets: list[Target], tile_bytes: int, largest: int) -> list[T
         np.where(s.lead_rows[r] < 0, s.lead.count + r, s.lead_rows[r])
         for s, r in zip(spaces, rows, strict=True)
     ]
-    if not len(needed := np.unique(np.concatenate(leads))):
+    if not any(map(len, leads)):
         return []
+    needed = _union(leads)
 
     def steps_for(part: Index) -> list[Step]:
         return _picked_steps(

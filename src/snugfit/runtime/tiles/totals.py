@@ -14,12 +14,7 @@ from snugfit.runtime.pytorch.devices import to_device
 from snugfit.runtime.pytorch.tensors import Geometry
 from snugfit.runtime.tiles.labels import Box
 from snugfit.runtime.tiles.steps import Step, Target, view_of
-from snugfit.runtime.tiles.terms import (
-    Index,
-    Operand,
-    Slot,
-    cut,
-)
+from snugfit.runtime.tiles.terms import Index, Operand, Slot, cut
 
 _FEW = 2**12
 

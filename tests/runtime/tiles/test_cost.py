@@ -1,10 +1,13 @@
 """Rows that a mask discards are never projected, and the uses of one tensor share their tiles."""
 
+import functools
+
 import pytest
 import torch
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from snugfit.runtime.tiles import widening
 from snugfit.runtime.tiles.early_gradients import EarlyGradients
 from tests.runtime.tiles.classifier import Pair, assert_close_to_plain, batch
 from tests.support import MiB, assert_identical, backward_of, train
@@ -127,6 +130,25 @@ def test_only_kept_rows_are_projected(name):
     assert_close_to_plain(ours, train(model, step, steps=1, make_optimizer=None))
     padding = 2 * 16  # products whose values may be compared have one height, here for up to two heads
     assert 0 <= counted.rows - products * KEPT.sum() <= padding < KEPT.sum()
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_head_that_is_widened_forms_its_gradients_early_too(is_trained, monkeypatch):
+    def loss(model):
+        logits = F.linear(model.student.hidden(IDS), model.student.head.weight.float())
+        return read_first(loss_of)(model, logits)
+
+    model, options = Pair(CLASSES, WIDTH), {"steps": 1, "make_optimizer": None}
+    model.student.head.bfloat16().requires_grad_(is_trained)
+    rows, product = [], widening._product
+    monkeypatch.setattr(
+        widening, "_product", lambda left, right: rows.append(len(left)) or product(left, right)
+    )
+    monkeypatch.setattr(widening, "_widening", functools.cache(widening._widening.__wrapped__))
+    ours = train(model, backward_of(loss), int(2.6 * MiB), exact=False, **options)
+    assert_close_to_plain(ours, train(model, backward_of(loss), **options), 2e-3 if is_trained else 1e-5)
+    # A weight that is trained and widened gets its gradient in backward, from logits that are made again.
+    assert sum(rows) == (2 + is_trained) * KEPT.sum()
 
 
 def hooked(change):

@@ -26,10 +26,12 @@ from snugfit.runtime.tiles.lazy_tensor import LazyTensor, as_array, origin_of
 from snugfit.runtime.tiles.partial import Reduced
 from snugfit.runtime.tiles.steps import Target
 from snugfit.runtime.tiles.terms import Index, Link, Mask, Operand, RowSpace, Slot, Term, positions
+from snugfit.runtime.tiles.widening import with_narrow_weight
 
 _COPIES = {"clone", "_to_copy", moves.MOVE.name}
-_SUM, _MM, _BMM = map(
-    describe, (torch.ops.aten.sum.dim_IntList, torch.ops.aten.mm.default, torch.ops.aten.bmm.default)
+_aten = torch.ops.aten
+_SUM, _MM, _BMM, _CAST = map(
+    describe, (_aten.sum.dim_IntList, _aten.mm.default, _aten.bmm.default, _aten._to_copy.default)
 )
 
 
@@ -86,8 +88,7 @@ def _product_of(softmax: Term) -> _Source | None:
         term.product and all(each.output is None for each in term.operands) and found.space is term.spaces[0]
     )
     # Half-precision gradients underflow unless backward's loss scale is applied first.
-    dtypes = {each.view.dtype for each in term.operands}
-    return found if is_first and len(dtypes) == 1 and torch.float16 not in dtypes else None
+    return found if is_first and found.term.operands[0].view.dtype is not torch.float16 else None
 
 
 class UnitGradients:
@@ -139,10 +140,12 @@ class UnitGradients:
                 found[0].lead_rows[found[1].ravel()], np.arange(lead.count)
             ):
                 return
-            unit = torch.ops.aten.tanh_backward(unit, capped)
+            unit = _aten.tanh_backward(unit, capped)
         unit = unit.to(layout.dtype)
         *_, left, right = (storage.read(each) for each in product.operands)
         multiply, is_transposed = _MM if left.dim() == 2 else _BMM, right.stride() == (1, len(right))
+        if right.dtype != left.dtype and (cast := RuledCall.of(_CAST, (right,), {"dtype": left.dtype})):
+            right = builder.lazy_result(cast)
         calls = [
             (multiply, (unit.mT, left) if is_transposed else (left.mT, unit)),
             (multiply, (unit, right.mT)),
@@ -150,6 +153,7 @@ class UnitGradients:
         ]
         for (operator, args), is_trained in zip(calls, reversed(product.product.trained), strict=False):
             if is_trained and (call := RuledCall.of(operator, args, {})) is not None:
+                call = with_narrow_weight(call) or call
                 self.terms.append(term := builder.draft(call))
                 self.inputs |= builder.keep_inputs(call, term)
 

@@ -27,10 +27,11 @@ class UNet(nn.Module):
 
 model = UNet()
 optimizer = torch.optim.AdamW(model.parameters())
-image, labels = torch.randn(1, 3, 512, 512), torch.randint(2, (1, 512, 512))
 
 budget = snugfit.Budget("12MiB", model, optimizer, offload=True)
 with budget:
+    # Labels that were loaded before the block would count toward the limit only once the loss read them.
+    image, labels = torch.randn(1, 3, 512, 512), torch.randint(2, (1, 512, 512))
     loss = functional.cross_entropy(model(image), labels)
     loss.backward()
     optimizer.step()

@@ -64,7 +64,8 @@ def test_a_run_resumes_bit_for_bit_and_comes_close_to_one_without_offload(cli, m
 def test_a_refusal_names_a_budget_that_works_with_offload(cli):
     save_tiny_model("shallow", tiny_gpt2(n_layer=1))
     flags = f"{SHORT} --model shallow --steps 1 --accumulate_gradients 2"
-    refusal = cli.try_train(f"{flags} --budget 40KiB")
+    cli.try_train(f"{flags} --budget 40KiB").assert_refused("with it this budget is enough", status=3)
+    refusal = cli.try_train(f"{flags} --budget 4KiB")
     refusal.assert_refused("--offload", status=3)
     size = int(re.search(r"with it --budget (\d+)KiB is enough", refusal.err)[1])
     assert size < int(re.search(r"does with --budget (\d+)KiB", refusal.err)[1]) / 2

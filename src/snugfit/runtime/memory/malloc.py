@@ -27,7 +27,9 @@ _MiB = 2**20
 _SLACK, _LOADED_CODE, _LEAST_SLACK, _MOST_SLACK = 1 / 8, 40 * _MiB, 4 * _MiB, 32 * _MiB
 # malloc reuses sizes up to 32 MiB. This is twice that, since a call's size includes a bound on workspace.
 _LARGE = 64 * _MiB
-_MOST_GROWTH = 1.5  # with huge pages, trim at this multiple of the tensors' peak, however high the limit
+# With huge pages, we trim at this multiple of the tensors' peak, however high the limit. A small peak may
+# still be passed by `_MOST_SLACK`, because trimming for every few MiB can double the time of a step.
+_MOST_GROWTH = 1.5
 # malloc uses `mmap` for a request above its threshold that does not fit on the heap. The threshold rises to
 # the size of each mapped block that is freed, up to 32 MiB. So once a block of `_LARGEST_ADAPTED` has been
 # freed, blocks of `_PIECE` come from the heap.
@@ -111,8 +113,8 @@ class MallocTrimmer:
         self._uses_huge_pages |= size >= _LARGE
         allowed, tensors = self._allowed, self._ledger.total
         if self._uses_huge_pages:
-            self._most_needed = max(self._most_needed, tensors + size)
-            allowed = min(allowed, int(self._most_needed * _MOST_GROWTH))
+            needed = self._most_needed = max(self._most_needed, tensors + size)
+            allowed = min(allowed, max(int(needed * _MOST_GROWTH), needed + _MOST_SLACK))
         resident = _resident()
         self._besides_tensors = min(self._besides_tensors, resident - tensors)
         if resident + size > self._besides_tensors + allowed:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from snugfit.runtime.pytorch.tensors import Geometry
 from snugfit.runtime.tiles import rules
+from snugfit.runtime.tiles.labels import Labels
 from snugfit.runtime.tiles.terms import (
     Index,
     Lead,
@@ -32,13 +33,17 @@ _MOST_ROWS, _MOST_GEOMETRIES = 2**24, 1024
 _MOST_READ_FOR_A_ROW = 64  # elements of an ordinary tensor, to see whether the row is zero
 
 
-@functools.lru_cache(_MOST_GEOMETRIES)
 def matrix_strides(output: Output, labels: tuple[int, ...]) -> tuple[list[int], int]:
     """The strides within one row of a tile, which are 0 for the dimensions that count rows, and its width."""
-    strides, width = [0] * len(output.labels), 1
-    for dim in reversed(storage_order(output.layout)):
-        if output.labels[dim] not in labels:
-            strides[dim], width = width, width * output.layout.size[dim]
+    return _strides_without(output.layout, output.labels, labels)
+
+
+@functools.lru_cache(_MOST_GEOMETRIES)
+def _strides_without(layout: Geometry, labels: Labels, left_out: tuple[int, ...]) -> tuple[list[int], int]:
+    strides, width = [0] * len(labels), 1
+    for dim in reversed(storage_order(layout)):
+        if labels[dim] not in left_out:
+            strides[dim], width = width, width * layout.size[dim]
     return strides, width
 
 

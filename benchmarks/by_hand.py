@@ -154,10 +154,12 @@ class Ranking(Step):
 
 STEPS = {
     "lstm": lambda: Recurrent(nn.LSTM),
+    "large-lstm": lambda: Recurrent(nn.LSTM, batch=32, width=384),
     "gru": lambda: Recurrent(nn.GRU),
     "gat": GraphAttention,
     "segmentation": Segmentation,
     "transducer": Transducer,
+    "large-transducer": lambda: Transducer(frames=200, tokens=60, width=512, classes=1024),
     "ranking": lambda: Ranking(masks_diagonal=False),
     "simclr": lambda: Ranking(masks_diagonal=True),
 }

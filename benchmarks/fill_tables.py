@@ -122,11 +122,11 @@ COLUMNS = {
     },
     "by_hand": {
         "Step": "`{step}`",
-        "Plain peak": "{plain_mib:.0f}",
+        "Plain peak": "{plain_mib:,.0f}",
         "By hand": "{by_hand_mib}",
         "snugfit's limit": "{limit_mib}",
         "Its peak": "{peak_mib}",
-        "By hand, s": "{seconds_by_hand}",
+        "By hand, s": "{seconds_by_hand:.3f}",
         "snugfit against it": "{ratio:.2f}",
     },
     "chat_budgets": CHAT_RUN,

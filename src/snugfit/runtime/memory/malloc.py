@@ -27,8 +27,8 @@ _MiB = 2**20
 _SLACK, _LOADED_CODE, _LEAST_SLACK, _MOST_SLACK = 1 / 8, 40 * _MiB, 4 * _MiB, 32 * _MiB
 # malloc reuses sizes up to 32 MiB. This is twice that, since a call's size includes a bound on workspace.
 _LARGE = 64 * _MiB
-# With huge pages, we trim at this multiple of the tensors' peak, however high the limit. A small peak may
-# still be passed by `_MOST_SLACK`, because trimming for every few MiB can double the time of a step.
+# With huge pages, we trim at this multiple of the tensors' peak, however high the limit. A small peak gets
+# at least `_MOST_SLACK` of room, because trimming after every few MiB can double the time of a step.
 _MOST_GROWTH = 1.5
 # malloc uses `mmap` for a request above its threshold that does not fit on the heap. The threshold rises to
 # the size of each mapped block that is freed, up to 32 MiB. So once a block of `_LARGEST_ADAPTED` has been

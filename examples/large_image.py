@@ -30,7 +30,7 @@ optimizer = torch.optim.AdamW(model.parameters())
 
 budget = snugfit.Budget("12MiB", model, optimizer, offload=True)
 with budget:
-    # Labels that were loaded before the block would count toward the limit only once the loss read them.
+    # The batch is made inside the block, so that the labels count toward the limit from the start.
     image, labels = torch.randn(1, 3, 512, 512), torch.randint(2, (1, 512, 512))
     loss = functional.cross_entropy(model(image), labels)
     loss.backward()

@@ -40,7 +40,7 @@ def matrix_strides(output: Output, labels: tuple[int, ...]) -> tuple[list[int], 
 
 @functools.lru_cache(_MOST_GEOMETRIES)
 def _strides_without(layout: Geometry, labels: Labels, left_out: tuple[int, ...]) -> tuple[list[int], int]:
-    """Takes plain values, because a cache keyed by `Output` would keep earlier steps' outputs alive."""
+    """The arguments are plain values, because an `Output` in the cache's key would outlive its step."""
     strides, width = [0] * len(labels), 1
     for dim in reversed(storage_order(layout)):
         if labels[dim] not in left_out:

@@ -15,7 +15,7 @@ from snugfit.runtime.memory.block import Extension
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.pytorch import hooks, internals
 from snugfit.runtime.pytorch.patches import patched
-from snugfit.runtime.steps.backward_runs import BackwardRun, RecordingRun, UnwatchedRun
+from snugfit.runtime.steps.backward_runs import MOVING, BackwardRun, RecordingRun, UnwatchedRun
 from snugfit.runtime.steps.bounds import BoundsCache
 from snugfit.runtime.steps.graph import Graph
 from snugfit.runtime.steps.trace import StepTrace
@@ -89,7 +89,7 @@ class Backwards(Extension):
         leaves = (pool.ledger.enter(pin.storage, Kind.INPUTS) for pin in pool.tape.other_pins)
         obstacles = {
             "this is an estimate": not pool.backend.is_real,
-            "the budget has offload": pool.block.offloader,
+            MOVING: pool.block.is_moving or pool.ledger.away_by_kind[Kind.GRADIENTS],
             "the budget has verify or explain": pool.tape.verifies or pool.ledger.explains,
             "anomaly detection is on": torch.is_anomaly_enabled(),
             "another dispatch mode is active": internals.dispatch_modes() != [self._interceptor],

@@ -79,7 +79,7 @@ class Interceptor(DispatchMode):
         self.is_repeating = False  # the latest backward ran unwatched
         self.phase = Phase()
         self._sites = Sites(pool, kernels, self._recorder, planned_policy)
-        self._takes_sites = offloaded is None and not (pool.tape.verifies or pool.ledger.explains)
+        self._takes_sites = not (pool.tape.verifies or pool.ledger.explains)
         self.postpone: Postpone | None = None
         self._postpones_above = math.inf
         self._slicer: Slicer | None = None
@@ -172,7 +172,10 @@ class Interceptor(DispatchMode):
                 return internals.call_composite(func, args, kwargs or {})
         pool, phase = self._pool, self.phase
         with pool.lock, no_torch_function():
-            is_usual = operator.is_ordinary and self._takes_sites and not pool.block.before_reads
+            block = pool.block
+            is_usual = (
+                operator.is_ordinary and self._takes_sites and not (block.before_reads or block.is_moving)
+            )
             if internals.outside_custom_forward():
                 if self.backward is not None and self.backward.is_unpacking:
                     is_differentiable = False  # a checkpoint keeps what its rerun saves

@@ -123,6 +123,8 @@ class Sites:
             return None
         if footprint.workspace_by_rule > self.largest_workspace:
             return None
+        if (staging := pool.block.staging) is not None and not staging.is_needless(operator, inputs, size):
+            return None
         if written:
             are_counted = all(map(ledger.find, map(Tensor.untyped_storage, inputs)))
             if not (are_counted and pool.try_to_make_room(size)):
@@ -159,6 +161,8 @@ class Sites:
             ledger.note_peak(kind, made, footprint.workspace)
         elif ledger.total + size > pool.cleared_bytes and not pool.clear_ahead(kind, footprint):
             return None
+        if pool.block.is_moving:  # making room may have sent an input away
+            return None
 
         try:
             result = operator.kernel(*args, **kwargs) if kwargs else operator.kernel(*args)
@@ -184,6 +188,8 @@ class Sites:
             self._recorder.commit_writes(None, outputs, changed, targets, kind)
         else:
             ledger.enter_all(outputs, kind)
+        if staging is not None:
+            staging.note_results(outputs)
         if run is not None:
             run.note_call(operator, args, footprint, outputs)
         return result

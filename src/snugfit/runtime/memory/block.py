@@ -58,6 +58,9 @@ class BlockState:
     list_module_names: Callable[[], dict[int, str]] = dict
     offloader: Offloader | None = None  # these two are set with offload
     staging: Staging | None = None
+    # Offload has moved something in this step or the one before, so each operator's tensors are staged. Until
+    # then a step takes the same short cuts as it does without offload.
+    is_moving: bool = False
     can_measure_blocks: bool = False  # the allocator tells what it has added to the sizes of tensors
     unseen_workspace_bytes: int = 0  # for a kernel that is running out of the dispatch mode's sight
     smallest_noted: float = math.inf  # bytes of a tensor whose origin is noted

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, UntypedStorage
 
+from snugfit.runtime.pytorch.operators import Operator
 from snugfit.runtime.pytorch.tensors import Geometry
 from snugfit.runtime.sizing.footprint import Footprint
 from snugfit.runtime.tape.records import Entry, Node, Request, SavedValue, Value
@@ -46,6 +47,9 @@ class Staging(Protocol):
         needed_soon: Collection[Value] = (),
     ) -> AbstractContextManager[None]:
         """A context in which they are in fast memory, with room for `results` bytes more if possible."""
+
+    def is_needless(self, operator: Operator, inputs: list[Tensor], size: int) -> bool:
+        """Whether a call that allocates `size` bytes can run as it would without offload."""
 
     def note_results(self, results: Iterable[Tensor]) -> None: ...
 

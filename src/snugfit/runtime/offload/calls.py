@@ -89,6 +89,14 @@ class OffloadedCalls:
                 request = request._replace(records=False)
         return self._run_staged(run, request, sized, operands)
 
+    def is_needless(self, operator: Operator, inputs: list[Tensor], size: int) -> bool:
+        held = size
+        for tensor in inputs:
+            if (entry := self._ledger.entries.get(id(tensor.untyped_storage()))) is None or entry.is_away:
+                return False
+            held += entry.size
+        return self._pool.may_replay(held) and not only_allocates(operator)
+
     def _run_staged(self, run: Run, request: Request, sized: Sized, operands: Operands) -> Any:
         written = splitting.written_by(*request[:3])
         with (
@@ -192,6 +200,7 @@ class OffloadedCalls:
         return not size or (held + size <= self._pool.limit and self._pool.try_to_make_room(size))
 
     def new_at_home(self, layout: Geometry, kind: Kind) -> Tensor:
+        self._transfers.begin_moving()
         storage = self._transfers.store.new(layout.extent * layout.dtype.itemsize, kind in LASTING_KINDS)
         self._ledger.set_away(self._ledger.enter(storage, kind), True)
         with unobserved():

@@ -40,14 +40,23 @@ class Evictor:
         self._homed: _Queue = OrderedDict()
         self._in_place: dict[Kind, _Queue] = {kind: OrderedDict() for kind in Kind}
 
-    def begin_block(self, entries: list[Entry]) -> None:
+    def begin_block(self) -> None:
         self.held_from = self.recent_from = self.clock + 1
         self._brought_in.clear()
+        self.requeue()
+
+    def requeue(self) -> None:
         for queue in (self._homed, *self._in_place.values()):
             queue.clear()
-        for entry in sorted(entries, key=lambda entry: entry.used_at):
-            if not entry.is_away:
+        for entry in sorted(self._ledger.entries.values(), key=lambda entry: entry.used_at):
+            if entry.size and not entry.is_away:
                 self.enqueue(entry)
+
+    def _begin_moving(self) -> None:
+        """The queues lack the gradients that an unwatched backward has made."""
+        if not self._pool.block.is_moving:
+            self._transfers.begin_moving()
+            self.requeue()
 
     def forget_freed(self) -> None:
         for queue in (self._homed, *self._in_place.values()):
@@ -104,6 +113,9 @@ class Evictor:
                 self._transfers.send_home(entry)
 
     def free_idle(self, size: int) -> None:
+        if not (self.is_tight or self._homed):
+            return
+        self._begin_moving()
         for queue in self._first_queues():
             self._drain(queue, size, self.recent_from)
         if not self._transfers.store.maps_homes:
@@ -139,6 +151,7 @@ class Evictor:
 
     def free_any(self, size: int) -> None:
         pool, transfers = self._pool, self._transfers
+        self._begin_moving()
         self._free_activations(size, spares_recent=True)
         for entry, _, _ in list(transfers.pending.values()):
             if pool.free_bytes < size and self._is_candidate(entry):

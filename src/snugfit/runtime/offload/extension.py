@@ -53,7 +53,7 @@ class Offload(Extension):
         stager = self._stager = Stager(pool, transfers, evictor, self._addresses, self._prefetcher)
         self.calls = OffloadedCalls(pool, transfers, evictor, self._addresses, stager)
         self.staged, self.note_results = stager.staged, stager.note_results
-        self.in_parts = stager.in_parts
+        self.in_parts, self.is_needless = stager.in_parts, self.calls.is_needless
         self._is_updating: Callable[[], bool] = bool  # whether this thread is in an optimizer's step
 
     def _live_entries(self) -> list[tuple[Entry, UntypedStorage]]:
@@ -85,7 +85,8 @@ class Offload(Extension):
             # Code between blocks may have read a home's pages, or written a copy on an accelerator.
             ledger.set_away(entry, store.is_away(storage) and store.release(storage))
             entry.is_dirty = not store.maps_homes
-        self._evictor.begin_block([entry for entry, _ in entries])
+        self._evictor.begin_block()
+        self.begin_step()
         if lasting_bytes > pool.limit:
             # A trained weight that is mapped from the user's file will need a file of our own.
             trained = {id(s) for t in own_tensors if t.requires_grad for s in storages_of(t)}
@@ -96,6 +97,12 @@ class Offload(Extension):
             )
             store.reserve(max(0, lasting_bytes - housed) + 2 * largest)  # an update has some temporaries
         pool.try_to_make_room(0)
+
+    def begin_step(self) -> None:
+        transfers = self._transfers
+        self._pool.block.is_moving, transfers.has_moved = transfers.has_moved, False
+        if not self._pool.block.is_moving:
+            transfers.finish_fetches()
 
     @contextmanager
     def during_block(

@@ -23,6 +23,7 @@ class Transfers:
         self._ledger = pool.ledger
         self.store = store
         self._addresses = addresses
+        self.has_moved = False  # in this step
         self.trusts_copies = True  # whether every write to a fetched storage is seen
         # Fetches that have begun, by key. Each holds its storage, so that no copy outlives its target.
         self.pending: dict[int, tuple[Entry, UntypedStorage, Callable[[], None]]] = {}
@@ -31,7 +32,16 @@ class Transfers:
         rate = self.store.seconds_per_byte_written if is_written else self.store.seconds_per_byte_read
         return _SECONDS_PER_TRANSFER + size * rate
 
+    def begin_moving(self) -> None:
+        """Call this before any move. Until the first, writes to an accelerator's copies were not noted."""
+        self.has_moved = True
+        if not self._pool.block.is_moving:
+            self._pool.block.is_moving = True
+            for entry in () if self.store.maps_homes else self._ledger.entries.values():
+                entry.is_dirty = True
+
     def count(self, size: int, is_written: bool = False) -> None:
+        self.begin_moving()
         block = self._pool.block
         block.moved_bytes += size
         block.written_bytes += size if is_written else 0
@@ -50,6 +60,7 @@ class Transfers:
         """Take the entry out of fast memory, if it may go. `for_writing` asks for a home of our own."""
         if (storage := entry()) is None:
             return False
+        self.begin_moving()
         self.finish_fetch(entry)
         if not self.store.release(storage, for_writing):
             if not self.may_move(entry, storage):
@@ -63,6 +74,7 @@ class Transfers:
         return True
 
     def write_behind(self, entry: Entry) -> None:
+        self.begin_moving()
         is_due = entry.is_dirty and self.trusts_copies
         if is_due and (storage := entry()) is not None and self.may_move(entry, storage):
             self.store.write_behind(storage)
@@ -76,6 +88,7 @@ class Transfers:
         entry.is_dirty = True
 
     def begin_fetch(self, entry: Entry, storage: UntypedStorage, is_ahead: bool) -> None:
+        self.begin_moving()
         self._ledger.set_away(entry, False)
         self._ledger.note_peak()
         self.pending[entry.key] = entry, storage, self.store.begin_fetch(storage, is_ahead)

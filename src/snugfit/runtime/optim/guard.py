@@ -177,7 +177,7 @@ class OptimizerGuard:
         closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
             with internals.no_torch_function():
-                self._prepare(optimizer, may_run_unseen=not (self._offloads or self._is_estimate))
+                self._prepare(optimizer, may_run_unseen=not self._is_estimate)
             self._unseen.set_modes_aside()
             return None
 
@@ -203,9 +203,11 @@ class OptimizerGuard:
             self._restore_dropped_values(optimizer, state + self._temporaries)
             self._tell_offload(optimizer)
             parameters = [p for p in parameters_of(optimizer) if p.grad is not None] * may_run_unseen
+            # With offload `state` is always zero, since no room is kept for it.
             if (
                 parameters
-                and not state
+                and not (state or self._pool.block.is_moving)
+                and not (self._offloads and self._missing_state(optimizer, only_with_gradient=True))
                 and set(map(id, parameters)) <= set(map(id, self._on_device(optimizer)))
             ):
                 self._unseen.begin(optimizer, parameters, self._forecasts.of(optimizer, parameters))

@@ -71,12 +71,15 @@ class UnseenUpdates:
         written = parameters + gradients + state_tensors(optimizer, parameters)
         if not self._is_suitable(optimizer, written):
             return
+        storages = list(map(Tensor.untyped_storage, written))
+        if any(pool.ledger.away_by_kind) and any(map(pool.ledger.is_away, storages)):
+            return
         if (size := forecast.measured_bytes) is None:
             pool.ledger.collect()
             self._measured, pool.highest_request = (forecast, pool.ledger.total), 0
             return
-        self._overwrites.before_unseen_update(list(map(Tensor.untyped_storage, written)), size)
-        if pool.try_to_make_room(size):
+        self._overwrites.before_unseen_update(storages, size)
+        if pool.try_to_make_room(size) and not pool.block.is_moving:
             pool.ledger.note_peak(workspace=size)
             self.thread, self._state_bytes = threading.get_ident(), pool.ledger.by_kind[Kind.OPTIMIZER_STATE]
 
@@ -93,7 +96,7 @@ class UnseenUpdates:
 
     def end(self, has_succeeded: bool) -> None:
         self._modes.close()
-        if self._measured is not None and has_succeeded:
+        if self._measured is not None and has_succeeded and not self._pool.block.is_moving:
             forecast, held = self._measured
             forecast.measured_bytes = max(forecast.temporaries, self._pool.highest_request - held)
         self._measured = self.thread = None

@@ -32,6 +32,7 @@ _GRADIENTS, _STRIDED = Kind.GRADIENTS, torch.strided
 _NO_NODE = object()
 _ADD_IN_PLACE = torch.ops.aten.add_.Tensor
 _DIFFERS = "a hook or a custom Function behaves otherwise than in the recorded backward"
+MOVING = "offload is moving tensors"
 NOT_PLAIN = "a tensor is sparse, nested, computed in tiles or of a subclass"
 
 
@@ -111,7 +112,12 @@ class BackwardRun(ExitStack):
                 self.reserve()
         if type(tensor) not in PLAIN_TYPES or tensor.layout is not _STRIDED:
             self.watch(NOT_PLAIN)
+        if self._pool.block.is_moving:
+            self._watch_if_moving()
         return tensor
+
+    def _watch_if_moving(self) -> None:
+        """Only the dispatch mode fetches a tensor that is away."""
 
     def unpack_watched(self, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
         """Run another library's unpack hook, such as a checkpoint's, under the dispatch mode."""
@@ -129,6 +135,7 @@ class BackwardRun(ExitStack):
             self.reveal(tensors)
             self.begin_stretch(event)
             self.reserve()
+            self._watch_if_moving()
 
     def before_reads(self, tensors: list[Tensor]) -> None:
         """A watched node's results may be added to a hidden gradient."""
@@ -274,6 +281,11 @@ class UnwatchedRun(BackwardRun):
         self._pool.discardables[DiscardCost.TIME].append(self)
         self._pool.work += self._bounds.cost
         self.reserve()
+        self._watch_if_moving()
+
+    def _watch_if_moving(self) -> None:
+        if self._pool.block.is_moving:
+            self.watch(MOVING)
 
     def _push_mode(self, *_: Any) -> None:
         if (node := running_node_unsafe()) is not self._node_with_mode:

@@ -14,9 +14,11 @@ LAYERS = [
     "terminal",
     "atomic",
     "processes",
+    "imports",
     "plots",
     "planner",
     "runtime",
+    "launcher",
     "diagnostics",
     "integrations",
     "text",
@@ -36,9 +38,11 @@ RUNTIME_LAYERS = [
     ["steps", "offload"],
     ["capture"],
     ["optim", "tiles"],
-    ["report", "advice", "given"],
+    ["report", "advice", "given", "found"],
     ["engine"],
+    ["scout"],
     ["budget"],
+    ["script"],
     ["__init__"],
 ]
 
@@ -106,6 +110,7 @@ def test_every_class_and_module_of_the_runtime_says_what_it_is():
 
 def test_the_library_needs_nothing_from_the_train_extra():
     files = [*(SOURCE / "runtime").rglob("*.py"), *(SOURCE / "diagnostics").rglob("*.py")]
+    files += [*(SOURCE / "launcher").rglob("*.py"), SOURCE / "cli" / "run.py"]
     needed = {name.split(".")[0] for file in files for name in imports_of(file)}
     assert needed - sys.stdlib_module_names <= {"snugfit", "torch", "numpy", "psutil"}
 

@@ -7,6 +7,10 @@ from snugfit.terminal import escape_what_cannot_be_encoded
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["run"]:
+        from snugfit.cli.run import run
+
+        return run(sys.argv[2:])
     escape_what_cannot_be_encoded()
     try:
         from snugfit.cli.app import app

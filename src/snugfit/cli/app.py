@@ -9,6 +9,8 @@ from snugfit.cli import embeddings, lm, seq2seq, transformer
 from snugfit.cli.bench import bench
 from snugfit.cli.estimate import estimate
 from snugfit.cli.flags import OffloadCommand
+from snugfit.cli.run import PURPOSE
+from snugfit.cli.run import run as run_program
 from snugfit.cli.solve import solve
 
 app = typer.Typer(
@@ -22,6 +24,14 @@ app = typer.Typer(
         "max_content_width": 110,
     },
 )
+
+
+@app.command(help=PURPOSE, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def run(context: typer.Context) -> None:
+    """This lists the command. `main` usually runs it before typer is imported."""
+    run_program(context.args)
+
+
 app.add_typer(lm.app, name="lm")
 app.add_typer(seq2seq.app, name="seq2seq")
 app.add_typer(transformer.app, name="transformer")

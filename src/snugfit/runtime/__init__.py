@@ -14,7 +14,7 @@ from snugfit.runtime.budget import (
     tile_room,
 )
 from snugfit.runtime.engine import Engine, Options
-from snugfit.runtime.errors import BudgetError, OffloadError, users_line
+from snugfit.runtime.errors import BudgetError, OffloadError, OwnBudgetError, users_line
 from snugfit.runtime.memory.backend import Backend
 from snugfit.runtime.memory.malloc import glibc
 from snugfit.runtime.offload.store import Store
@@ -23,6 +23,7 @@ from snugfit.runtime.optim.guard import innermost, parameters_of
 from snugfit.runtime.optim.in_backward import require_suitable
 from snugfit.runtime.optim.probe import accepts_gradient
 from snugfit.runtime.report import Report, Reports
+from snugfit.runtime.script import ScriptBudget, Usage
 from snugfit.runtime.tiles.lazy_tensor import evaluated
 
 __all__ = [
@@ -32,9 +33,12 @@ __all__ = [
     "Engine",
     "OffloadError",
     "Options",
+    "OwnBudgetError",
     "Report",
     "Reports",
+    "ScriptBudget",
     "Store",
+    "Usage",
     "accepts_gradient",
     "device_of",
     "evaluated",

@@ -4,8 +4,8 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -14,21 +14,24 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from snugfit.runtime.engine import Engine, Options
+from snugfit.runtime.errors import OwnBudgetError
 from snugfit.runtime.memory.backend import Backend
 from snugfit.runtime.offload.relocation import relocate
 from snugfit.runtime.offload.stores import offload_place
 from snugfit.runtime.optim.guard import innermost
 from snugfit.runtime.optim.in_backward import require_suitable
-from snugfit.runtime.pytorch import patches
+from snugfit.runtime.pytorch import devices, hooks, internals, patches
 from snugfit.runtime.pytorch.modules import Members, members_of
+from snugfit.runtime.pytorch.weak import nothing
 from snugfit.runtime.report import Report, Reports
+from snugfit.runtime.scout import Scout
 from snugfit.runtime.sizing.footprint import Footprints
 from snugfit.runtime.steps.cache import PlanCache
 from snugfit.sizes import parse_limit
 
 T = TypeVar("T")
 
-_open_block = threading.local()  # its `budget` is the one whose block is open on the thread
+_open_budgets: "dict[int, Budget]" = {}  # by the thread on which each has a block
 _left_at_fork: "dict[Budget, Callable[[], None]]" = {}
 
 
@@ -36,7 +39,8 @@ class Budget:
     """Keeps the tensor memory of each `with budget:` block under a limit.
 
     limit: bytes as an int, text such as "12G" or "1.5GiB", a share of the device such as "80%", or "auto".
-    model, optimizer: one or several. Their tensors count toward the limit.
+    model, optimizer: one or several. Their tensors count toward the limit. With no model, the models,
+        optimizers and device are found as blocks make or use them.
     exact: give up the tiled loss head, so that results equal plain PyTorch's bit for bit.
     update_in_backward: update each parameter, and drop its gradient, as soon as backward is done with it.
     verify: checksum every tensor, to find writes that snugfit cannot see. It is slow. SNUGFIT_VERIFY=1 in the
@@ -51,7 +55,7 @@ class Budget:
     def __init__(
         self,
         limit: int | str,
-        model: Module | Iterable[Module],
+        model: Module | Iterable[Module] | None = None,
         optimizer: Optimizer | Iterable[Optimizer] | None = None,
         *,
         exact: bool = False,
@@ -61,58 +65,138 @@ class Budget:
         offload: bool | str | os.PathLike[str] = False,
         device: torch.device | str | int | None = None,
     ) -> None:
+        if any(budget._options.spares_data for budget in _open_budgets.values()):
+            raise OwnBudgetError
         self._limit = parse_limit(limit)
-        self._models, self._optimizers = models_and_optimizers(model, optimizer)
+        self._models: Collection[Module]
+        self._optimizers: Collection[Optimizer]
+        self._scout = Scout() if model is None else None
+        if model is not None:
+            self._models, self._optimizers = models_and_optimizers(model, optimizer)
+        elif update_in_backward or device is not None:
+            option = "update_in_backward" if update_in_backward else "device"
+            raise ValueError(f"{option} needs the model: give it to Budget")
+        elif self._scout is not None:
+            self._models, self._optimizers = self._scout.parts.models, self._scout.parts.optimizers
+            self._scout.parts.optimizers.replace(_optimizers_in(optimizer))
         verify = verify or os.environ.get("SNUGFIT_VERIFY", "") not in ("", "0")
         if update_in_backward:
             require_suitable(self._models, self._optimizers)
         self._device = None if device is None else _given_device(device, self._models, bool(offload))
         place = offload is not False and offload_place(offload, self._device or device_of(self._models))
-        self._options = Options(exact, update_in_backward, verify, explain, place)
+        self._options: Options = Options(exact, update_in_backward, verify, explain, place)
         self._relocate()
         self._engine: Engine | None = None
-        self._block: AbstractContextManager[None] | None = None
+        self._block: AbstractContextManager[None] | None = None  # the engine's
+        self._listening = ExitStack()
+        self._thread: int | None = None  # that blocks are for, if it is not the one that opens them
+        self._waits = False  # a block that has found no device does not assume the CPU
+        self._outer_contexts: tuple[int, object] = 0, None  # the count of dispatch modes, and the pack hook
         self._reports = Reports("a `with budget:` block has ended")
         for each in self._optimizers:
-            hook = each.register_step_pre_hook(_unguarded_update_hook(weakref.ref(self)))
+            Budget._found(self, each)
+
+    def _found(self, part: Module | Optimizer) -> None:
+        if isinstance(part, Optimizer):
+            with hooks.uncounted():
+                hook = part.register_step_pre_hook(_unguarded_update_hook(weakref.ref(self)))
             weakref.finalize(self, hook.remove)
+
+    def _ran_on_other_thread(self, model: Module) -> None:
+        """A block leaves other threads alone."""
+
+    def _ended_step(self) -> None:
+        """A report is of a whole block."""
+
+    def _note(self, report: Report) -> None:
+        self._reports.add(report)
+
+    def _options_for(self, device: torch.device) -> Options:
+        return self._options
 
     def _relocate(self) -> None:
         if self._device is not None and self._device.type != "cpu" and self._options.offload:
             relocate(self._models, self._optimizers, self._device)
 
     def __enter__(self) -> Self:
-        if self._block is not None or is_in_block():
+        if self in _open_budgets.values() or is_in_block():
             raise RuntimeError("a Budget block is already open: blocks cannot be nested")
-        self._relocate()
-        members = [members_of(self._models)]
-        device = _device_among(members[0])  # not in __init__: trainers move the model later
+        thread = self._thread or threading.get_ident()
+        if self._scout is None:
+            self._relocate()
+            members = [members_of(self._models)]
+            self._open(_device_among(members[0]), members)  # not in __init__: trainers move the model later
+        else:
+            with ExitStack() as stack:
+                stack.enter_context(self._scout.listening(self, thread))
+                self._outer_contexts = len(internals.dispatch_modes()), internals.top_pack_hook()
+                if self._engine is not None:
+                    self._open_on(self._engine.device)
+                elif not (self._waits or devices.has_accelerator()):
+                    self._open_on(torch.device("cpu"))
+                if self._engine is None or self._engine.device.type == "cpu":
+                    self._scout.await_accelerator()
+                self._listening = stack.pop_all()
+        _open_budgets[thread] = self
+        return self
+
+    def _open(self, device: torch.device, members: list[Members] | None = None) -> None:
         if self._engine is None or self._engine.device != device:
-            self._engine = Engine(self._limit, device, self._models, self._optimizers, self._options)
+            options = self._options_for(device)
+            self._engine = Engine(
+                self._limit, device, self._models, self._optimizers, options, scout=self._scout
+            )
         block = self._engine.block(members)
         block.__enter__()
-        self._block, _open_block.budget = block, self
-        return self
+        self._block = block
+        if self._scout is not None:
+            self._scout.engine = self._engine
+
+    def _open_on(self, device: torch.device) -> None:
+        """Open the engine's block, in place of any other, beneath the contexts that the user is inside."""
+        modes, outer_hook = self._outer_contexts
+        engine = None if self._block is None else self._engine
+
+        def is_outer(hook: object) -> bool:
+            return hook == outer_hook or (engine is not None and engine.is_own_hook(hook))
+
+        assert self._scout is not None
+        with self._scout.paused(), internals.inner_contexts_set_aside(modes + (engine is not None), is_outer):
+            self._close(None, None, None)
+            self._open(devices.with_index(device))
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        block, self._block, _open_block.budget = self._block, None, None
-        assert block is not None and self._engine is not None
+        _open_budgets.pop(self._thread or threading.get_ident(), None)
         if (return_to_thread := _left_at_fork.pop(self, None)) is not None:
             return_to_thread()
-        try:
-            block.__exit__(kind, error, traceback)
-        finally:
-            if self._engine.last_report is not None:
-                self._reports.add(self._engine.last_report)
+        with self._listening:
+            if self._block is None and not self._options.spares_data:  # so that there is a report
+                Budget._open_on(self, torch.device("cpu"))
+            self._close(kind, error, traceback)
+
+    def _close(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        block, self._block = self._block, None
+        if self._scout is not None:
+            self._scout.engine = None
+        if block is not None and self._engine is not None:
+            try:
+                block.__exit__(kind, error, traceback)
+            finally:
+                if self._engine.last_report is not None:
+                    self._note(self._engine.last_report)
 
     def report(self, worst: bool = False) -> Report:
         """The last finished block, or with `worst`, the one with the highest peak."""
         return self._reports.get(worst)
 
 
-def _given_device(given: torch.device | str | int, models: list[Module], offloads: bool) -> torch.device:
+def _given_device(
+    given: torch.device | str | int, models: Collection[Module], offloads: bool
+) -> torch.device:
     device, own = torch.device(given), device_of(models)
     if device.type != "cpu":
         present = torch.accelerator.current_accelerator(check_available=True)
@@ -122,7 +206,7 @@ def _given_device(given: torch.device | str | int, models: list[Module], offload
             or (device.index or 0) >= torch.accelerator.device_count()
         ):
             raise ValueError(f"device={given!r} is not available to PyTorch {torch.__version__}")
-        device = torch.empty(0, device=device).device  # with its index
+        device = devices.with_index(device)
     if device != own and own.type != "cpu":
         raise ValueError(
             f"device={given!r}, but the model is on {own}: leave it on the CPU, or leave out device"
@@ -135,15 +219,18 @@ def _given_device(given: torch.device | str | int, models: list[Module], offload
 
 
 def is_in_block() -> bool:
-    return getattr(_open_block, "budget", None) is not None
+    return threading.get_ident() in _open_budgets
 
 
 def _leave_block_in_child() -> None:
     """A forked process, such as a data loader's worker, has memory of its own that no limit covers."""
     patches.undo_all()
-    if is_in_block():
-        budget, _open_block.budget = _open_block.budget, None
-        _left_at_fork[budget] = budget._engine.leave_thread()
+    for thread, budget in _open_budgets.items():
+        engine = budget._engine if budget._block is not None and thread == threading.get_ident() else None
+        _left_at_fork[budget] = nothing if engine is None else engine.leave_thread()
+        if budget._scout is not None:
+            budget._scout.leave()
+    _open_budgets.clear()
 
 
 if sys.platform != "win32":
@@ -184,8 +271,12 @@ def models_and_optimizers(
     models = _one_or_several(model, Module, "model")
     if not models:
         raise ValueError("model is empty: give at least one torch.nn.Module")
-    optimizers = [] if optimizer is None else _one_or_several(optimizer, Optimizer, "optimizer")
-    return models, list(dict.fromkeys(map(innermost, optimizers)))
+    return models, _optimizers_in(optimizer)
+
+
+def _optimizers_in(given: Optimizer | Iterable[Optimizer] | None) -> list[Optimizer]:
+    optimizers = [] if given is None else _one_or_several(given, Optimizer, "optimizer")
+    return list(dict.fromkeys(map(innermost, optimizers)))
 
 
 def _one_or_several(given: Any, kind: type[T], name: str) -> list[T]:
@@ -196,7 +287,7 @@ def _one_or_several(given: Any, kind: type[T], name: str) -> list[T]:
     return items
 
 
-def device_of(models: list[Module]) -> torch.device:
+def device_of(models: Collection[Module]) -> torch.device:
     """The device that the limit is for. Parts kept on the CPU do not count against an accelerator."""
     return _device_among(members_of(models))
 

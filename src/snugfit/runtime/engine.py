@@ -1,15 +1,18 @@
 """Wires the runtime's parts together for one device, and opens and closes their blocks."""
 
 import functools
+import operator
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
@@ -19,8 +22,10 @@ from snugfit.runtime.capture.backward import Backwards
 from snugfit.runtime.capture.compiled import CompiledRegions
 from snugfit.runtime.capture.composite import Composites
 from snugfit.runtime.capture.dispatch_mode import Interceptor
+from snugfit.runtime.capture.host_data import HostData
 from snugfit.runtime.capture.saved_tensors import SavedTensorHooks
 from snugfit.runtime.capture.sharing import Sharing
+from snugfit.runtime.capture.storages import NewStorages
 from snugfit.runtime.errors import BudgetError
 from snugfit.runtime.given import GivenTensors
 from snugfit.runtime.memory.backend import Backend
@@ -40,6 +45,7 @@ from snugfit.runtime.optim.step_hooks import listening_to_steps
 from snugfit.runtime.optim.unseen_update import UnseenUpdates
 from snugfit.runtime.pytorch import devices, internals
 from snugfit.runtime.pytorch.modules import Members
+from snugfit.runtime.pytorch.tensors import storages_of
 from snugfit.runtime.report import Report
 from snugfit.runtime.sizing.footprint import Footprints
 from snugfit.runtime.steps.boundaries import StepBoundaries
@@ -57,6 +63,7 @@ from snugfit.runtime.tiles.runner import PassRunner
 from snugfit.sizes import DeviceShare
 
 _MOST_FOR_ONE_WEIGHT = 3 / 8  # of the limit, so that tiles always have a quarter
+_MOST_FOR_INPUTS = 1 / 2  # of the limit. Beyond it, what a script's model reads whole is a data set.
 _NOTES_BY_ERROR = {
     "saved tensor hooks": "A snugfit Budget uses those hooks: call torch.func transforms outside its block.",
     "no rule registered for HigherOrderOperator": (
@@ -67,13 +74,25 @@ _NOTES_BY_ERROR = {
 
 @dataclass(frozen=True)
 class Options:
-    """`Budget`'s keyword arguments."""
+    """`Budget`'s keyword arguments, and what a script adds."""
 
     exact: bool = False
     update_in_backward: bool = False
     verify: bool = False
     explain: bool = False
     offload: bool | Path = False
+    # The last two are for a block around a whole script.
+    spares_data: bool = False  # see `HostData`
+    on_first_move: Callable[[str], None] | None = None
+
+
+class _Totals(NamedTuple):
+    """A block's counters, when its latest report was made."""
+
+    clock: float
+    replay_seconds: float = 0.0
+    moved_bytes: int = 0
+    written_bytes: int = 0
 
 
 def _beside_tiles(given: GivenTensors, pool: Pool, offloads: bool) -> tuple[int, int]:
@@ -98,11 +117,13 @@ class Engine:
         self,
         limit: int | DeviceShare,
         device: torch.device,
-        models: list[Module],
-        optimizers: list[Optimizer],
+        models: Collection[Module],
+        optimizers: Collection[Optimizer],
         options: Options,
         backend: Backend | None = None,
+        scout: Extension | None = None,
     ) -> None:
+        """`scout` is the extension that keeps `models` and `optimizers` up to date, if they may change."""
         self.device, self._models = device, models
         backend = backend or Backend(Footprints(device))
         ledger = Ledger(device, options.explain)
@@ -115,10 +136,13 @@ class Engine:
         kernels = self._kernels = KernelRunner(pool)
         replayer = Replayer(pool, overwrites, kernels)
         offload = self.offload = (
-            Offload(pool, store_for(device, options.offload, backend)) if options.offload else None
+            Offload(pool, store_for(device, options.offload, backend), options.on_first_move)
+            if options.offload
+            else None
         )
+        host_data = self.host_data = HostData(pool) if options.spares_data and device.type == "cpu" else None
         interceptor = self._interceptor = Interceptor(
-            pool, overwrites, kernels, planned_policy, offload.calls if offload else None
+            pool, overwrites, kernels, planned_policy, offload.calls if offload else None, host_data
         )
         handles = self._handles = SavedTensorHooks(pool, overwrites, replayer, interceptor, planned_policy)
         self._sharing = Sharing(pool, overwrites, interceptor, handles)
@@ -128,7 +152,9 @@ class Engine:
         reserve = StateReserve(pool) if has_reserve else None
         unseen = UnseenUpdates(pool, overwrites, interceptor)
         self.updates = OptimizerGuard(pool, interceptor, replayer, optimizers, reserve, bool(offload), unseen)
-        given = self.given = GivenTensors(ledger, models, self.updates, options.update_in_backward)
+        given = self.given = GivenTensors(
+            ledger, models, self.updates, options.update_in_backward, scout is not None
+        )
         self.in_backward = (
             BackwardUpdater(pool, interceptor, self.updates, models) if options.update_in_backward else None
         )
@@ -139,7 +165,10 @@ class Engine:
         self._backwards = Backwards(pool, interceptor, trace, given.wrappers.state)
         self._collector = Collector(pool)
         extensions = (
+            scout,
             offload,
+            host_data,
+            NewStorages(pool, interceptor) if scout is not None else None,
             StepBoundaries(pool, overwrites, planned_policy),
             self._sharing,
             distributed.StorageResizeHook(pool, overwrites, interceptor),
@@ -152,6 +181,7 @@ class Engine:
         self._extensions: tuple[Extension, ...] = tuple(filter(None, extensions))
         self.plans = planned_policy.plans
         self.last_report: Report | None = None
+        self._installations, self._reported = ExitStack(), _Totals(0.0)
         autograd_quirks.calibrate()
         if device.type != "cpu":
             devices.pause_at_exit()
@@ -161,6 +191,9 @@ class Engine:
                 limit, device, ledger.total - (offload.bytes_with_homes() if offload else 0)
             )
         pool.limit = limit
+        if host_data is not None:
+            ledger.most_input_bytes = limit * _MOST_FOR_INPUTS
+            host_data.is_watching = interceptor.is_innermost
         if backend.is_real and device.type == "cpu" and (library := glibc()) is not None:
             pool.trimmer = MallocTrimmer(library, ledger, pool.limit)
 
@@ -171,7 +204,8 @@ class Engine:
     @contextmanager
     def block(self, members: list[Members] | None = None) -> Iterator[None]:
         """`members` may hold a fresh listing of the models. It is emptied, so that it keeps no tensor."""
-        pool, started = self.pool, self._clock()
+        pool = self.pool
+        self._reported = _Totals(self._clock())
         state = BlockState(
             is_open=True,
             extensions=self._extensions,
@@ -199,7 +233,10 @@ class Engine:
             self._collector.resume()
             self.updates.end_block()
             if pool.backend.is_real:
-                self._close(state, started)
+                self._close(state)
+
+    def is_own_hook(self, pack_hook: object) -> bool:
+        return pack_hook == self._handles.pack
 
     def leave_thread(self) -> Callable[[], None]:
         """Stop seeing this thread, without any of the work that ends a block. The result undoes that."""
@@ -238,9 +275,38 @@ class Engine:
         self._overwrites.after_block_begins()
         pool.make_room(0, "what is held before the block starts")
 
+    def has_loans(self) -> bool:
+        return self.offload is not None and bool(self.offload.loans)
+
+    def count_again(self, extra_weights: list[Tensor], begins_step: bool) -> None:
+        """Take in what the models and optimizers have become since the block began, between two operators."""
+        pool, ledger, given, offload = self.pool, self.pool.ledger, self.given, self.offload
+        with pool.lock, internals.no_torch_function():
+            if begins_step:
+                self._overwrites.forget_inputs(with_arrays=self.host_data is not None)
+                if offload is not None:
+                    offload.begin_step()
+                if torch.backends.cudnn.benchmark and self.device.type == "cuda":
+                    self._installations.enter_context(devices.without_convolution_trials(self.device))
+            tensors = [*given.tensors(), *extra_weights] if offload is not None else []
+            storages = dict.fromkeys(storage for tensor in tensors for storage in storages_of(tensor))
+            strangers = [
+                each for each in storages if (entry := ledger.find(each)) is None or entry.kind is Kind.INPUTS
+            ]
+            given.count()
+            ledger.count(extra_weights, Kind.WEIGHTS)
+            vars(pool.block).pop("module_names", None)
+            if offload is not None:
+                offload.admit(strangers, tensors, given.lasting_bytes(), given.largest_weight_bytes(True))
+            pool.set_margin()
+            self.updates.reserve()
+            self._tiles.resize()
+            pool.make_room(0, "the weights and the optimizer's state")
+            ledger.note_peak()
+
     @contextmanager
     def _installed(self) -> Iterator[None]:
-        with ExitStack() as stack:
+        with (stack := self._installations):
             stack.enter_context(devices.without_convolution_trials(self.device))
             stack.enter_context(listening_to_steps(self.updates, self._sharing.before_outside_step))
             stack.enter_context(
@@ -251,29 +317,46 @@ class Engine:
                 stack.enter_context(extension.installed())
             yield
 
-    def _close(self, state: BlockState, started: float) -> None:
+    def _close(self, state: BlockState) -> None:
         """Protect graphs that outlive the block from writes that no mode will see, and make the report."""
-        ledger = self.pool.ledger
         self._handles.before_block_ends()
         self._overwrites.before_block_ends()
         self._overwrites.forget_inputs()
-        ledger.note_peak()
+        self.pool.ledger.note_peak()
+        state.dropped_by_module += self.pool.block.dropped_by_module
+        self.last_report = self._report(state)
+
+    def report_step(self) -> Report:
+        """A report of the open block since the last such one. The block's own then begins here."""
+        report = self._report(self.pool.block)
+        self.pool.block.dropped_by_module.clear()
+        self.pool.ledger.forget_peak()
+        self.pool.cleared_bytes = 0
+        return report
+
+    def _report(self, state: BlockState) -> Report:
+        ledger, before = self.pool.ledger, self._reported
+        now = self._reported = _Totals(
+            self._clock(), state.replay_seconds, state.moved_bytes, state.written_bytes
+        )
+        seconds, replay_seconds, moved_bytes, written_bytes = map(operator.sub, now, before)
         dropped: Counter[str] = Counter()
-        for module, size in (state.dropped_by_module + self.pool.block.dropped_by_module).items():
+        for module, size in state.dropped_by_module.items():
             dropped[state.module_names.get(module, "(outside the model)")] += size
-        self.last_report = Report(
+        return Report(
             limit=self.pool.limit,
             peak=ledger.peak,
-            recompute_share=state.replay_seconds / (self._clock() - started or 1),
+            recompute_share=replay_seconds / (seconds or 1),
             by_kind={kind.label: ledger.by_kind_at_peak[kind] for kind in Kind},
             dropped_by_module=dict(dropped),
-            moved_bytes=state.moved_bytes,
+            moved_bytes=moved_bytes,
         )._with_details(
             timeline=ledger.timeline,
             whole_logits_at=self._tiles.whole_logits_at,
             largest_tensors=ledger.largest_at_peak,
             offloaded_to=self.offload.store.location if self.offload else None,
-            written_bytes=state.written_bytes,
+            written_bytes=written_bytes,
+            seconds=seconds,
             why_no_fast_lane=self._backwards.why_watched,
         )
 
@@ -297,7 +380,7 @@ class Engine:
             activations=held[Kind.ACTIVATIONS] + held[Kind.GRADIENTS] - self.given.held_gradient_bytes(),
             batch_size=internals.running_batch_size() or pool.block.batch_size,
             is_updating=self.updates.updating is not None,
-            may_update_in_backward=not self.in_backward
+            may_update_in_backward=not (self.in_backward or self.given.are_found)
             and is_surely_suitable(self._models, self.updates.optimizers),
             may_tile=self._is_exact and any(is_head_shaped(max(each), min(each)) for each in matrices),
             has_cache_option=any(

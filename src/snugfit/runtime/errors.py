@@ -39,6 +39,16 @@ class OffloadError(OSError):
     """The slower memory cannot be used: it is full, read-only, or no slower memory at all."""
 
 
+class OwnBudgetError(RuntimeError):
+    """A program under `snugfit run` has made a `Budget` of its own."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "This program makes a snugfit Budget of its own, and two limits cannot be nested. Run it with "
+            "python, or take that Budget out and leave the limit to `snugfit run`."
+        )
+
+
 class RecomputeError(RuntimeError):
     """A dropped tensor cannot be recomputed, for a reason that a higher limit would only hide."""
 

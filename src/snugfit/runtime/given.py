@@ -1,6 +1,6 @@
 """Counts what a Budget was given: the models' and optimizers' own tensors, and DDP's buckets."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import filterfalse
 from operator import attrgetter
 
@@ -31,9 +31,15 @@ class GivenTensors:
     """Enters the models' and optimizers' tensors in the ledger, and sizes what no eviction can free."""
 
     def __init__(
-        self, ledger: Ledger, models: list[Module], updates: OptimizerGuard, updates_in_backward: bool
+        self,
+        ledger: Ledger,
+        models: Collection[Module],
+        updates: OptimizerGuard,
+        updates_in_backward: bool,
+        are_found: bool = False,
     ) -> None:
         self._ledger = ledger
+        self.are_found = are_found
         self._models = models
         self._updates = updates
         self._updates_in_backward = updates_in_backward
@@ -63,12 +69,22 @@ class GivenTensors:
                 ledger.count_parameters(own)
             self._updates.count_state(optimizer)
         self._count_buckets()
-        trained = list(filter(_is_trained, parameters))
+        trained = self._trained_among(parameters)
         kinds = {*map(type, trained), *map(attrgetter("layout"), trained)}
         if kinds <= {Parameter, torch.strided}:
             self._gradient_sizes = list(map(attrgetter("nbytes"), trained))
         else:
             self._gradient_sizes = [size_in_bytes(local_part(p)) for p in trained if not is_lazy(p)]
+
+    def _trained_among(self, parameters: list[Tensor]) -> list[Tensor]:
+        """Models that are found include averaged copies, and those that only sample or are still to move."""
+        if self.are_found:
+            if optimized := {id(p): p for each in self._updates.optimizers for p in parameters_of(each)}:
+                parameters = list(optimized.values())
+            elif not torch.is_grad_enabled():
+                return []
+            parameters = [each for each in parameters if each.device == self._ledger.device]
+        return list(filter(_is_trained, parameters))
 
     def _count_buckets(self) -> None:
         self._bucket_bytes = self.avoidable_bucket_bytes = unseen = 0

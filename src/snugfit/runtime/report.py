@@ -47,6 +47,11 @@ class Report:
         return getattr(self, "_written_bytes", 0)
 
     @property
+    def seconds(self) -> float:
+        """The time of which `recompute_share` is a share. On an accelerator it is an estimate."""
+        return getattr(self, "_seconds", 0.0)
+
+    @property
     def whole_logits_at(self) -> tuple[str, ...]:
         """The lines that needed logits whole, where they would otherwise have been tiled."""
         return getattr(self, "_whole_logits_at", ())

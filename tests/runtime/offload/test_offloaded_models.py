@@ -1,7 +1,5 @@
 """Unmodified models train bit for bit in half the size of their weights."""
 
-import copy
-
 import peft
 import pytest
 import torch
@@ -200,9 +198,9 @@ def test_each_activation_is_moved_or_replayed_by_what_is_cheaper():
 
 
 def test_steps_that_move_nothing_take_the_fast_lane_and_a_larger_one_leaves_it(device):
-    model, rows = stack(), iter([8] * 4 + [2048] + [8] * 4)
+    model, rows = stack(), iter(([8] * 4 + [2048] + [8] * 4) * 2)
     limit = 12 * weight_bytes(model) + 33 * MiB * (device.type != "cpu")
-    plain = train(model, lambda model, rows=copy.copy(rows): stack_step(model, next(rows)), steps=9)
+    plain = train(model, lambda model: stack_step(model, next(rows)), steps=9)
     ours = train(model, lambda model: stack_step(model, next(rows)), limit, steps=9, offload=True)
     assert_identical(ours, plain)
     assert ours.peak <= limit and ours.budget.report(worst=True).moved_bytes > 0

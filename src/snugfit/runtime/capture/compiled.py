@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from snugfit.imports import once_imported
 from snugfit.runtime.capture.compiled_kernels import CompiledKernels
 from snugfit.runtime.capture.composite import Composites, Draft
 from snugfit.runtime.capture.dispatch_mode import Interceptor
@@ -23,7 +24,6 @@ from snugfit.runtime.memory.block import Extension
 from snugfit.runtime.memory.overwrites import OverwriteGuard
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.pytorch import internals
-from snugfit.runtime.pytorch.imports import once_imported
 from snugfit.runtime.pytorch.operators import Operator, compiled_region
 from snugfit.runtime.pytorch.patches import patched
 from snugfit.runtime.pytorch.tensors import Geometry, is_dense, storages_of, tensors_in, unobserved
@@ -103,7 +103,7 @@ class CompiledRegions(Extension):
         run = functools.partial(call, graph)
         region = self._regions.get(id(graph)) or self._describe(graph, run)
         with self._pool.lock, internals.no_torch_function():
-            self._ledger.enter_all(tensors_in(inputs), Kind.INPUTS)
+            self._ledger.enter_inputs(tensors_in(inputs))
             for before_reads in self._pool.block.before_reads:
                 before_reads(tensors_in(inputs))
             self._interceptor.phase.is_in_compiled_region = True

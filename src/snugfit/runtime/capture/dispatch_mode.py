@@ -13,6 +13,7 @@ from torch import Tensor, is_grad_enabled
 
 from snugfit.runtime.capture import autograd_quirks, custom_operators, origins
 from snugfit.runtime.capture.custom_functions import FunctionCall, may_write_unseen
+from snugfit.runtime.capture.host_data import HostData
 from snugfit.runtime.capture.phase import Phase
 from snugfit.runtime.capture.recorder import Recorder, Storages, dense_parts
 from snugfit.runtime.capture.sites import CallTest, Sites
@@ -64,6 +65,7 @@ class Interceptor(DispatchMode):
         kernels: KernelRunner,
         planned_policy: PlannedPolicy,
         offloaded: OffloadedCalls | None = None,
+        host_data: HostData | None = None,
     ) -> None:
         super().__init__()
         self._pool = pool
@@ -72,7 +74,7 @@ class Interceptor(DispatchMode):
         self._kernels = kernels
         self._planned_policy = planned_policy
         self._trace = planned_policy.trace
-        self._offloaded = offloaded
+        self._offloaded, self._host_data = offloaded, host_data
         self._recorder = Recorder(pool, overwrites)
         self.sensitive_input_size: int | None = None  # of a mode-sensitive call, until `notice_saved`
         self.awaits_forward = False  # the next differentiable call begins a forward
@@ -113,6 +115,9 @@ class Interceptor(DispatchMode):
     def is_active(self) -> bool:
         """Whether this thread is in the block, and not inside an operator."""
         return self in internals.dispatch_modes()
+
+    def is_innermost(self) -> bool:
+        return internals.current_dispatch_mode() is self
 
     def running_function(self) -> object:
         """Identifies the custom Function's forward, or the autograd node, that is running on this thread."""
@@ -171,8 +176,12 @@ class Interceptor(DispatchMode):
             with self:
                 return internals.call_composite(func, args, kwargs or {})
         pool, phase = self._pool, self.phase
+        block = pool.block
+        if self._host_data is not None and not is_backward and self._is_between_steps():
+            with no_torch_function():
+                if self._host_data.spares(operator, args, kwargs):
+                    return operator.kernel(*args, **kwargs) if kwargs else operator.kernel(*args)
         with pool.lock, no_torch_function():
-            block = pool.block
             is_usual = (
                 operator.is_ordinary and self._takes_sites and not (block.before_reads or block.is_moving)
             )
@@ -201,10 +210,19 @@ class Interceptor(DispatchMode):
                         return result
             return self._take(Request(operator, args, kwargs or {}, kind, records), is_differentiable)
 
+    def _is_between_steps(self) -> bool:
+        """Whether the user's own code is running, with no graph that awaits its backward."""
+        if self._pool.block.latest_handle() is not None or internals.is_held(self._pool.lock):
+            return False
+        phase = self.phase
+        return phase.output_kind is None and phase.function_call is None
+
     def _take(self, request: Request, is_differentiable: bool) -> Any:
         """Give a call a lazy result, or run it."""
         operator, args, kwargs, _, _ = request
         sized = footprint, inputs = self._footprints.of(operator, args, kwargs)
+        if self._host_data is not None:
+            self._host_data.before_call(operator, inputs)
         if is_differentiable and any(map(_requires_grad, inputs)):
             self._trace.calls.append(footprint)
         # A compiled region's kernels need real memory, so no call inside one is postponed.
@@ -375,6 +393,8 @@ class Interceptor(DispatchMode):
         elif tensor.layout is torch.strided and internals.fake_mode() is None:
             with self._pool.lock:
                 if operator.name == "lift_fresh":  # torch.tensor() has allocated where no mode sees it
+                    if self._host_data is not None:  # it counts from when the model reads it
+                        return
                     self._ledger.enter(tensor.untyped_storage(), self.phase.output_kind or _ACTIVATIONS)
                     self._pool.make_room(0, "a tensor made from Python data")
                     self._ledger.note_peak()

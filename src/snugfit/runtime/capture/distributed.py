@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
@@ -28,7 +28,7 @@ def has_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def is_data_parallel(models: list[Module]) -> bool:
+def is_data_parallel(models: Collection[Module]) -> bool:
     if not has_group():
         return False
     from torch.distributed.fsdp import FSDPModule
@@ -42,7 +42,7 @@ def is_data_parallel(models: list[Module]) -> bool:
 class Wrappers:
     """Finds the DDP wrappers around the models. Trainers wrap a model without telling the budget."""
 
-    def __init__(self, models: list[Module]) -> None:
+    def __init__(self, models: Collection[Module]) -> None:
         self._models = models
         self._all: WeakList[DistributedDataParallel] = WeakList()
         self._counts_at_search: tuple[int, int] | None = None

@@ -68,6 +68,7 @@ class SavedTensorHooks:
             if block.batch_size is None:
                 block.batch_size = internals.running_batch_size()
             handle = Handle(tensor, tape.length, tape.cost)
+            block.latest_handle = weakref.ref(handle)
             self._online.cursor, self._online.cost_at_cursor = tape.length, tape.cost
             if (type(tensor) is not Tensor and has_own_dispatch(type(tensor))) or not is_dense(tensor):
                 self._keep_whole(handle, tensor)

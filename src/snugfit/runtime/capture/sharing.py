@@ -7,6 +7,7 @@ handed out until the call returns. Shared bytes get a checksum, which is compare
 
 import functools
 import threading
+import traceback
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -44,6 +45,11 @@ _ALIASING_FUNCTIONS = (
     (torch, "to_dlpack"),
     (torch.utils.dlpack, "to_dlpack"),
 )
+_CHECKPOINT_LIBRARIES = (
+    "accelerate.", "copy.", "diffusers.", "huggingface_hub.", "peft.", "safetensors.",
+    "torch.distributed.checkpoint.", "torch.nn.modules.rnn.", "torch.serialization.", "transformers.",
+)  # fmt: skip
+_MIDDLEMEN = ("snugfit.runtime.", "torch.storage", "torch._tensor", "torch.utils._device")
 # The wait for the pool's lock is bounded, since a kernel that holds it may be waiting for the asking thread.
 _SECONDS_TO_WAIT_FOR_LOCK = 1.0
 
@@ -77,12 +83,28 @@ class Sharing(Extension):
     def _give(self, is_exported: bool, give: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Hand out a pointer, or with `is_exported` an array, which may outlive a custom Function's call."""
         # With the lock held, the caller is snugfit itself or an operator's kernel, which declares its writes.
-        if not internals.is_held(self._pool.lock):
-            if (staging := self._pool.block.staging) is not None and (entry := self._entry_of(owner)):
+        if not internals.is_held(self._pool.lock) and (entry := self._entry_of(owner)):
+            is_loan = not is_exported and self._is_asked_for_a_checkpoint()
+            if (staging := self._pool.block.staging) is not None:
                 with self._locked():
-                    staging.before_pointer(entry, is_exported)
-            self._share(owner, outlives_call=is_exported)
+                    staging.loan(entry) if is_loan else staging.before_pointer(entry, is_exported)
+            if not is_loan:
+                self._share(owner, outlives_call=is_exported)
         return give(owner, *args, **kwargs)
+
+    def _is_asked_for_a_checkpoint(self) -> bool:
+        """Whether a library wants the pointer only to save, load or copy weights, or to find tied ones."""
+        phase = self._interceptor.phase
+        if (
+            not self._interceptor.is_active()
+            or phase.function_call is not None
+            or phase.output_kind is not None
+        ):
+            return False
+        askers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+        asker = next((name for name in askers if not name.startswith(_MIDDLEMEN)), "")
+        is_in_step = internals.backward_id() >= 0 or internals.running_module() is not None
+        return f"{asker}.".startswith(_CHECKPOINT_LIBRARIES) and not is_in_step
 
     def _give_data(self, give: Any, tensor: Tensor) -> Any:
         """Share the bytes behind `.data`, whose separate version counter hides other threads' writes."""
@@ -216,6 +238,7 @@ class Sharing(Extension):
 
     def _share_arguments(self, call: FunctionCall, arguments: list[Tensor]) -> None:
         for tensor in filter(internals.has_storage, arguments):
+            self._ledger.enter_inputs([tensor])
             for storage in storages_of(tensor):
                 if not (entry := self._ledger.enter(storage, Kind.INPUTS)).is_shared:
                     call.shared[entry.key] = entry

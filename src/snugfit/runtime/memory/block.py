@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from snugfit.runtime.memory.protocols import Offloader, Staging
+from snugfit.runtime.pytorch.weak import nothing
 from snugfit.runtime.tape.records import Entry, Handle
 
 
@@ -32,8 +33,11 @@ class Extension:
     def after_backward(self) -> None:
         """The outermost call of backward has returned or raised."""
 
-    def before_update(self) -> None:
-        """An optimizer is about to change weights."""
+    def before_update(self, optimizer: Optimizer) -> None:
+        """The optimizer is about to change weights."""
+
+    def after_update(self) -> None:
+        """An optimizer's step has returned."""
 
     def after_failed_step(self, optimizer: Optimizer, error: BaseException) -> None:
         """The optimizer's `step` has raised."""
@@ -70,6 +74,9 @@ class BlockState:
     written_bytes: int = 0  # of those, to it
     dropped_by_module: Counter[int] = field(default_factory=Counter)  # by the module's identity
     with_memory: Callable[[Tensor], Tensor] = lambda tensor: tensor  # gives a lazy tensor an ordinary form
+    latest_handle: Callable[[], Handle | None] = (
+        nothing  # it is alive for as long as its graph needs backward
+    )
     after_weight_saved: Callable[[Entry, Handle], None] | None = None
     # Each of these is called with the tensors that a call is about to read, before room is made for it.
     before_reads: list[Callable[[list[Tensor]], None]] = field(default_factory=list)

@@ -84,7 +84,7 @@ class OverwriteGuard:
 
     def copy(self, storage: UntypedStorage, headroom: int = 0) -> UntypedStorage | None:
         """A private copy, if one fits with `headroom` bytes left over."""
-        size = self._ledger.size_of(storage)
+        size = storage.nbytes() if self._ledger.is_data_set(storage) else self._ledger.size_of(storage)
         if self._pool.copies_away(storage, size + headroom) and (staging := self._pool.block.staging):
             copy = staging.copy_away(storage)
         elif self._pool.try_to_make_room(size + headroom):
@@ -339,8 +339,14 @@ class OverwriteGuard:
             if entry.value is leaf_pin.value and not (is_small and self._move_to_copy(leaf_pin.value, 0)):
                 leaf_pin.value.witness.take_checksum(leaf_pin.storage)
 
-    def forget_inputs(self) -> None:
-        """Stop counting inputs that no graph needs. Each counts again from its next read."""
-        for entry in [each for each in list(self._ledger.entries.values()) if each.kind is _INPUTS]:
+    def forget_inputs(self, with_arrays: bool = False) -> None:
+        """Stop counting inputs that no graph needs. Each counts again from its next read.
+
+        `with_arrays` does the same for results that NumPy has taken over, such as a script's predictions.
+        """
+        for entry in list(self._ledger.entries.values()):
+            is_array = with_arrays and entry.is_shared and entry.kind is _ACTIVATIONS and not entry.is_away
+            if not (entry.kind is _INPUTS or (is_array and (storage := entry()) and not storage.resizable())):
+                continue
             if not (entry.value and (entry.value.leaf_pin() or entry.value.saved_value())):
                 self._ledger.forget(entry)

@@ -68,6 +68,15 @@ class Staging(Protocol):
     def lend(self, items: Iterable[Tensor | UntypedStorage]) -> None:
         """Stage what the running custom Function was given, and keep its address until the call returns."""
 
+    def loan(self, entry: Entry) -> None:
+        """A library is about to get the storage's address, and will not use it after the next step begins."""
+
+    def take_loaded(self, storage: UntypedStorage) -> None:
+        """Count a storage that has come from a file, and that may move."""
+
+    def give_back(self, entry: Entry) -> None:
+        """Bring a storage out of its home for good, with no room made for it."""
+
     def expect_unseen_writes(self, are_expected: bool) -> None:
         """Say whether any storage may be written unseen from now on, as by an optimizer's C++ kernels."""
 

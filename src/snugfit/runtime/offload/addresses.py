@@ -72,15 +72,20 @@ class Addresses:
         self._searched: dict[int, tuple[Entry, int, bool]] = {}  # with its count of tensors, and the answer
         self._lent: _Entries = {}
         self._borrower: object = None
+        self.on_loan: _Entries = {}  # see `Loans`
 
     def begin_block(
         self, entries: list[tuple[Entry, UntypedStorage]], own_tensors: list[Tensor] | None
     ) -> None:
-        """Fix the storages that NumPy or DLPack may have been given between blocks.
+        self._fixed, self._lent, self._without_arrays, searched = {}, {}, {}, self._searched
+        self._searched = {entry.key: searched[entry.key] for entry, _ in entries if entry.key in searched}
+        self.admit(entries, own_tensors)
+
+    def admit(self, entries: list[tuple[Entry, UntypedStorage]], own_tensors: list[Tensor] | None) -> None:
+        """Fix those of the storages that NumPy or DLPack may have been given while they were not counted.
 
         `own_tensors` are the models' and optimizers'. An estimate gives None, and takes all as movable.
         """
-        self._fixed, self._lent = {}, {}
         self.forget_freed()
         own, aliased = _by_storage(own_tensors or []), []
         held = [] if own_tensors is None else [each for each in entries if not _is_unshared(own, *each)]
@@ -92,7 +97,7 @@ class Addresses:
                 break
             time.sleep(_SECONDS_TO_MOVE_ON)
             held = [each for each in held if not _is_unshared(own, *each)]
-        self._without_arrays = {entry.key: entry for entry, _ in entries}
+        self._without_arrays.update((entry.key, entry) for entry, _ in entries)
         for entry, storage in held:
             if (count := internals.tensor_count(storage)) <= len(own[entry.key]):
                 self.fix(entry)
@@ -105,7 +110,6 @@ class Addresses:
         self, aliased: list[tuple[Entry, UntypedStorage, int]], own: defaultdict[int, list[Tensor]]
     ) -> None:
         """An alias such as a state dict's follows a move, and one that NumPy or DLPack holds does not."""
-        searched, self._searched = self._searched, {}
         tensors = None
         for entry, storage, count in aliased:
             # The search is too slow for what changes at every step, so results of earlier blocks stay unless
@@ -116,7 +120,7 @@ class Addresses:
             if entry.kind not in (Kind.WEIGHTS, Kind.OPTIMIZER_STATE) and not is_saved:
                 self.fix(entry)
                 continue
-            earlier, earlier_count, is_free = searched.get(entry.key, (None, 0, False))
+            earlier, earlier_count, is_free = self._searched.get(entry.key, (None, 0, False))
             if earlier is not entry or earlier_count != count:
                 tensors = _by_storage(_visible_tensors()) if tensors is None else tensors
                 found = {id(tensor): tensor for tensor in (*tensors[entry.key], *own[entry.key])}
@@ -148,6 +152,8 @@ class Addresses:
 
     def is_fixed(self, entry: Entry) -> bool:
         if self._fixed.get(entry.key) is entry or self._pointed_at.get(entry.key) is entry:
+            return True
+        if self.on_loan.get(entry.key) is entry:
             return True
         is_lent = self._lent.get(entry.key) is entry and self._borrower is not None
         return is_lent and self.running_function() == self._borrower

@@ -12,6 +12,7 @@ from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.offload.addresses import Addresses
 from snugfit.runtime.offload.calls import PART_SHARE, OffloadedCalls
 from snugfit.runtime.offload.eviction import Evictor
+from snugfit.runtime.offload.loans import Loans
 from snugfit.runtime.offload.pieces import is_scattered
 from snugfit.runtime.offload.prefetch import Prefetcher
 from snugfit.runtime.offload.splitting import runs_within
@@ -20,7 +21,7 @@ from snugfit.runtime.offload.store import Store
 from snugfit.runtime.offload.transfers import LASTING_KINDS, Transfers
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.patches import patched
-from snugfit.runtime.pytorch.tensors import Geometry, size_in_bytes, storages_of
+from snugfit.runtime.pytorch.tensors import Geometry, size_in_bytes, storages_of, unobserved
 from snugfit.runtime.pytorch.weak import nothing
 from snugfit.runtime.tape.records import Entry, Kind
 from snugfit.sizes import format_size
@@ -42,16 +43,19 @@ class _GroupKey(tuple[Any, ...]):
 class Offload(Extension):
     """Owns offload's parts. It is the block's `Staging`."""
 
-    def __init__(self, pool: Pool, store: Store) -> None:
+    def __init__(self, pool: Pool, store: Store, on_first_move: Callable[[str], None] | None = None) -> None:
         self._pool = pool
         self._ledger = pool.ledger
         self.store = store
         self._addresses = Addresses()
-        transfers = self._transfers = Transfers(pool, store, self._addresses)
+        transfers = self._transfers = Transfers(pool, store, self._addresses, on_first_move)
         evictor = self._evictor = Evictor(pool, transfers)
         self._prefetcher = Prefetcher(pool, transfers, evictor, self._addresses)
         stager = self._stager = Stager(pool, transfers, evictor, self._addresses, self._prefetcher)
         self.calls = OffloadedCalls(pool, transfers, evictor, self._addresses, stager)
+        self.loans = Loans(pool, transfers, self._addresses)
+        self.loan = self.loans.lend
+        self._reserved_for = 0  # the bytes of weights, gradients and state for which the store has room
         self.staged, self.note_results = stager.staged, stager.note_results
         self.in_parts, self.is_needless = stager.in_parts, self.calls.is_needless
         self._is_updating: Callable[[], bool] = bool  # whether this thread is in an optimizer's step
@@ -80,19 +84,44 @@ class Offload(Extension):
         self._addresses.begin_block(unsettled, own_tensors if pool.backend.is_real else None)
         self._stager.begin_block()
         self.expect_unseen_writes(False)
-        self._evictor.is_tight = is_tight(lasting_bytes, pool.limit)
         for entry, storage in entries:
             # Code between blocks may have read a home's pages, or written a copy on an accelerator.
             ledger.set_away(entry, store.is_away(storage) and store.release(storage))
             entry.is_dirty = not store.maps_homes
         self._evictor.begin_block()
         self.begin_step()
-        if lasting_bytes > pool.limit:
+        self._reserved_for = 0
+        self._prepare_for(own_tensors, lasting_bytes, largest)
+
+    def admit(
+        self, strangers: list[UntypedStorage], own_tensors: list[Tensor], lasting_bytes: int, largest: int
+    ) -> None:
+        """Like `begin_block`, for models and optimizers that have changed in the middle of a block.
+
+        `strangers` are those of their storages that the ledger has only just begun to follow.
+        """
+        entries = [(entry, each) for each in strangers if (entry := self._ledger.find(each)) and entry.size]
+        if entries:
+            self.store.begin_block(strangers)
+            self._addresses.admit(entries, own_tensors)
+        for entry, storage in entries:
+            is_unread = self.store.has_home(storage) and self._pool.free_bytes < 0
+            self._ledger.set_away(
+                entry, (is_unread or self.store.is_away(storage)) and self.store.release(storage)
+            )
+        self._evictor.requeue()
+        self._prepare_for(own_tensors, lasting_bytes, largest)
+
+    def _prepare_for(self, own_tensors: list[Tensor], lasting_bytes: int, largest: int) -> None:
+        pool, store = self._pool, self.store
+        self._evictor.is_tight = is_tight(lasting_bytes, pool.limit)
+        if lasting_bytes > max(pool.limit, self._reserved_for):
+            self._reserved_for = lasting_bytes
             # A trained weight that is mapped from the user's file will need a file of our own.
             trained = {id(s) for t in own_tensors if t.requires_grad for s in storages_of(t)}
             housed = sum(
                 entry.size
-                for entry, storage in entries
+                for entry, storage in self._live_entries()
                 if entry.kind in LASTING_KINDS and store.has_home(storage, for_writing=entry.key in trained)
             )
             store.reserve(max(0, lasting_bytes - housed) + 2 * largest)  # an update has some temporaries
@@ -100,6 +129,7 @@ class Offload(Extension):
 
     def begin_step(self) -> None:
         transfers = self._transfers
+        self.loans.end()
         self._pool.block.is_moving, transfers.has_moved = transfers.has_moved, False
         if not self._pool.block.is_moving:
             transfers.finish_fetches()
@@ -119,6 +149,7 @@ class Offload(Extension):
         finally:
             self._prefetcher.parameters, self._addresses.running_function = tuple, nothing
             self._is_updating = bool
+            self.loans.end()
             self._prefetcher.end_block()
             self.store.end_block()
 
@@ -167,6 +198,22 @@ class Offload(Extension):
         self._ledger.set_away(self._ledger.enter(copy, Kind.ACTIVATIONS), True)
         self._transfers.count(copy.nbytes(), is_written=True)
         return copy
+
+    def take_loaded(self, storage: UntypedStorage) -> None:
+        entry = self._ledger.enter(storage, Kind.ACTIVATIONS)
+        entry.is_loaded, entry.why_kept = True, "loaded from a file"
+        if self._pool.free_bytes >= 0 or not self._transfers.send_home(entry):
+            self._evictor.note_use(entry)
+            self._ledger.note_peak()
+
+    def give_back(self, entry: Entry) -> None:
+        self._transfers.finish_fetch(entry)
+        self._addresses.on_loan.pop(entry.key, None)  # `torch.load` asks for the pointer of all that it reads
+        if (storage := entry()) is None or not self.store.has_home(storage, for_writing=True):
+            return
+        if self._addresses.may_change(entry, storage, has_home=True):
+            with unobserved():
+                internals.swap_memory(storage, storage.clone())
 
     def lend(self, items: Iterable[Tensor | UntypedStorage]) -> None:
         items = list(items)

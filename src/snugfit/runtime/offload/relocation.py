@@ -1,6 +1,7 @@
 """`Budget(device=...)`: puts a model on an accelerator, while its bytes stay in host memory."""
 
 import weakref
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -13,7 +14,7 @@ from snugfit.runtime.pytorch.pages import find_private_mappings, pages_of
 from snugfit.runtime.pytorch.tensors import PLAIN_TYPES, Geometry, is_dense, own_tensors, storages_of
 
 
-def relocate(models: list[Module], optimizers: list[Optimizer], device: torch.device) -> None:
+def relocate(models: Collection[Module], optimizers: Collection[Optimizer], device: torch.device) -> None:
     """Like `model.to(device)`, and the same for optimizers' state, but it takes none of the device's memory.
 
     Tensors that shared a storage still do. Each is freed on the CPU as soon as it has been copied.

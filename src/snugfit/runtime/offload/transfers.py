@@ -18,7 +18,10 @@ _SECONDS_PER_TRANSFER = 1e-4
 class Transfers:
     """Carries out moves that others have decided on, and counts their bytes. Callers make the room."""
 
-    def __init__(self, pool: Pool, store: Store, addresses: Addresses) -> None:
+    def __init__(
+        self, pool: Pool, store: Store, addresses: Addresses, on_first_move: Callable[[str], None] | None
+    ) -> None:
+        self._on_first_move = on_first_move  # it is told where the store is
         self._pool = pool
         self._ledger = pool.ledger
         self.store = store
@@ -42,6 +45,9 @@ class Transfers:
 
     def count(self, size: int, is_written: bool = False) -> None:
         self.begin_moving()
+        if self._on_first_move is not None:
+            announce, self._on_first_move = self._on_first_move, None
+            announce(str(self.store.location))
         block = self._pool.block
         block.moved_bytes += size
         block.written_bytes += size if is_written else 0

@@ -9,7 +9,7 @@ import inspect
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -85,7 +85,7 @@ class OptimizerGuard:
         pool: Pool,
         interceptor: Interceptor,
         replayer: Replayer,
-        optimizers: list[Optimizer],
+        optimizers: Collection[Optimizer],
         reserve: StateReserve | None,
         offloads: bool,
         unseen: UnseenUpdates,
@@ -194,7 +194,7 @@ class OptimizerGuard:
     def _prepare(self, optimizer: Optimizer, may_run_unseen: bool = False) -> None:
         with self._pool.lock:  # a step in a hook runs on one of autograd's threads
             for extension in self._pool.block.extensions:
-                extension.before_update()
+                extension.before_update(optimizer)
             self.count_tensors(optimizer)
             self.reserve(except_for=optimizer)
             state, self._temporaries = self._needs(optimizer)
@@ -279,8 +279,12 @@ class OptimizerGuard:
             if has_replaced_state and self.updating is not None:
                 with self._pool.lock, internals.no_torch_function():
                     self.count_state(self.updating)
+            has_updated = self.updating is not None
             self.end()
             self.reserve()
+            self._interceptor.awaits_forward = True
+            for extension in self._pool.block.extensions if has_updated else ():
+                extension.after_update()
 
     def after_failed_step(self, error: BaseException) -> None:
         if self._is_in_backward:
@@ -290,6 +294,7 @@ class OptimizerGuard:
         if self._stepping is not None:
             for extension in self._pool.block.extensions:
                 extension.after_failed_step(self._stepping, error)
+        self.updating = None
         self.after_step()
 
     def note_partial_update(self, error: BaseException) -> None:

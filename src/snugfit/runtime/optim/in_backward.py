@@ -7,7 +7,7 @@ import functools
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -34,7 +34,7 @@ _gradient_of = Tensor.grad.__get__  # type: ignore[union-attr]  # read from the 
 _ALREADY_UPDATED = "Weights have already been updated in backward."
 
 
-def require_suitable(models: list[Module], optimizers: list[Optimizer]) -> None:
+def require_suitable(models: Collection[Module], optimizers: Collection[Optimizer]) -> None:
     """Raise `ValueError` unless updating parameters one by one gives the ordinary step's result."""
     if not optimizers:
         raise ValueError("update_in_backward=True needs the optimizer: give it to Budget")
@@ -51,7 +51,7 @@ def require_suitable(models: list[Module], optimizers: list[Optimizer]) -> None:
             )
 
 
-def is_surely_suitable(models: list[Module], optimizers: list[Optimizer]) -> bool:
+def is_surely_suitable(models: Collection[Module], optimizers: Collection[Optimizer]) -> bool:
     """Whether `require_suitable` would pass, as far as can be said without running an optimizer."""
     return (
         bool(optimizers)
@@ -61,7 +61,7 @@ def is_surely_suitable(models: list[Module], optimizers: list[Optimizer]) -> boo
     )
 
 
-def _require_one_process(models: list[Module]) -> None:
+def _require_one_process(models: Collection[Module]) -> None:
     if is_data_parallel(models):
         raise ValueError(f"{_CANNOT} data parallelism: gradients would be applied before they are averaged")
 
@@ -94,7 +94,7 @@ class BackwardUpdater(Extension):
     """
 
     def __init__(
-        self, pool: Pool, interceptor: Interceptor, updates: OptimizerGuard, models: list[Module]
+        self, pool: Pool, interceptor: Interceptor, updates: OptimizerGuard, models: Collection[Module]
     ) -> None:
         self._pool = pool
         self._interceptor = interceptor

@@ -104,6 +104,15 @@ class Counters(NamedTuple):
     peak: int
 
 
+def has_accelerator() -> bool:
+    """Unlike `is_available`, this does not start CUDA, after which a fork fails and no card can be hidden."""
+    return torch.accelerator.device_count() > 0
+
+
+def with_index(device: torch.device) -> torch.device:
+    return torch.empty(0, device=device).device
+
+
 def has_counters(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta", "mps")
 

@@ -82,6 +82,11 @@ TENSOR_GROUPING = sys.modules["torch.optim.optimizer"], "_group_tensors_by_devic
 # and inputs, and `accumulate_grad` by name.
 BACKWARD_ENTRY = torch.autograd, "_engine_run_backward"
 
+# Every pass over a `DataLoader` is one of these, constructed with the loader before any worker starts.
+LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
+# `torch.load` reads each storage by this method, which takes its name, its size and a class.
+RECORD_READING = torch._C.PyTorchFileReader, "get_storage_from_record"
+
 # The sequence number of the next autograd node that this thread makes.
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 # The sequence number of every leaf's node.
@@ -155,6 +160,47 @@ def remove_from_thread(pack_hook: Any, unpack_hook: Any) -> Callable[[], None]:
 
     push(are_own=False)
     return partial(push, are_own=True)
+
+
+@contextmanager
+def inner_contexts_set_aside(modes: int, is_outer_hook: Callable[[Any], bool]) -> Iterator[None]:
+    """Take off all but this many dispatch modes, and the saved-tensor hooks above an outer pack hook."""
+    autograd = torch._C._autograd
+    popped, hooks = [pop_dispatch_mode() for _ in dispatch_modes()[modes:]], []
+    while (top := autograd._top_saved_tensors_default_hooks(True)) and not is_outer_hook(top[0]):
+        hooks.append(top)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for pair in reversed(hooks):
+            autograd._push_saved_tensors_default_hooks(*pair)
+        for mode in reversed(popped):
+            push_dispatch_mode(mode)
+
+
+@contextmanager
+def before_module_calls(hook: Callable[..., None], key: int) -> Iterator[None]:
+    """A global forward pre-hook. The public way gives a new key each time, so Dynamo would recompile."""
+    hooks = torch.nn.modules.module._global_forward_pre_hooks
+    hooks[key] = hook
+    try:
+        yield
+    finally:
+        hooks.pop(key, None)
+
+
+def device_sent_to(method: str, args: Any, kwargs: Any) -> torch.device | None:
+    """Where `to`, or a method such as `cuda`, sends a tensor, given the arguments that follow the tensor."""
+    if method == "to":
+        options = {name: value for name, value in kwargs.items() if name != "copy"}
+        try:
+            found: torch.device | None = torch._C._nn._parse_to(*args[:1], **options)[0]
+        except (TypeError, RuntimeError):  # the method itself is about to explain
+            return None
+        return found
+    device = next(iter(args), kwargs.get("device"))
+    return torch.device(method, device) if isinstance(device, int) else torch.device(device or method)
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer, own: int, own_global: int) -> bool:
@@ -316,15 +362,16 @@ def replace_tensors(module: torch.nn.Module, change: Callable[[Tensor], Tensor])
 
 def read_only_storage(address: int, device: torch.device, size: int) -> UntypedStorage:
     """A storage on memory that it does not own. Asking for a pointer to write through raises."""
-    return forbid_writes(storage_at(address, device, size))
-
-
-def forbid_writes(storage: UntypedStorage) -> UntypedStorage:
-    """From now on, asking for a pointer to write through raises."""
+    storage = storage_at(address, device, size)
     torch._C._set_throw_on_mutable_data_ptr(
         torch.empty(0, device=storage.device).set_(storage, 0, (0,), (1,))
     )
     return storage
+
+
+def forbid_access(storage: UntypedStorage, message: str) -> None:
+    """From now on, asking for any pointer to the storage raises this message."""
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -451,6 +498,18 @@ def running_module() -> torch.nn.Module | None:
     while frame is not None and frame.f_code is not _MODULE_CALL:
         frame = frame.f_back
     return None if frame is None else frame.f_locals["self"]
+
+
+def is_inside_module(frame: FrameType | None = None) -> bool:
+    """Whether a module is being called or constructed, in this frame or one of its callers."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        if (code := frame.f_code) is _MODULE_CALL:
+            return True
+        if code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), torch.nn.Module):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def running_batch_size() -> int | None:

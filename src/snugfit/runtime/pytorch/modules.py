@@ -1,6 +1,6 @@
 """Lists the modules and tensors of models, several times faster than `Module.parameters` does."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from itertools import chain
 from operator import is_not, methodcaller
@@ -31,7 +31,7 @@ def _lists_as_usual(kind: type) -> bool:
     return all(getattr(kind, name) is getattr(Module, name) for name in _LISTING_METHODS)
 
 
-def members_of(models: list[Module]) -> Members:
+def members_of(models: Collection[Module]) -> Members:
     """A model that has its own way of listing them is asked."""
     usual = [model for model in models if _lists_as_usual(type(model))]
     modules = level = {id(model): model for model in usual}

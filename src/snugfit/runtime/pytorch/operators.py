@@ -70,6 +70,7 @@ _PRODUCTS = {
 }  # fmt: skip
 # The backward of these rounds differently under a dispatch mode.
 MODE_SENSITIVE_OPERATORS = {"prod", "cumprod"}
+LOOKUPS = {"embedding", "gather", "index", "index_select"}  # these pick from their first argument
 _INDEXED_WRITES = {"index_put", "_index_put_impl", "_unsafe_index_put", "put"}
 
 

@@ -1,6 +1,6 @@
 """Finds the tensors that a quantized layer keeps outside its parameters and buffers, such as its scales."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from torch import Tensor
 from torch.nn import Module, Parameter
@@ -24,7 +24,7 @@ def _attached_to(owner: object, depth: int) -> Iterator[Tensor]:
             yield from _attached_to(value, depth - 1)
 
 
-def scales_of(models: list[Module]) -> list[Tensor]:
+def scales_of(models: Collection[Module]) -> list[Tensor]:
     """What the models' packed weights, and the layers that own them, have among their attributes."""
     found: dict[Tensor, None] = {}
     for module in (module for model in models for module in model.modules()):

@@ -62,6 +62,11 @@ class Geometry(NamedTuple):
         return tensor
 
 
+def bytes_on(storage: UntypedStorage) -> Tensor:
+    with unobserved():
+        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether one storage and a `Geometry` say everything about the tensor."""
     return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized

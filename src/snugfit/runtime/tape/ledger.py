@@ -1,5 +1,6 @@
 """Live bytes, counted per storage and by kind."""
 
+import math
 from collections.abc import Callable, Container, Iterable
 from operator import attrgetter, call
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from snugfit.runtime.pytorch import devices, internals
-from snugfit.runtime.pytorch.tensors import PLAIN_TYPES, storages_of
+from snugfit.runtime.pytorch.tensors import PLAIN_TYPES, is_dense, storages_of
 from snugfit.runtime.tape import holders
 from snugfit.runtime.tape.records import Entry, Kind
 from snugfit.runtime.tape.timeline import Timeline
@@ -17,6 +18,7 @@ _GRADIENTS, _WORKSPACE = int(Kind.GRADIENTS), int(Kind.WORKSPACE)
 _LEVELS_IN_TIMELINE = 128  # memory is sampled again once it has changed by the peak divided by this
 _MOST_EXPLAINED = 20
 _FEWEST_CHECKED_AT_ONCE = 8
+_DATA_SET = "_snugfit_is_data_set"  # an attribute of a storage
 _size, _role, _layout = attrgetter("size"), attrgetter("kind", "is_parameter"), attrgetter("layout")
 
 
@@ -25,7 +27,7 @@ class Ledger:
 
     `total` is the sum of `by_kind`. Entries hold storages weakly, and a freed storage stays in the sums until
     the next `collect`. A storage on another device counts as zero bytes. One that offload has sent away
-    counts in `away_by_kind` instead.
+    counts in `away_by_kind` instead. With `has_data_sets`, a script's data set counts as zero bytes too.
     """
 
     def __init__(self, device: torch.device, explains: bool = False) -> None:
@@ -49,6 +51,9 @@ class Ledger:
         self._sampled = 0  # the bytes in the timeline's latest sample
         self.explains = explains
         self.largest_at_peak: tuple[holders.LiveTensor, ...] = ()
+        self.has_data_sets = False
+        self.most_input_bytes = math.inf  # an input that would take the inputs past this is a data set
+        self.largest_uncounted_input = 0  # the bytes of the largest such input
         self.on_free: Callable[[Entry], None] | None = None
         self._freed: list[Entry] = []  # not collected yet
         self._note_freed = self._freed.append  # a C method, so the weak reference's callback loses no Ctrl-C
@@ -56,8 +61,8 @@ class Ledger:
     def begin_block(self) -> None:
         """Recompute every sum: FSDP resizes storages between blocks, and Ctrl-C can interrupt an update."""
         self.block += 1
-        self.timeline = Timeline(len(Kind))
-        self.peak = self.unseen_bytes = self.hidden_bytes = self._sampled = 0
+        self.forget_peak()
+        self.unseen_bytes = self.hidden_bytes = 0
         entries = list(self.entries.values())
         storages = list(map(call, entries))
         if not self._are_as_counted(entries, storages):
@@ -73,6 +78,10 @@ class Ledger:
             entry.is_shared = entry.is_hidden = False
             (away if entry.is_away else by_kind)[entry.kind] += entry.size
         self.by_kind[:], self.away_by_kind[:], self.total = by_kind, away, sum(by_kind)
+
+    def forget_peak(self) -> None:
+        self.timeline = Timeline(len(Kind))
+        self.peak = self._sampled = 0
 
     def _are_as_counted(self, entries: list[Any], storages: list[Any]) -> bool:
         """A quick test that these live storages have the sizes of their entries."""
@@ -98,9 +107,8 @@ class Ledger:
         entry.key, entry.kind, entry.block = key, kind, self.block
         entry.is_parameter = entry.is_away = entry.is_hidden = entry.is_shared = False
         entry.value = None
-        size = entry.size = (
-            storage.nbytes() if self._is_cpu and storage.device == self.device else self.size_of(storage)
-        )
+        is_plain = self._is_cpu and storage.device == self.device and not self.has_data_sets
+        size = entry.size = storage.nbytes() if is_plain else self.size_of(storage)
         self.entries[key] = entry  # last, so that Ctrl-C cannot leave a half-made entry
         self.by_kind[kind] += size
         self.total += size
@@ -114,7 +122,28 @@ class Ledger:
             entry = self.enter(storage, Kind.INPUTS)
             if 2 * tensor.numel() * tensor.element_size() <= entry.size:
                 entry.why_kept = holders.SLICED
+            is_large = entry.why_kept is not None or self.by_kind[Kind.INPUTS] > self.most_input_bytes
+            if self.has_data_sets and is_large and not tensor.requires_grad:
+                if entry.why_kept is None:
+                    self.largest_uncounted_input = max(self.largest_uncounted_input, entry.size)
+                self.set_data_set(entry, storage)
         return entry
+
+    def enter_inputs(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if type(tensor) in PLAIN_TYPES and is_dense(tensor):
+                self.enter_read(tensor)
+            else:
+                self.enter_all([tensor], Kind.INPUTS)
+
+    def is_data_set(self, storage: UntypedStorage) -> bool:
+        return self.has_data_sets and _DATA_SET in vars(storage)
+
+    def set_data_set(self, entry: Entry, storage: UntypedStorage) -> None:
+        """Count the storage as zero bytes from now on, unless it becomes a weight."""
+        self._book(entry, -entry.size)
+        entry.kind, entry.size, entry.is_away = Kind.INPUTS, 0, False
+        vars(storage)[_DATA_SET] = True
 
     def enter_all(self, tensors: list[Tensor], kind: Kind) -> None:
         for tensor in tensors:
@@ -131,7 +160,7 @@ class Ledger:
         if storage.device != self.device:
             return 0
         if self._is_cpu:
-            return storage.nbytes()
+            return 0 if self.has_data_sets and _DATA_SET in vars(storage) else storage.nbytes()
         size = devices.allocated_size(storage.nbytes(), self.device)
         if (block := self._measured_blocks.get(id(storage))) is not None:
             if block == (internals.address_of(storage), storage.nbytes()):
@@ -170,6 +199,8 @@ class Ledger:
             return
         for tensor in tensors:
             for storage in storages_of(tensor):
+                if self.has_data_sets:
+                    vars(storage).pop(_DATA_SET, None)
                 entry = self.enter(storage, kind)
                 entry.is_parameter = is_parameter
                 if entry.kind is not kind or entry.size != self.size_of(storage):

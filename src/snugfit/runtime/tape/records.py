@@ -81,7 +81,9 @@ class Entry(weakref.ref[UntypedStorage]):
     has_aliases = False  # of a weight: more than one tensor used the storage when the block began
     origin: Origin | None = None  # noted for large storages, and for all with `explain=True`
     why_kept: str | None = None  # why it cannot be dropped, where that is known
+    picked_at: int | None = None  # the count of module calls when a script last read a part of it
     # The rest matter only with offload.
+    is_loaded = False  # it came from a file
     is_dirty = True  # it may differ from its home in slower memory
     holds_indices = False
     used_at = 0  # when an operator last used it

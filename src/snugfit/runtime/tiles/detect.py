@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from snugfit.runtime.pytorch import internals
-from snugfit.runtime.pytorch.operators import Args, Operator
+from snugfit.runtime.pytorch.operators import LOOKUPS, Args, Operator
 from snugfit.runtime.pytorch.tensors import Geometry, is_dense, tensors_in
 from snugfit.runtime.tiles import rules
 from snugfit.runtime.tiles.calls import RuledCall
@@ -163,6 +163,6 @@ class Detector:
         if operator.name in rules.CONSTANTS:
             return True
         sizes = (min(each.numel(), Geometry.of(each).extent) for each in call.tensors)
-        return (_LEAST_REPEATS if operator.name in rules.LOOKUPS else _LEAST_BROADCAST) * (
+        return (_LEAST_REPEATS if operator.name in LOOKUPS else _LEAST_BROADCAST) * (
             sum(sizes) if operator.name in ("cat", "stack") else max(sizes, default=0)
         ) <= result.numel()

@@ -1,10 +1,11 @@
 """Joins chains and slices to a block."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from torch import Tensor
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from snugfit.runtime.memory.block import Extension
 from snugfit.runtime.tape.records import Handle
@@ -28,7 +29,7 @@ class Tiles(Extension):
         self,
         context: TileContext,
         runner: PassRunner,
-        models: list[Module],
+        models: Collection[Module],
         beside: Callable[[], tuple[int, int]],
         exact: bool,
     ) -> None:
@@ -47,19 +48,14 @@ class Tiles(Extension):
         if self._is_exact and pool.block.staging is None:
             yield
             return
-        state, gradients = self._beside()
-        context.above_state = pool.limit - state - pool.first_blas_bytes
-        context.room = context.above_state - gradients
-        self._detector.heads, chains.evaluator.forced_at = Heads(context, self._models), {}
+        chains.evaluator.forced_at = {}
+        self.resize()
         self.before_forward()
         try:
             context.interceptor.slice_with(self._slicer)
             if self._is_exact:
                 yield
                 return
-            context.interceptor.offer_calls_to(
-                chains.begin, self._detector.smallest_result(), chains.may_begin
-            )
             pool.block.with_memory = lambda tensor: (
                 with_memory(tensor) if type(tensor) is LazyTensor else tensor
             )
@@ -71,6 +67,20 @@ class Tiles(Extension):
             context.interceptor.slice_with(None)
             chains.nodes.undo_all()
 
+    def resize(self) -> None:
+        """Work out the room for tiles from the models and optimizers as they are now."""
+        context, chains, pool = self.context, self._chains, self.context.pool
+        state, gradients = self._beside()
+        context.above_state = pool.limit - state - pool.first_blas_bytes
+        context.room = context.above_state - gradients
+        self._detector.heads = Heads(context, self._models)
+        if self._is_exact:
+            context.interceptor.offer_calls_to(None)
+        else:
+            context.interceptor.offer_calls_to(
+                chains.begin, self._detector.smallest_result(), chains.may_begin
+            )
+
     def before_forward(self) -> None:
         if not self._chains.builder.inputs:
             self._chains.builder.inputs.forget()
@@ -80,7 +90,7 @@ class Tiles(Extension):
         if type(tensor) is LazyTensor:
             self._chains.evaluator.note_saved(tensor, handle)
 
-    def before_update(self) -> None:
+    def before_update(self, optimizer: Optimizer) -> None:
         self._chains.results.finish()
 
     def remedies(self, needed: int) -> list[str]:

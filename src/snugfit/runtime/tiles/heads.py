@@ -4,6 +4,7 @@ A head is tiled sooner than other wide layers, since its tiles take no more arit
 """
 
 from collections import Counter
+from collections.abc import Collection
 from functools import cached_property
 from typing import NamedTuple
 
@@ -42,7 +43,7 @@ class _NearMiss(NamedTuple):
 class Heads:
     """Judges one block's products, by sizes and the limit."""
 
-    def __init__(self, context: TileContext, models: list[Module]) -> None:
+    def __init__(self, context: TileContext, models: Collection[Module]) -> None:
         self._context, self._pool, self._models = context, context.pool, models
         self._shapes_seen: set[tuple[int, int]] = set()
         self._near_miss: _NearMiss | None = None

@@ -20,7 +20,6 @@ CONSTANTS = {"full", "ones", "zeros", "new_full", "new_ones", "new_zeros"}
 CONSTANTS_LIKE = {"full_like", "ones_like", "zeros_like"}
 ZEROS = {"zeros", "new_zeros", "zeros_like"}
 BUFFERS = {"new_empty_strided", "new_zeros"}  # autograd makes these for a view that was changed in place
-LOOKUPS = {"embedding", "gather", "index", "index_select"}
 ELEMENTWISE_LOSSES = {
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "huber_loss", "mse_loss", "smooth_l1_loss",
 }  # fmt: skip

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from snugfit.runtime.pytorch.operators import LOOKUPS
 from snugfit.runtime.pytorch.tensors import Geometry
 from snugfit.runtime.tiles import rules
 from snugfit.runtime.tiles.labels import Labels
@@ -187,7 +188,7 @@ def spaces_of(term: Term) -> list[RowSpace]:
     lazy = [each for each in term.operands if isinstance(each.origin, Term)]
     lazy.sort(key=lambda each: -math.prod(each.view.size))
     choices = [_moving(operand, rows) for operand in lazy for _, rows, _ in _placements(operand)]
-    if not lazy and term.operator.name not in rules.LOOKUPS and (output := term.outputs[0]) is not None:
+    if not lazy and term.operator.name not in LOOKUPS and (output := term.outputs[0]) is not None:
         own = [output.labels[dim] for dim in storage_order(output.layout) if output.labels[dim] is not None]
         choices = [own, *([k for k in own if k != whole] for whole in reversed(own))]
     distinct = {frozenset(each): [k for k in each if k is not None] for each in choices if None not in each}

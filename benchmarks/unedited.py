@@ -1,0 +1,103 @@
+"""Runs other people's programs plainly and under `snugfit run`, and compares losses, peaks and times.
+
+python benchmarks/unedited.py CHECKOUTS TEXTS WORK [NAME ...]
+
+CHECKOUTS has a folder for each repository of `programs.py`, at its commit. TEXTS has `tinyshakespeare` and
+`wikitext2`. WORK takes the data and all that the programs write.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from programs import PROGRAMS, Program, launch
+
+FIGURES = Path(__file__).with_name("figures") / "unedited.json"
+MiB = 2**20
+# This runs the script, or `snugfit run`, in the process that the allocator's profiler watches.
+MEASURED = """
+import sys
+from pathlib import Path
+from snugfit.cli.run import run
+from snugfit.diagnostics.allocator import allocator_peak
+from snugfit.launcher.program import run_as_main
+
+figure, first, *rest = sys.argv[1:]
+work = (lambda: run(rest)) if first == "run" else (lambda: run_as_main(first, rest, False))
+Path(figure).write_text(str(allocator_peak(work)))
+"""
+
+
+def run(program: Program, folders: argparse.Namespace, flags: list[str], is_measured: bool) -> dict[str, Any]:
+    """One run. `flags` begin with "run" if it is under snugfit."""
+    script, folder, environment = launch(program, folders.checkouts, folders.work / "data", folders.work)
+    peak, log = folder / "peak.txt", folders.work / f"{program.name}.log"
+    start = ["-c", MEASURED, str(peak)] if is_measured else ["-m", "snugfit"] if flags else []
+    started = time.perf_counter()
+    with log.open("wb") as output:
+        command = [sys.executable, *start, *flags, *script]
+        process = subprocess.Popen(
+            command, cwd=folder, env=os.environ | environment, stdout=output, stderr=output
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+    seconds, text = time.perf_counter() - started, log.read_text("utf-8")
+    if status:
+        raise SystemExit(f"{program.name} failed with {flags}:\n{text[-3000:]}")
+    found = {"seconds": round(seconds, 1), "process": usage.ru_maxrss * 1024}
+    found |= {"losses": re.findall(program.losses, text), "summary": re.findall("snugfit: (.*)", text)}
+    return found | ({"peak": int(peak.read_text())} if is_measured else {})
+
+
+def largest_difference(ours: list[str], plain: list[str]) -> float:
+    """Relative, between the printed losses. Texts that differ count as infinitely far apart."""
+    if len(ours) != len(plain) or not plain:
+        return float("inf")
+    try:
+        pairs = zip(ours, plain, strict=True)
+        return max((abs(float(a) / float(b) - 1) for a, b in pairs if a != b), default=0)
+    except ValueError:
+        return float("inf")
+
+
+def compare(program: Program, folders: argparse.Namespace) -> dict[str, Any]:
+    peak = run(program, folders, [], True)["peak"]
+    quarter = ["run", "--budget", str(peak // 4)]
+    ways = {"plain": [], "quarter": quarter, "loose": ["run"]}
+    runs: dict[str, list[dict[str, Any]]] = {way: [] for way in ways}
+    for _ in range(folders.repeats):
+        for way, flags in ways.items():
+            runs[way].append(run(program, folders, flags, False))
+    figures = {way: min(own, key=lambda each: each["seconds"]) for way, own in runs.items()}
+    figures["plain"]["peak"], figures["quarter"]["limit"] = peak, peak // 4
+    figures["quarter"]["peak"] = run(program, folders, quarter, True)["peak"]
+    losses = figures["plain"]["losses"]
+    for each in figures.values():
+        each["difference"] = largest_difference(each.pop("losses"), losses)
+        del each["summary"]
+    return {"repository": program.repository, "commit": program.commit, "script": program.script} | figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    for name in ("checkouts", "texts", "work"):
+        parser.add_argument(name, type=lambda text: Path(text).absolute())
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--repeats", type=int, default=2, help="of each timed run; the fastest counts")
+    given = parser.parse_args()
+    for program in PROGRAMS:
+        if program.name in given.names or not given.names:
+            program.prepare(given.work / "data", given.texts)
+            figures = json.loads(FIGURES.read_text()) if FIGURES.exists() else {}
+            figures[program.name] = compare(program, given)
+            FIGURES.write_text(json.dumps(figures, indent=1) + "\n")
+            print(program.name, figures[program.name], flush=True)
+
+
+if __name__ == "__main__":
+    main()

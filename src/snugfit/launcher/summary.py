@@ -1,0 +1,35 @@
+"""The three lines with which a run ends."""
+
+from typing import TYPE_CHECKING
+
+from snugfit.sizes import format_size
+
+if TYPE_CHECKING:
+    from snugfit.runtime import Usage
+
+
+def summary(limit: str, usage: "Usage | None") -> list[str]:
+    if usage is None or not usage.worst.peak:
+        return [
+            f"limit  {limit}",
+            "peak   none: this process ran no PyTorch model, so nothing in it was held to the limit",
+            "cost   none. Any Python process that it started had the limit too, and has reported for itself",
+        ]
+    worst = usage.worst
+    peak = format_size(worst.peak)
+    if usage.updates > 1:
+        peak += f", in the worst of {usage.updates:,} updates"
+    if usage.uncounted_input:
+        peak += f", beside an input of {format_size(usage.uncounted_input)} that counts as a data set"
+    costs = []
+    if usage.replay_seconds:
+        costs.append(f"{usage.replay_seconds / usage.seconds:.1%} of the time went to recomputing")
+    if usage.moved_bytes:
+        moved, written = format_size(usage.moved_bytes), format_size(usage.written_bytes)
+        costs.append(f"{moved} moved, of which {written} was written to {worst.offloaded_to}")
+    rank = f", for rank {usage.rank}" if usage.rank else ""
+    return [
+        f"limit  {format_size(worst.limit)} on {usage.device}{rank}",
+        f"peak   {peak}",
+        f"cost   {'; '.join(costs) or 'nothing was recomputed or moved'}",
+    ]

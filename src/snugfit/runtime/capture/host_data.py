@@ -1,0 +1,159 @@
+"""Tells a whole script's data from its model, on the CPU, where both are in the same memory.
+
+A data set and the code that prepares batches from it are outside the limit, as they are when the model is on
+an accelerator. An operator belongs to the model if a module or autograd is running, or if it reads a tensor
+that the ledger counts. A batch counts from when the model reads it.
+"""
+
+import gc
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from snugfit.runtime.memory.block import Extension
+from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch.operators import LOOKUPS, Args, Kwargs, Operator
+from snugfit.runtime.pytorch.pages import find_private_mappings, pages_of
+from snugfit.runtime.pytorch.patches import patched
+from snugfit.runtime.pytorch.tensors import is_dense, tensors_in
+from snugfit.runtime.tape.records import Entry, Kind
+
+_SMALLEST_MAPPED = 2**18  # bytes for which it is worth reading the list of the process's mappings
+_SMALLEST_DATA_SET = 1 / 64  # of the limit. A smaller tensor that the ledger counts already stays counted.
+_NOT_CONTAINERS = (Tensor, Module, Optimizer, type, ModuleType, FunctionType, FrameType)
+_INPUTS, _ACTIVATIONS = Kind.INPUTS, Kind.ACTIVATIONS
+
+
+def _is_picked_from(tensor: Tensor, operator: Operator, first: Tensor) -> bool:
+    """Whether the call reads only some of the tensor's storage, as one that makes a batch does."""
+    is_table = tensor is first and operator.name in LOOKUPS
+    return is_table or 2 * tensor.nbytes <= tensor.untyped_storage().nbytes()
+
+
+def _tensors_held_by(data_set: object) -> Iterator[Tensor]:
+    seen, level = {id(data_set)}, [data_set]
+    while level:
+        yield from (each for each in level if type(each) is Tensor)
+        inner = gc.get_referents(*(each for each in level if not issubclass(type(each), _NOT_CONTAINERS)))
+        level = list(
+            {id(each): each for each in inner if id(each) not in seen and gc.is_tracked(each)}.values()
+        )
+        seen.update(map(id, level))
+
+
+class HostData(Extension):
+    """Lets the script's own handling of data run uncounted."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self._ledger = pool, pool.ledger
+        self._ledger.has_data_sets = True
+        self.module_calls = 0  # so far
+        self.is_in_loader = False  # a DataLoader is making a batch, with the dispatch mode set aside
+        self._loader = ExitStack()
+        self._loaders: weakref.WeakSet[Any] = weakref.WeakSet()  # whose data sets have been searched
+        self.is_watching: Callable[[], bool] = bool  # whether the block's mode is this thread's innermost
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with (
+            patched(internals.LOADER_ITERATOR, "__init__", self._begin_loading),
+            patched(internals.LOADER_ITERATOR, "__next__", self._next_batch),
+        ):
+            yield
+
+    def _begin_loading(self, begin: Callable[..., None], batches: Any, loader: Any) -> None:
+        """What a loader's data set holds is data, wherever it came from. A forked worker can read no home."""
+        counted = (entry for entry in list(self._ledger.entries.values()) if entry.kind is _ACTIVATIONS)
+        if loader not in self._loaders and self.is_watching() and any(entry.size > 8 for entry in counted):
+            self._loaders.add(loader)
+            with internals.no_torch_function():
+                for tensor in filter(is_dense, _tensors_held_by(loader.dataset)):
+                    if (entry := self._ledger.find(tensor.untyped_storage())) and entry.kind is _ACTIVATIONS:
+                        self.release(entry)
+        begin(batches, loader)
+
+    def _next_batch(self, fetch: Callable[[Any], Any], batches: Any) -> Any:
+        """Loading is made of many tiny operators, which even a mode that passes them on would slow down."""
+        if not self.is_watching():
+            return fetch(batches)
+        try:
+            self._loader.enter_context(internals.without_own_mode())
+            self.is_in_loader = True
+            return fetch(batches)
+        finally:
+            self.leave_loader()
+
+    def leave_loader(self) -> None:
+        """Watch the rest of the batch's loading, since it is about to run a model."""
+        self.is_in_loader = False
+        self._loader.close()
+
+    def spares(self, operator: Operator, args: Args, kwargs: Kwargs) -> bool:
+        """Whether a call between steps only handles data, so that it may run as it is."""
+        tensors = tensors_in((args, kwargs) if kwargs else args)
+        for tensor in tensors:
+            if tensor.requires_grad or not is_dense(tensor) or tensor.is_complex() or tensor.is_neg():
+                return False
+            storage = tensor.untyped_storage()
+            if (entry := self._ledger.find(storage)) is None:
+                if self._is_mapped(storage):
+                    return False
+            elif entry.kind is _INPUTS:
+                if operator.changes_arguments:  # the tape may need the old bytes
+                    return False
+            elif not self._turns_out_to_be_data(entry, tensor, operator, tensors[0]):
+                return False
+        return not internals.is_inside_module()
+
+    def _turns_out_to_be_data(self, entry: Entry, tensor: Tensor, operator: Operator, first: Tensor) -> bool:
+        """A tensor that was loaded or computed is a data set if batches are picked from it."""
+        if entry.kind is not _ACTIVATIONS or entry.size < self._pool.limit * _SMALLEST_DATA_SET:
+            return False
+        if operator.writes or not _is_picked_from(tensor, operator, first) or internals.is_inside_module():
+            return False
+        # A model's output, such as the logits of a sampling loop, is not picked from after the next call.
+        picked_at, entry.picked_at = entry.picked_at, self.module_calls
+        is_data = entry.is_loaded or picked_at not in (None, self.module_calls)
+        return is_data and self.release(entry)
+
+    def release(self, entry: Entry) -> bool:
+        """Take a data set out of the limit, and out of offload's files, unless autograd needs it."""
+        value, storage = entry.value, entry()
+        if storage is None or (value is not None and value.saved_value()):
+            return False
+        with self._pool.lock:
+            if value is not None:
+                self._pool.tape.mark_unreplayable(value)
+            if (staging := self._pool.block.staging) is not None:
+                staging.give_back(entry)
+            self._ledger.set_data_set(entry, storage)
+        return True
+
+    def _is_mapped(self, storage: UntypedStorage) -> bool:
+        """Whether it lies in a file that offload can release, as the weights from safetensors do."""
+        if self._pool.block.staging is None or storage.resizable() or storage.nbytes() < _SMALLEST_MAPPED:
+            return False
+        if self._ledger.is_data_set(storage) or storage.is_shared():
+            return False
+        find_private_mappings([storage])
+        return pages_of(storage) is not None
+
+    def before_call(self, operator: Operator, tensors: list[Tensor]) -> None:
+        """Enter what one of the model's calls is the first to read."""
+        ledger, staging = self._ledger, self._pool.block.staging
+        for tensor in filter(is_dense, tensors):
+            if ledger.find(storage := tensor.untyped_storage()) is not None:
+                continue
+            if _is_picked_from(tensor, operator, tensors[0]) and not tensor.requires_grad:
+                ledger.set_data_set(ledger.enter(storage, _INPUTS), storage)
+            elif staging is not None and self._is_mapped(storage):
+                staging.take_loaded(storage)
+            else:
+                ledger.enter_read(tensor)

@@ -25,8 +25,13 @@ PATCHED_NAMES = {
     torch.utils.dlpack: "to_dlpack",
     torch.autograd.graph.saved_tensors_hooks: "__enter__",
     torch.Tensor: """register_hook retain_grad grad data data_ptr const_data_ptr numpy __dlpack__ apply_ map_
-        map2_""",
-    torch.UntypedStorage: "data_ptr resize_",
+        map2_ to cuda""",
+    torch.UntypedStorage: "data_ptr resize_ clone to",
+    torch.nn.Module: "__setstate__",
+    torch.optim.Optimizer: "add_param_group",
+    torch.inference_mode: "__exit__",
+    torch._C.PyTorchFileReader: "get_storage_from_record",
+    torch.utils.data.dataloader._BaseDataLoaderIter: "__init__ __next__",
     torch.autograd.function.BackwardCFunction: "__init__",
     torch.autograd.profiler.record_function: "__exit__",
     torch.amp.GradScaler: "scale",
@@ -113,6 +118,7 @@ def assert_nothing_installed():
     assert not _global_optimizer_pre_hooks, "a global optimizer pre-hook is left"
     assert not _global_optimizer_post_hooks, "a global optimizer post-hook is left"
     assert not patches._patches
+    assert not torch.nn.modules.module._global_forward_pre_hooks
     assert gc.get_threshold() == GC_THRESHOLDS
     assert not (left := attributes_left_patched()), f"still patched: {left}"
     assert is_heap_marked_for_huge_pages() == WAS_HEAP_MARKED, "the heap is still marked for huge pages"

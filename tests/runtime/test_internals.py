@@ -2,6 +2,7 @@
 
 import ast
 import gc
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from snugfit.runtime.pytorch import hooks, internals
+from snugfit.runtime.pytorch.patches import patched
 
 aten = torch.ops.aten
 
@@ -657,6 +659,57 @@ def test_a_storage_can_be_closed_to_writes():
     internals.forbid_writes(tensor.untyped_storage())
     with pytest.raises(RuntimeError, match="data pointer"):
         tensor.zero_()
+
+
+def test_a_loader_gives_its_batches_through_one_class_and_a_checkpoint_its_storages_through_one_method(
+    tmp_path,
+):
+    assert isinstance(iter(torch.utils.data.DataLoader([1])), internals.LOADER_ITERATOR)
+    torch.save(torch.ones(5), tmp_path / "five.pt")
+    calls = []
+    with patched(*internals.RECORD_READING, lambda read, *args: calls.append(args[2:]) or read(*args)):
+        torch.load(tmp_path / "five.pt")
+    assert calls == [(20, torch.UntypedStorage)]
+
+
+def test_inner_contexts_are_set_aside_and_come_back_above_what_began_meanwhile():
+    with Spy() as outer, saved_tensors_hooks(id, id), Spy() as inner, saved_tensors_hooks(str, str):
+        with internals.inner_contexts_set_aside(1, lambda hook: hook is id):
+            assert internals.dispatch_modes() == [outer] and internals.top_pack_hook() is id
+        assert internals.dispatch_modes() == [outer, inner] and internals.top_pack_hook() is str
+
+
+def test_a_global_hook_is_called_three_frames_below_the_caller_of_a_module():
+    class Probing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            seen.append(internals.is_inside_module())
+
+    def hook(module, args):
+        seen.append(internals.is_inside_module(sys._getframe(3)))
+
+    seen = []
+    with internals.before_module_calls(hook, -1):
+        torch.nn.Sequential(torch.nn.Identity())(1)
+    torch.nn.Identity()(Probing())
+    assert seen == [False, True, True] and not internals.is_inside_module()
+
+
+@pytest.mark.parametrize(
+    ("method", "args", "kwargs", "expected"),
+    [
+        ("to", ("cuda:1", torch.half), {"copy": True}, "cuda:1"),
+        ("to", (), {"device": "cuda", "non_blocking": True}, "cuda"),
+        ("to", (torch.empty(0, device="meta"),), {}, "meta"),
+        ("to", (torch.half,), {}, "None"),
+        ("to", ("nowhere",), {}, "None"),
+        ("cuda", (), {}, "cuda"),
+        ("cuda", (0,), {}, "cuda:0"),
+        ("cuda", (), {"device": "cuda:2"}, "cuda:2"),
+    ],
+)
+def test_where_a_tensor_is_sent(method, args, kwargs, expected):
+    assert str(internals.device_sent_to(method, args, kwargs)) == expected
 
 
 def test_a_tensor_that_is_made_without_transforms_is_an_ordinary_one():

@@ -17,6 +17,7 @@ QUICK = Tier(
         "test_update_in_backward.py": ["it_fits.*AdamW", "loss_scaling", "would_differ"],
         "test_offloaded_models.py": ["clipping.*(tied|experts)", "in_slices.*fused", "in_backward"],
         "test_host_memory.py": ["slow.*new_order", "not_wait", "ahead", "left_on_the_cpu", "refused", "pin"],
+        "test_found_parts.py": ["sent_to", "context", "stays", "no_module", "runs_nothing"],
         "test_internals.py": ["allocators_bytes"],
         "test_on_an_accelerator.py": ["gpt2", "seq2seq"],
         "test_between_blocks.py": ["write_between", "pointer"],

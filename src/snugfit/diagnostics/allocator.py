@@ -3,7 +3,7 @@
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import psutil
@@ -22,11 +22,15 @@ def allocator_peak(work: Callable[[], object], device: str = "cpu") -> int:
         torch.accelerator.reset_peak_memory_stats()
         work()
         return torch.accelerator.max_memory_allocated() - before
+    return peak_of(cpu_allocations(work))
+
+
+def peak_of(allocations: Iterable[tuple[int, int]]) -> int:
     # The profiler also reports the freeing of what an earlier profile saw allocated, which the garbage
     # collector may do at any moment. Taking that off would lower the peak, so blocks are followed by address.
     sizes: dict[int, int] = {}
     live = peak = 0
-    for address, change in cpu_allocations(work):
+    for address, change in allocations:
         live -= sizes.pop(address, 0)
         if change > 0:
             sizes[address] = change

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -76,13 +77,13 @@ class Supervisor:
             outer._has_reported = True
         Supervisor.current = self
         atexit.register(self._finish)  # before any of the program's own, so it runs after them
-        self._waiting.enter_context(once_imported("torch", self._start))
+        # A program that imports snugfit itself has begun to load the runtime by the time that PyTorch loads.
+        self._waiting.enter_context(once_imported("snugfit.runtime", self._start))
+        self._waiting.enter_context(once_imported("torch", lambda: import_module("snugfit.runtime")))
 
     def _start(self) -> None:
         if sys.platform != "win32":
-            import snugfit.runtime  # noqa: F401  # its own handlers must run first in a forked process
-
-            os.register_at_fork(after_in_child=self._after_fork)
+            os.register_at_fork(after_in_child=self._after_fork)  # it runs after the runtime's own handlers
         self._open()
 
     def _open(self) -> None:
@@ -115,7 +116,10 @@ class Supervisor:
         self._waiting.close()
         if self._is_open and self._budget is not None:
             self._is_open = False
-            self._budget.__exit__(None if error is None else type(error), error, None)
+            if error is None:
+                self._budget.__exit__(None, None, None)
+            else:
+                self._budget.__exit__(type(error), error, error.__traceback__)
 
     def _finish(self) -> None:
         if self._has_reported:

@@ -164,12 +164,13 @@ class Engine:
         self._tiles = Tiles(context, runner, models, beside, options.exact)
         self._backwards = Backwards(pool, interceptor, trace, given.wrappers.state)
         self._collector = Collector(pool)
+        self._boundaries = StepBoundaries(pool, overwrites, planned_policy)
         extensions = (
             scout,
             offload,
             host_data,
             NewStorages(pool, interceptor) if scout is not None else None,
-            StepBoundaries(pool, overwrites, planned_policy),
+            self._boundaries,
             self._sharing,
             distributed.StorageResizeHook(pool, overwrites, interceptor),
             CompiledRegions(pool, overwrites, interceptor, planned_policy),
@@ -283,7 +284,8 @@ class Engine:
         pool, ledger, given, offload = self.pool, self.pool.ledger, self.given, self.offload
         with pool.lock, internals.no_torch_function():
             if begins_step:
-                self._overwrites.forget_inputs(with_arrays=self.host_data is not None)
+                self._boundaries.between_steps()
+                self._overwrites.forget_inputs()
                 if offload is not None:
                     offload.begin_step()
                 if torch.backends.cudnn.benchmark and self.device.type == "cuda":

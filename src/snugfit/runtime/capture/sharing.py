@@ -90,6 +90,9 @@ class Sharing(Extension):
                     staging.loan(entry) if is_loan else staging.before_pointer(entry, is_exported)
             if not is_loan:
                 self._share(owner, outlives_call=is_exported)
+            if is_exported and self._ledger.has_data_sets and entry.kind is Kind.ACTIVATIONS:
+                with self._locked():  # a script's array, such as one of its predictions, is its data
+                    self._ledger.count([owner], Kind.INPUTS)
         return give(owner, *args, **kwargs)
 
     def _is_asked_for_a_checkpoint(self) -> bool:

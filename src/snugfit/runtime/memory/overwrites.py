@@ -339,14 +339,8 @@ class OverwriteGuard:
             if entry.value is leaf_pin.value and not (is_small and self._move_to_copy(leaf_pin.value, 0)):
                 leaf_pin.value.witness.take_checksum(leaf_pin.storage)
 
-    def forget_inputs(self, with_arrays: bool = False) -> None:
-        """Stop counting inputs that no graph needs. Each counts again from its next read.
-
-        `with_arrays` does the same for results that NumPy has taken over, such as a script's predictions.
-        """
-        for entry in list(self._ledger.entries.values()):
-            is_array = with_arrays and entry.is_shared and entry.kind is _ACTIVATIONS and not entry.is_away
-            if not (entry.kind is _INPUTS or (is_array and (storage := entry()) and not storage.resizable())):
-                continue
+    def forget_inputs(self) -> None:
+        """Stop counting inputs that no graph needs. Each counts again from its next read."""
+        for entry in [each for each in list(self._ledger.entries.values()) if each.kind is _INPUTS]:
             if not (entry.value and (entry.value.leaf_pin() or entry.value.saved_value())):
                 self._ledger.forget(entry)

@@ -7,32 +7,51 @@ loader's workers, would take minutes.
 import os
 import sys
 import weakref
+from typing import Any
 
 from torch import UntypedStorage
 
+from snugfit.runtime.errors import OffloadError
 from snugfit.runtime.offload import mapped_files
 from snugfit.runtime.pytorch import internals
-from snugfit.runtime.pytorch.pages import pages_of, set_pages
+from snugfit.runtime.pytorch.operators import Args
+from snugfit.runtime.pytorch.pages import pages_of
+from snugfit.runtime.pytorch.tensors import storages_of, tensors_in, unobserved
 
-_REFUSAL = (
-    "A forked process cannot use a tensor that its parent has offloaded: the two would share its file. Give "
-    "the child a clone that was made outside any block, or start it with 'spawn'."
-)
 _homed: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+_parents: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # in a child, those that it inherited
 
 
 def note_home(storage: UntypedStorage) -> None:
     _homed.add(storage)
 
 
+class _Guard(internals.TorchDispatchMode):
+    """Names the cause. Code that no mode sees is stopped by the storage, or by the pages' protection."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        with internals.no_torch_function():
+            storages = [each for tensor in tensors_in((args, kwargs)) for each in storages_of(tensor)]
+        if any(storage in _parents for storage in storages):
+            raise OffloadError(
+                "A forked process cannot use a tensor that its parent has offloaded: the two would share its "
+                "file. Give the child a clone that was made outside any block, or start it with 'spawn'."
+            )
+        return func(*args, **(kwargs or {}))
+
+
 def _guard_child() -> None:
-    """An operator is stopped by the storage, and a write through a NumPy array by the pages' protection."""
-    for storage in [storage for storage in _homed if pages_of(storage)]:
-        set_pages(storage, None)
-        internals.forbid_access(storage, _REFUSAL)
+    was_guarded, inherited = bool(_parents), [storage for storage in _homed if pages_of(storage)]
     _homed.clear()
+    _parents.update(inherited)
+    with unobserved():
+        for storage in inherited:
+            internals.forbid_writes(storage)
     mapped_files.forbid_writes()
+    if inherited and not was_guarded:
+        with internals.modes_set_aside():  # so that a mode that ends does not pop this one
+            internals.push_dispatch_mode(_Guard())
 
 
-if sys.platform != "win32":
+if sys.platform == "linux":
     os.register_at_fork(after_in_child=_guard_child)

@@ -282,7 +282,6 @@ class OptimizerGuard:
             has_updated = self.updating is not None
             self.end()
             self.reserve()
-            self._interceptor.awaits_forward = True
             for extension in self._pool.block.extensions if has_updated else ():
                 extension.after_update()
 

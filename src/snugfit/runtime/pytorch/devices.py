@@ -197,6 +197,8 @@ def rough_seconds(flops: int, traffic: int, device: torch.device, is_half_precis
 def default_generator(device: torch.device) -> torch.Generator | None:
     if device.type == "cpu":
         return torch.default_generator
+    if device.type == "meta":
+        return None
     generators = getattr(torch.get_device_module(device), "default_generators", None)
     if not generators:
         return None

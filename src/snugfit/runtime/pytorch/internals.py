@@ -362,16 +362,15 @@ def replace_tensors(module: torch.nn.Module, change: Callable[[Tensor], Tensor])
 
 def read_only_storage(address: int, device: torch.device, size: int) -> UntypedStorage:
     """A storage on memory that it does not own. Asking for a pointer to write through raises."""
-    storage = storage_at(address, device, size)
+    return forbid_writes(storage_at(address, device, size))
+
+
+def forbid_writes(storage: UntypedStorage) -> UntypedStorage:
+    """From now on, asking for a pointer to write through raises."""
     torch._C._set_throw_on_mutable_data_ptr(
         torch.empty(0, device=storage.device).set_(storage, 0, (0,), (1,))
     )
     return storage
-
-
-def forbid_access(storage: UntypedStorage, message: str) -> None:
-    """From now on, asking for any pointer to the storage raises this message."""
-    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from snugfit.runtime.memory.block import Extension
 from snugfit.runtime.memory.overwrites import OverwriteGuard
 from snugfit.runtime.memory.pool import Pool
+from snugfit.runtime.pytorch import internals
 from snugfit.runtime.steps.planned_policy import PlannedPolicy
 from snugfit.runtime.tape.records import Kind
 
@@ -22,11 +23,12 @@ class StepBoundaries(Extension):
         self._overwrites = overwrites
         self._planned_policy = planned_policy
         self._updates = self._backwards = 0
+        self._ended_at = 0  # the count of updates when the latest step ended
         self._replayed_before = 0.0  # seconds, in the block's earlier steps
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        self._updates = self._backwards = 0
+        self._updates = self._backwards = self._ended_at = 0
         self._overwrites.has_written_weights = False
         self._begin_step()
         try:
@@ -56,6 +58,15 @@ class StepBoundaries(Extension):
         self._backwards += 1
 
     def before_forward(self) -> None:
+        """Autograd has already made the operator's node, so a step that begins here misses the fast lane."""
+        self.between_steps()
+
+    def after_update(self) -> None:
+        with self._pool.lock, internals.no_torch_function():
+            self.between_steps()
+
+    def between_steps(self) -> None:
+        """End the step, if weights have changed since a backward."""
         if not self._backwards:
             return
         has_updated, self._overwrites.has_written_weights = self._overwrites.has_written_weights, False
@@ -64,7 +75,10 @@ class StepBoundaries(Extension):
         is_long = self._backwards > _MOST_BACKWARDS
         if has_updated or is_long:
             self._overwrites.forget_inputs()
-        if is_long or (has_updated and self._updates > _MOST_UPDATES):
+        # A GAN updates one model while the other's graph still waits for its backward.
+        is_waiting = self._updates - self._ended_at < _MOST_UPDATES and any(self._pool.tape.saved_values)
+        if is_long or (has_updated and self._updates > _MOST_UPDATES and not is_waiting):
+            self._ended_at = self._updates
             self._end_step()
             self._overwrites.cut_tape()
             self._begin_step()

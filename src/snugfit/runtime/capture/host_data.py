@@ -25,7 +25,8 @@ from snugfit.runtime.pytorch.patches import patched
 from snugfit.runtime.pytorch.tensors import is_dense, tensors_in
 from snugfit.runtime.tape.records import Entry, Kind
 
-_SMALLEST_MAPPED = 2**18  # bytes for which it is worth reading the list of the process's mappings
+# The list of the process's mappings is read only for a storage of this size, or this share of the limit.
+_SMALLEST_MAPPED, _SMALLEST_MAPPED_SHARE = 2**18, 1 / 256
 _SMALLEST_DATA_SET = 1 / 64  # of the limit. A smaller tensor that the ledger counts already stays counted.
 _NOT_CONTAINERS = (Tensor, Module, Optimizer, type, ModuleType, FunctionType, FrameType)
 _INPUTS, _ACTIVATIONS = Kind.INPUTS, Kind.ACTIVATIONS
@@ -138,9 +139,10 @@ class HostData(Extension):
 
     def _is_mapped(self, storage: UntypedStorage) -> bool:
         """Whether it lies in a file that offload can release, as the weights from safetensors do."""
-        if self._pool.block.staging is None or storage.resizable() or storage.nbytes() < _SMALLEST_MAPPED:
+        if self._pool.block.staging is None or storage.resizable():
             return False
-        if self._ledger.is_data_set(storage) or storage.is_shared():
+        is_small = storage.nbytes() < min(_SMALLEST_MAPPED, self._pool.limit * _SMALLEST_MAPPED_SHARE)
+        if is_small or self._ledger.is_data_set(storage) or storage.is_shared():
             return False
         find_private_mappings([storage])
         return pages_of(storage) is not None

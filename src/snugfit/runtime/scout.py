@@ -153,11 +153,15 @@ class Scout(Extension):
         # With an accelerator at hand, a model that is built on the CPU is probably on its way there.
         if device.type != "cpu" or (self.engine is None and not devices.has_accelerator()):
             self._compute_on(device)
-        if (engine := self.engine) is not None:
-            ledger = engine.pool.ledger
-            self._uncounted_bytes += sum(ledger.size_of(s) for s in storages if ledger.find(s) is None)
-            if self._uncounted_bytes > engine.pool.limit * _UNCOUNTED_SHARE:
+        if self.engine is None:
+            return
+        pool = self.engine.pool
+        if size := sum(pool.ledger.size_of(each) for each in storages if pool.ledger.find(each) is None):
+            self._uncounted_bytes += size
+            if self._uncounted_bytes > pool.limit * _UNCOUNTED_SHARE:
                 self._count([tensor])
+            with pool.lock, internals.no_torch_function():  # a loader is about to read and cast the next one
+                pool.try_to_make_room(self._uncounted_bytes + min(2 * size, pool.limit // 2))
 
     def _copied(self, set_state: Callable[..., Any], module: Module, state: Any) -> None:
         set_state(module, state)

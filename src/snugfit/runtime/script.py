@@ -16,7 +16,11 @@ from snugfit.runtime.engine import Options
 from snugfit.runtime.report import Report
 
 # These packages keep weights and state in buffers of their own, and move or free them behind PyTorch's back.
-_CANNOT_FOLLOW = {"deepspeed": "DeepSpeed", "colossalai": "Colossal-AI"}
+_CANNOT_FOLLOW = {
+    "deepspeed.": "DeepSpeed",
+    "colossalai.": "Colossal-AI",
+    "torch.distributed.fsdp.fully_sharded_data_parallel.": "FSDP 1",
+}
 
 
 @dataclasses.dataclass
@@ -75,8 +79,8 @@ class ScriptBudget(Budget):
         super()._open_on(device)
 
     def _found(self, part: Module | Optimizer) -> None:
-        for kind in type(part).__mro__:
-            if (name := _CANNOT_FOLLOW.get(kind.__module__.partition(".")[0])) is not None:
+        for package, name in _CANNOT_FOLLOW.items():
+            if any(f"{kind.__module__}.".startswith(package) for kind in type(part).__mro__):
                 self._stop(f"it uses {name}, which manages the model's memory itself. Run it without {name}")
         super()._found(part)
 

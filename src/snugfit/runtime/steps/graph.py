@@ -56,7 +56,8 @@ class Graph:
         self.places: dict[Any, int] = {None: -1} | {node: place for place, node in enumerate(nodes)}
         self.root_count = len(nodes)
         edges = self._walk()
-        self.names = [node.name() for node in nodes]
+        # On Windows, a node that is named after its C++ type has this prefix.
+        self.names = [node.name().removeprefix("struct ") for node in nodes]
         self.leaves: dict[int, Tensor] = {
             place: nodes[place].variable for place, name in enumerate(self.names) if name == ACCUMULATE_GRAD
         }

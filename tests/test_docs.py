@@ -2,7 +2,6 @@ import functools
 import re
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import fill_tables
@@ -31,11 +30,7 @@ def blocks(language, page):
     [
         ("guide/library.md", "recompute share"),
         ("guide/estimate.md", "floor"),
-        pytest.param(
-            "guide/offload.md",
-            "Offloaded to",
-            marks=pytest.mark.skipif(sys.platform != "linux", reason="Linux"),
-        ),
+        ("guide/offload.md", "Offloaded to"),
     ],
 )
 def test_the_example_runs(capsys, page, output):

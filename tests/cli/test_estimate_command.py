@@ -1,5 +1,4 @@
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -24,7 +23,6 @@ def test_a_configuration_is_enough_and_each_flag_counts(cli):
     assert figures(cli, "--fused")["floor"] < usual["floor"] < figures(cli, "--exact")["floor"]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="offload on the CPU needs Linux")
 def test_offload_lowers_the_floor_below_the_weights_and_state(cli):
     tiny_gpt2(n_layer=1).save_pretrained("shapes")
     found = figures(cli, "--offload", "--seq-len", 4, "--fused")

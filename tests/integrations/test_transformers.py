@@ -1,7 +1,6 @@
 """Hugging Face's Trainer, Accelerate and a model's own features, against the same run with no budget."""
 
 import contextlib
-import sys
 
 import pytest
 import torch
@@ -88,7 +87,6 @@ def test_the_trainer_tiles_its_loss_within_the_limit(setup, tolerance):
     assert_nothing_installed()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="offload on the CPU needs Linux")
 def test_the_trainer_offloads_and_saves_as_usual():
     setup = {
         "optim": "adamw_torch",

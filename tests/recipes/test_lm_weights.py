@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import bitsandbytes
@@ -157,7 +156,6 @@ def test_the_allocator_stays_under_a_budget_that_could_not_hold_the_head_in_fp32
     assert column("loss") == pytest.approx(column("loss", "plain"), rel=1e-6)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="offload on the CPU needs Linux")
 @pytest.mark.parametrize("flags", [f"{LORA} --weights nf4", "--optimizer adamw8bit --learning_rate 1e-3"])
 def test_quantized_tensors_are_offloaded(chat, monkeypatch, flags):
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: [])

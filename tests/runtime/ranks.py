@@ -314,7 +314,7 @@ SCENARIOS = [
     fsdp_in_bf16, fsdp_with_a_tiled_head, fsdp_with_a_head_of_its_own,
     a_collective_is_never_replayed, updating_in_backward_is_refused, ddp_with_sparse_gradients,
     ddp_made_after_the_first_block, ddp_is_advised_only_what_it_lacks, a_collective_gives_its_work,
-    fsdp_with_tiled_mlps, *([ddp_with_offload] if sys.platform == "linux" else []),
+    fsdp_with_tiled_mlps, ddp_with_offload,
 ]  # fmt: skip
 
 if __name__ == "__main__":

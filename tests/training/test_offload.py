@@ -1,5 +1,7 @@
 """`--offload` in the train commands."""
 
+import gc
+import os
 import re
 import shutil
 import sys
@@ -18,8 +20,7 @@ from snugfit.training import loop
 from snugfit.training.offloading import Offloading
 from tests.commands import assert_same_run, column, config, metrics, save_tiny_model, tiny_gpt2, weights
 from tests.recipes.corpus import FILES, HELD_OUT, RNN, save_tiny_t5
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="offload on the CPU needs Linux")
+from tests.systems import homes_in, linux_only
 
 SHORT = "--seq-len 8 --learning_rate 1e-3"
 TIGHT = f"{SHORT} --budget 200KiB --offload"  # weights, gradients and state come to 580 KiB
@@ -31,9 +32,8 @@ def any_folder_is_on_a_disk(monkeypatch, sizes_worked_out_once):
 
 
 def mapped_files():
-    """The mappings of files in this test's folder. An earlier test's may still await the collector."""
-    areas = Path("/proc/self/maps").read_text().splitlines()
-    return "\n".join(area for area in areas if f"{Path.cwd()}/" in area)
+    """Of those in this test's folder. Windows names only the homes, and refuses to delete any other."""
+    return "\n".join(homes_in(Path.cwd() / "homes" if sys.platform == "win32" else Path.cwd()))
 
 
 def test_a_run_resumes_bit_for_bit_and_comes_close_to_one_without_offload(cli, monkeypatch):
@@ -50,8 +50,10 @@ def test_a_run_resumes_bit_for_bit_and_comes_close_to_one_without_offload(cli, m
     )
     assert not cli.train(f"{flags} --steps 2").err
     assert_same_run("run", "unbroken")
-    assert "/homes/" in at_export[0] and "step-0" not in at_export[0]
-    assert Path(cli.model, "model.safetensors").read_bytes() == before and not list(Path("homes").iterdir())
+    assert f"{os.sep}homes{os.sep}" in at_export[0] and "step-0" not in at_export[0]
+    assert Path(cli.model, "model.safetensors").read_bytes() == before
+    gc.collect()  # on Windows a home has a name for as long as its tensor lives
+    assert not list(Path("homes").iterdir())
 
     cli.train(f"{SHORT} --budget none --steps 2 --out plain")
     assert column("loss") == pytest.approx(column("loss", "plain"), rel=1e-5)
@@ -173,6 +175,7 @@ def growth_of_process(work):
     return process_peak() - before
 
 
+@linux_only
 @pytest.mark.parametrize(
     ("dtype", "flags", "runs"), [(torch.bfloat16, "", 2), (torch.float32, "--lora-rank 2", 1)]
 )

@@ -3,7 +3,6 @@
 import re
 import shutil
 import signal
-import sys
 import weakref
 from pathlib import Path
 
@@ -38,12 +37,10 @@ def test_two_ranks_stop_together_resume_and_match_one_process(cli, machines, tmp
     [stopped] = saved_steps()
 
     flags += f" --steps {stopped + 2}"
-    offloads = sys.platform == "linux"
-    budget = "--budget 800KiB --offload" if offloads else "--budget 1200KiB"
-    (status, said), other = finish(start(cli, f"{flags} {budget}", machines))
+    (status, said), other = finish(start(cli, f"{flags} --budget 800KiB --offload", machines))
     assert status == 0 and "in 2 processes" in said and "SAMPLE" in said
-    assert re.findall(r"Warning: (\w+)", said) == ["budget", "offload"] * offloads, said
-    assert not offloads or (metrics()[-1]["peak_bytes"] <= 800 * 1024 and metrics()[-1]["moved_bytes"])
+    assert re.findall(r"Warning: (\w+)", said) == ["budget", "offload"], said
+    assert metrics()[-1]["peak_bytes"] <= 800 * 1024 and metrics()[-1]["moved_bytes"]
     assert other[0] == 0 and not re.sub("Still at work: loading PyTorch.*\n", "", other[1])  # a slow machine
     assert [path.name for path in Path("other").iterdir()] == ["text.txt"]
     assert column("step") == list(range(1, stopped + 3))

@@ -1,6 +1,5 @@
 """`--offload` between the budget's blocks: while a model is loaded, built, restored or exported."""
 
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -37,7 +36,7 @@ def _as_bad_input() -> Iterator[None]:
 
 
 def is_offload_possible(device: torch.device) -> bool:
-    return sys.platform == "linux" if device.type == "cpu" else device.type != "mps"
+    return device.type != "mps"
 
 
 def open_store(folder: Path | None, device: torch.device) -> Store:

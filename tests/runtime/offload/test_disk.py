@@ -7,7 +7,6 @@ import hashlib
 import multiprocessing
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -22,10 +21,12 @@ from safetensors.torch import load_file, save_file
 
 import snugfit
 from snugfit.runtime.offload import folder as folders
-from snugfit.runtime.offload import mapped_files
+from snugfit.runtime.offload.file_store import FileStore
+from snugfit.runtime.pytorch import system
 from snugfit.runtime.pytorch.tensors import unobserved
 from tests.runtime.offload.training import stack, stack_step
 from tests.support import MiB, adamw, weight_bytes
+from tests.systems import homes_in, linux_only
 
 
 @pytest.fixture
@@ -33,10 +34,6 @@ def folder():
     """On a disk, which pytest's own folders may not be."""
     with tempfile.TemporaryDirectory(dir=folders.usable_folder(None)) as name:
         yield Path(name)
-
-
-def mappings_in(folder, process="self"):
-    return [line for line in Path(f"/proc/{process}/maps").read_text().splitlines() if str(folder) in line]
 
 
 def train_in(folder, model, steps=2):
@@ -51,10 +48,18 @@ def train_in(folder, model, steps=2):
     return budget
 
 
-def test_two_models_share_a_folder_whose_files_have_no_names_and_go_with_their_tensors(folder, monkeypatch):
+@linux_only
+def test_the_files_have_no_names_are_private_and_keep_no_descriptors(folder, monkeypatch):
     modes, allocate = set(), os.posix_fallocate
     monkeypatch.setattr(os, "posix_fallocate", lambda *a: (modes.add(os.fstat(a[0]).st_mode), allocate(*a)))
-    descriptors, new = psutil.Process().num_fds(), folder / "made here"
+    descriptors = psutil.Process().num_fds()
+    train_in(folder, model := stack())
+    assert len(homes_in(folder)) >= len(model) // 2 and not list(folder.iterdir())
+    assert {mode & 0o777 for mode in modes} == {0o600} and psutil.Process().num_fds() == descriptors
+
+
+def test_two_models_share_a_folder_whose_files_go_with_their_tensors(folder):
+    new = folder / "made here, déjà"
     one, other, plain = ((torch.manual_seed(0), stack())[1] for _ in range(3))
     report = train_in(str(new), one).report()
     train_in(new, other), train_in(None, plain)
@@ -63,10 +68,9 @@ def test_two_models_share_a_folder_whose_files_have_no_names_and_go_with_their_t
     )
     assert report.offloaded_to == str(new) and str(new) in str(report)
     assert 0 < report.written_bytes < report.moved_bytes == report.to_dict()["moved_bytes"]
-    assert mappings_in(new) and not list(new.iterdir()) and {mode & 0o777 for mode in modes} == {0o600}
-    assert psutil.Process().num_fds() == descriptors
+    assert homes_in(new)
     del one, other
-    assert not mappings_in(new)
+    assert not homes_in(new) and not list(new.iterdir())
 
 
 def refusal_of(offload, model=None):
@@ -81,7 +85,7 @@ def refusal_of(offload, model=None):
 
 
 def test_a_folder_in_ram_is_refused_and_is_not_the_default(folder, monkeypatch):
-    if folders._file_system_of(Path("/dev/shm")) != "tmpfs":
+    if system.current.ram_disk_at(Path("/dev/shm")) != "tmpfs":
         pytest.skip("/dev/shm is not in RAM here")
     (folder / "link").symlink_to("/dev/shm")
     assert "in RAM" in refusal_of(folder / "link" / "new") and not Path("/dev/shm/new").exists()
@@ -92,7 +96,9 @@ def test_a_folder_in_ram_is_refused_and_is_not_the_default(folder, monkeypatch):
 def test_a_file_or_a_folder_that_cannot_be_written_is_refused(folder):
     (folder / "file").touch()
     assert "it is a file" in refusal_of(folder / "file")
-    assert "cannot be written to" in refusal_of("/proc/sys")
+    assert "cannot be written to" in refusal_of(folder / "file" / "below")
+    if sys.platform == "linux":
+        assert "cannot be written to" in refusal_of("/proc/sys")
 
 
 @pytest.mark.parametrize("is_known", [True, False])
@@ -100,15 +106,28 @@ def test_a_disk_too_full_for_the_state_is_refused_before_the_first_step(folder, 
     """The weights alone would fit. A quota does not show in the free space."""
     model, usage = stack(), shutil.disk_usage(folder)
 
-    def allocate(descriptor, offset, size):
-        if size > 2 * weight_bytes(model):
-            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+    take_space = system.current.take_space
 
-    monkeypatch.setattr(os, "posix_fallocate", allocate)
+    def allocate(file, start, size):
+        if size > 2 * weight_bytes(model):
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+        take_space(file, start, size)
+
+    monkeypatch.setattr(system.current, "take_space", allocate)
     if is_known:
         monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=2 * weight_bytes(model)))
     message = refusal_of(folder, model)
     assert ("too full" if is_known else "quota") in message and "need 3.1 MiB" in message
+    assert not list(folder.iterdir())
+
+
+def test_the_systems_own_refusal_of_space_is_one_message(folder, monkeypatch):
+    store, usage = FileStore(folder), shutil.disk_usage(folder)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=2**63))
+    for take in (store.reserve, lambda size: store.new(size, is_reserved=False)):
+        with pytest.raises(OSError, match=r"Cannot offload to .*[^.]\. It has .* Free some space"):
+            take(2**62)  # larger than any file may be, so nothing is allocated
+        assert not list(folder.iterdir())
 
 
 def test_a_disk_that_fills_in_mid_step_leaves_valid_weights(folder, monkeypatch):
@@ -152,20 +171,22 @@ def test_an_array_goes_on_following_a_trained_weight_from_safetensors(folder):
     assert torch.equal(torch.tensor(array), model[0].weight) and not torch.equal(before, model[0].weight)
 
 
+@linux_only
 def test_many_homes_share_few_mappings_and_give_their_space_back(folder, monkeypatch):
-    monkeypatch.setattr(mapped_files, "_MOST_SINGLE_FILES", 0)
+    monkeypatch.setattr(system.current, "most_single_files", 0)
     ours, plain = ((torch.manual_seed(0), stack())[1] for _ in range(2))
     train_in(folder, ours), train_in(None, plain)
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=0, atol=0)
-    mappings = mappings_in(folder)
+    mappings = homes_in(folder)
     assert 1 <= len(mappings) <= 2
     files = (Path("/proc/self/map_files", line.split()[0]) for line in mappings)
     with contextlib.suppress(PermissionError):  # only root may look at a file that has no name
         assert sum(512 * file.stat().st_blocks for file in files) < 1.5 * weight_bytes(ours)
     del ours
-    assert not mappings_in(folder)
+    assert not homes_in(folder)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot fork")
 def test_a_forked_process_is_kept_from_its_parents_homes(folder):
     model = stack()
     train_in(folder, model)
@@ -221,6 +242,10 @@ import sys, psutil, torch, snugfit
 from safetensors.torch import load_file
 from snugfit.diagnostics.allocator import process_peak
 from tests.runtime.offload.training import stack, stack_step
+from tests.systems import IS_WINE, make_wine_drop_pages
+
+if IS_WINE:
+    make_wine_drop_pages()
 
 def train(model, limit):
     optimizer = torch.optim.AdamW(model.parameters())
@@ -248,7 +273,7 @@ def test_the_process_stays_near_the_limit_with_its_file_pages_and_a_kill_leaves_
     command = [sys.executable, "-c", PROGRAM, folder / "homes", path]
     root = Path(__file__).parents[3]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=root) as process:
-        growth, homes = int(process.stdout.readline()), mappings_in(folder / "homes", process.pid)
-        process.send_signal(signal.SIGKILL)
+        growth, homes = int(process.stdout.readline()), homes_in(folder / "homes", process.pid)
+        process.kill()
     assert growth < (24 + 16) * MiB < 4 * path.stat().st_size / 9
     assert len(homes) > 4 * 20 and not list((folder / "homes").iterdir())

@@ -46,8 +46,6 @@ class Counting(torch.utils._python_dispatch.TorchDispatchMode):
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_python_calls_for_each_operator(stack):
-    if stack == "offload" and sys.platform != "linux":
-        pytest.skip("offload on the CPU needs Linux")
     with rivals(stack, torch.device("cpu"), LAYERS) as (theirs, ours):
         for _ in range(4):
             theirs.step(64), ours.step(64)

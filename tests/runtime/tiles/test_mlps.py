@@ -2,7 +2,6 @@
 
 import functools
 import math
-import sys
 
 import pytest
 import torch
@@ -278,7 +277,6 @@ def test_updates_in_backward_see_the_old_weights():
 
 
 @pytest.mark.cpu_only
-@pytest.mark.skipif(sys.platform != "linux", reason="offload on the CPU needs Linux")
 def test_with_offload(tmp_path):
     model = Stack(Gated, layers=2, shape=(2, TOKENS))
     ours = train(

@@ -3,7 +3,6 @@
 import copy
 import os
 import random
-import sys
 
 import pytest
 import torch
@@ -19,7 +18,6 @@ from tests.support import MiB, assert_identical, backward_of, train
 
 pytestmark = [
     pytest.mark.usefixtures("device", "sizes_worked_out_once"),
-    pytest.mark.skipif(sys.platform != "linux", reason="offload on the CPU needs Linux"),
 ]
 
 

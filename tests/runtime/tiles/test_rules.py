@@ -3,7 +3,6 @@
 import itertools
 import os
 import random
-import sys
 
 import numpy as np
 import pytest
@@ -24,7 +23,6 @@ from tests.runtime.test_operator_sweep import LEFT_OUT, run, tensors_in
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore"),
-    pytest.mark.skipif(sys.platform != "linux", reason="offload"),
 ]
 
 IS_FULL = bool(os.environ.get("SNUGFIT_FULL_SWEEP"))

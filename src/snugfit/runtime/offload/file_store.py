@@ -1,14 +1,11 @@
 """The CPU's homes: a place in a mapped file for each storage.
 
 A storage moves into its file once, and stays there. From then on, fetching it maps its pages and sending it
-home unmaps them, so there is never a second copy that could be out of date. The files have no names, so the
-system frees each when its mapping ends, however the process does.
+home unmaps them, so there is never a second copy that could be out of date. The system deletes each file
+when its mapping ends, however the process does.
 """
 
-import os
 import shutil
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +21,7 @@ from snugfit.runtime.errors import OffloadError
 from snugfit.runtime.offload import forks, other_threads
 from snugfit.runtime.offload.mapped_files import MappedFile
 from snugfit.runtime.offload.store import Store, resizable_storage_on
-from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch import internals, system
 from snugfit.runtime.pytorch.pages import (
     PIECE,
     FilePages,
@@ -41,7 +38,7 @@ _AVERAGED_BYTES = 2**30
 
 
 class FileStore(Store):
-    """Keeps homes in nameless files of one folder. A weight that is mapped from its own file stays there."""
+    """Keeps homes in temporary files of one folder. A weight that is mapped from its own file stays there."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(torch.device("cpu"))
@@ -53,6 +50,7 @@ class FileStore(Store):
         self._reader: ThreadPoolExecutor | None = None
 
     def begin_block(self, storages: Iterable[UntypedStorage]) -> None:
+        other_threads.free_unread()
         find_private_mappings(storages)
 
     def end_block(self) -> None:
@@ -63,13 +61,18 @@ class FileStore(Store):
             reservation.close()
         if reader is not None:
             reader.shutdown()
+        other_threads.free_unread()
 
     def reserve(self, size: int) -> None:
-        if size and sys.platform == "linux":
+        if size:
             with self._taking_space(size, "the weights, gradients and optimizer state need"):
-                self._reservation = tempfile.TemporaryFile(dir=self._folder, prefix="snugfit-")  # noqa: SIM115
-                os.posix_fallocate(self._reservation.fileno(), 0, size)
-                self._reserved = size
+                file = system.current.new_file(self._folder)
+                try:
+                    system.current.take_space(file, 0, size)
+                except OSError:
+                    file.close()
+                    raise
+                self._reservation, self._reserved = file, size
 
     @contextmanager
     def _taking_space(self, size: int, need: str) -> Iterator[None]:
@@ -78,11 +81,12 @@ class FileStore(Store):
                 raise OSError("too little space")
             yield
         except OSError as error:
+            self._close_file()
+            cause = (error.strerror or "the disk is too full").rstrip(".")
             free = shutil.disk_usage(self._folder).free if self._folder.is_dir() else 0
             raise OffloadError(
-                f"Cannot offload to {self._folder}: {error.strerror or 'the disk is too full'}. It has "
-                f"{format_size(free)} free, and {need} {format_size(size)}. Free some space, or give another "
-                "folder."
+                f"Cannot offload to {self._folder}: {cause}. It has {format_size(free)} free, and {need} "
+                f"{format_size(size)}. Free some space, or give another folder."
             ) from None
 
     def _close_file(self) -> None:
@@ -99,11 +103,12 @@ class FileStore(Store):
             if self._open_file is None or not self._open_file.has_room_for(offset + size):
                 self._close_file()
                 self._open_file = MappedFile(self._folder, offset + size)
-            start, buffer = self._open_file.allocate(offset + size)
+            start = self._open_file.allocate(offset + size)
             if source is not None:
                 started = time.perf_counter()
                 _write(source, self._open_file.file, start + offset)
                 self._note_write(size, time.perf_counter() - started)
+            buffer = self._open_file.buffer_at(start, offset + size)
         if not self._open_file.is_shared:  # an open file would keep its disk space once its home had died
             self._close_file()
         with unobserved():
@@ -116,7 +121,7 @@ class FileStore(Store):
         return storage
 
     def _note_write(self, size: int, seconds: float) -> None:
-        """Follow the speed of writing, which falls to the disk's own once Linux's cache is full."""
+        """Follow the speed of writing, which falls to the disk's own once the system's cache is full."""
         if size >= PIECE:
             weight = min(1, size / _AVERAGED_BYTES)
             self.seconds_per_byte_written += weight * (seconds / size - self.seconds_per_byte_written)
@@ -141,13 +146,14 @@ class FileStore(Store):
 
     def send_home(self, storage: UntypedStorage, is_dirty: bool, is_reserved: bool, is_weight: bool) -> None:
         old, size = pages_of(storage), storage.nbytes()
+        other_threads.free_unread()
         memory = self._new_home(size, is_reserved, storage)
         pages = FilePages(internals.address_of(memory), size, is_away=True)
         internals.swap_memory(storage, memory)
         set_pages(storage, pages)
         forks.note_home(storage)
         if is_weight:
-            other_threads.finish_their_operators()  # before `memory` is freed
+            other_threads.retire(memory)
         if old is not None:
             old.discard_writes()
 

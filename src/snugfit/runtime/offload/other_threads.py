@@ -1,58 +1,52 @@
-"""Waits for the operators that other threads are running, since one may be reading a weight that has moved.
+"""Keeps a weight's old memory from being freed while an operator on another thread may be reading it.
 
-An operator releases the GIL, and needs it back to return. So while this thread holds the GIL, no other begins
-one, and all have ended once Linux shows every other thread of the process asleep.
+Linux shows when such operators have ended, so a move waits for them. Elsewhere the memory is kept until each
+of the threads has been seen at another instruction, since an operator runs within a single one.
 """
 
-import ctypes
-import functools
-import os
 import sys
 import threading
 import time
-from contextlib import suppress
 
-_LONGEST_WAIT = 10.0  # seconds. A library's own thread may never sleep.
-_clocks_at_rest: dict[int, int] = {}  # each thread's processor time when it was last known to be idle
+from torch import UntypedStorage
 
+from snugfit.runtime.pytorch import system
 
-@functools.cache
-def _libc_with_gil() -> ctypes.PyDLL:
-    return ctypes.PyDLL(None)
-
-
-def _is_awake(task: str) -> bool:
-    """Python's own functions for files would release the GIL."""
-    libc, text = _libc_with_gil(), ctypes.create_string_buffer(128)
-    if (descriptor := libc.open(f"/proc/self/task/{task}/stat".encode(), os.O_RDONLY)) < 0:
-        return False
-    libc.read(descriptor, text, ctypes.c_size_t(len(text) - 1))
-    libc.close(descriptor)
-    return text.value.rpartition(b") ")[2][:1] in (b"R", b"D")
+_LONGEST_KEPT = 60.0  # seconds. A thread that waits for input stays at one instruction for good.
+_Places = dict[int, tuple[int, int]]  # for each thread, the identity of its frame and its instruction there
+_kept: list[tuple[UntypedStorage, _Places, float]] = []  # with the threads that may read it, and a deadline
+_lock = threading.RLock()  # budgets on several threads share the list
 
 
-def _clocks() -> dict[int, int]:
+def _places() -> _Places:
     """Of the other threads that may be in an operator, which leaves out any in Python's own library."""
-    if sys.platform != "linux":
-        return {}
-    frames, clocks = sys._current_frames(), {}
+    frames = sys._current_frames()
     del frames[threading.get_ident()]  # this frame would form a cycle, and keep its callers' variables
-    for thread, frame in frames.items():
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in sys.stdlib_module_names:
-            with suppress(OSError):  # it has ended
-                clocks[thread] = time.clock_gettime_ns(time.pthread_getcpuclockid(thread))
-    return clocks
+    return {
+        thread: (id(frame), frame.f_lasti)
+        for thread, frame in frames.items()
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in sys.stdlib_module_names
+    }
 
 
 def finish_their_operators() -> bool:
-    """Return once those that had begun have ended. False at once if no other thread can have begun one."""
-    global _clocks_at_rest
-    if _clocks().items() <= _clocks_at_rest.items():
-        return False
-    tasks = set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}  # noqa: PTH208
-    deadline = time.monotonic() + _LONGEST_WAIT
-    # One thread may wake another while they are being read, so they are read twice.
-    while any(map(_is_awake, [*tasks, *tasks])) and time.monotonic() < deadline:
-        _libc_with_gil().usleep(200)
-    _clocks_at_rest = _clocks()
-    return True
+    """Wait for those that have begun, if the system can. False at once if no other thread can be in one."""
+    return system.current.finish_operators(_places)
+
+
+def retire(memory: UntypedStorage) -> None:
+    """Take the memory that a weight has just left. The caller may let go of it afterwards."""
+    if finish_their_operators() and not system.current.waits_for_operators:
+        with _lock:
+            _kept.append((memory, _places(), time.monotonic() + _LONGEST_KEPT))
+
+
+def free_unread() -> None:
+    """Let go of the retired memory that no operator reads any longer."""
+    if _kept:
+        with _lock:
+            places, now = _places(), time.monotonic()
+            for _, readers, _ in _kept:
+                for thread in [thread for thread, place in readers.items() if places.get(thread) != place]:
+                    del readers[thread]
+            _kept[:] = [(memory, readers, end) for memory, readers, end in _kept if readers and now < end]

@@ -4,8 +4,6 @@ Its parent goes on changing them, and would see the child's writes. Copying them
 loader's workers, would take minutes.
 """
 
-import os
-import sys
 import weakref
 from typing import Any
 
@@ -13,7 +11,7 @@ from torch import UntypedStorage
 
 from snugfit.runtime.errors import OffloadError
 from snugfit.runtime.offload import mapped_files
-from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch import internals, system
 from snugfit.runtime.pytorch.operators import Args
 from snugfit.runtime.pytorch.pages import pages_of
 from snugfit.runtime.pytorch.tensors import storages_of, tensors_in, unobserved
@@ -53,5 +51,4 @@ def _guard_child() -> None:
             internals.push_dispatch_mode(_Guard())
 
 
-if sys.platform == "linux":
-    os.register_at_fork(after_in_child=_guard_child)
+system.current.after_fork(_guard_child)

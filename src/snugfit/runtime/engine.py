@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -388,7 +387,7 @@ class Engine:
             has_cache_option=any(
                 hasattr(getattr(model, "config", None), "use_cache") for model in self._models
             ),
-            may_offload=stays and (self.device.type == "cuda" or sys.platform == "linux"),
+            may_offload=stays and self.device.type != "mps",
             for_offload=[] if self.offload is None else self.offload.remedies_for_weights(self._is_exact),
             for_update=self.updates.remedies(),
             for_activations=[

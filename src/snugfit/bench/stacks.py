@@ -4,12 +4,11 @@ import contextlib
 import math
 import random
 import statistics
-import tempfile
+import sys
 import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -114,13 +113,16 @@ class Training:
 @contextlib.contextmanager
 def _process_group(device: torch.device) -> Iterator[None]:
     backend = distributed.get_default_backend_for_device(device)
-    with tempfile.TemporaryDirectory() as folder:
-        store = distributed.FileStore(str(Path(folder, "store")), 1)
-        distributed.init_process_group(backend, store=store, rank=0, world_size=1)
-        try:
-            yield
-        finally:
-            distributed.destroy_process_group()
+    store: distributed.Store
+    if sys.platform == "win32":  # it has no HashStore, and its FileStore cannot open a path with an accent
+        store = distributed.TCPStore("127.0.0.1", 0, 1, is_master=True, use_libuv=False)
+    else:
+        store = distributed.HashStore()
+    distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        distributed.destroy_process_group()
 
 
 @contextlib.contextmanager

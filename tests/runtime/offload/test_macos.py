@@ -42,6 +42,7 @@ class Darwin:
         assert target._obj.value == source.value and source.value % PAGE == size.value % PAGE == 0
         if not self._linux.written_pages(source.value, size.value).any():  # macOS would keep their contents
             self._linux.drop_pages(source.value, size.value)
+        return 0
 
     def mincore(self, address, size, flags):
         [mapping] = self._linux.private_mappings([range(address.value, address.value + size.value)])
@@ -98,6 +99,12 @@ def test_space_is_really_taken_even_where_it_cannot_be_asked_for(darwin, refusal
     with system.current.new_file(usable_folder(None)) as file:
         system.current.take_space(file, 0, size := 5 * MiB + 1)
         assert size == (status := os.fstat(file.fileno())).st_size <= 512 * status.st_blocks
+
+
+def test_pages_that_stay_are_warned_of(darwin):
+    darwin.mach_vm_remap, store = lambda *_: 2, FileStore(usable_folder(None))
+    with pytest.warns(RuntimeWarning, match="may exceed the limit"):
+        store.release(store.new(MiB, is_reserved=False))
 
 
 def test_a_full_disk_is_one_message(darwin):

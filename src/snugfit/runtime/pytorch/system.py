@@ -14,6 +14,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -147,10 +148,13 @@ if sys.platform != "win32":
         def drop_pages(self, address: int, size: int) -> None:
             # The kernel exchanges the two under one lock, so another thread may be using the pages.
             task, target, access = _libc().mach_task_self(), c_uint64(address), (c_int(), c_int())
-            _libc().mach_vm_remap(
+            error = _libc().mach_vm_remap(
                 *(task, byref(target), c_uint64(size), c_uint64(0), self._VM_FLAGS_OVERWRITE),
                 *(task, c_uint64(address), False, *map(byref, access), self._VM_INHERIT_COPY),
             )
+            if error:
+                message = f"macOS kept offloaded pages (error {error}), so the process may exceed the limit"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
 
         def read_ahead(self, address: int, size: int) -> None:
             _libc().madvise(address, size, mmap.MADV_WILLNEED)

@@ -25,6 +25,7 @@ torch.set_num_threads(2)
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run the most telling tests, in about a minute")
+    parser.addoption("--windows", action="store_true", help="run the tests that depend most on the system")
     parser.addoption(
         "--simulated-device",
         choices=["quick", "all"],
@@ -40,11 +41,17 @@ def pytest_configure(config):
         simulated.install(config.cache.mkdir("simulated-device"))
 
 
+def chosen_tier(config):
+    return (
+        tiers.QUICK if config.getoption("quick") else tiers.WINDOWS if config.getoption("windows") else None
+    )
+
+
 def pytest_ignore_collect(collection_path, config):
     if config.getoption("simulated_device") == "quick" and collection_path.match("test_*.py"):
         return selection.has_no_quick_tests(collection_path) or None  # None leaves it to other rules
-    if config.getoption("quick") and collection_path.match("test_*.py"):
-        return not tiers.QUICK.has_file(collection_path) or None
+    if (tier := chosen_tier(config)) and collection_path.match("test_*.py"):
+        return not tier.has_file(collection_path) or None
 
 
 def pytest_generate_tests(metafunc):
@@ -57,13 +64,13 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     extent = config.getoption("simulated_device")
     chosen = selection.chosen(items, extent)
-    if config.getoption("quick"):
-        chosen = list(filter(tiers.QUICK.takes, chosen))
+    if tier := chosen_tier(config):
+        chosen = list(filter(tier.takes, chosen))
     is_whole_suite = config.args_source is pytest.Config.ArgsSource.TESTPATHS and not config.getoption(
         "keyword"
     )
-    if is_whole_suite and (extent or config.getoption("quick")):
-        (selection.QUICK if extent else tiers.QUICK).refuse_stale_patterns(chosen)
+    if is_whole_suite and (extent or tier):
+        (selection.QUICK if extent else tier).refuse_stale_patterns(chosen)
     config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
     items[:] = chosen
 

@@ -49,3 +49,33 @@ QUICK = Tier(
         "test_check.py": ["sparse"],
     }
 )
+
+# What `.ci/windows` runs after the quick tier: all that touches files, processes or the system's memory.
+WINDOWS = Tier(
+    {
+        "test_atomic.py": [""],
+        "test_allocator.py": [""],
+        "test_cpu_meter.py": [""],
+        "test_docs.py": ["example_runs", "readmes_loop"],
+        "test_disk.py": [""],
+        "test_between_blocks.py": [""],
+        "test_other_threads.py": [""],
+        "test_offload.py": [""],
+        "test_resuming.py": [""],
+        "test_damage.py": [""],
+        "test_processes.py": ["other_data", "outlives"],
+        "test_cli.py": ["help_starts", "cp1252", "runs_go"],
+        "test_lm_train.py": ["complete_folder", "windows_file", "stays_under"],
+        "test_lm_sample.py": ["seed_repeats"],
+        "test_lm_weights.py": ["both_forms", "are_offloaded"],
+        "test_lm_conversations.py": ["epochs_resume"],
+        "test_embeddings_train.py": ["become_neighbours", "resuming", "globs"],
+        "test_embeddings_queries.py": ["each_format"],
+        "test_seq2seq.py": ["it_learns", "resuming"],
+        "test_transformer.py": ["from_text_to_shards", "pretrained"],
+        "test_solve.py": [""],
+        "test_estimate_command.py": ["offload", "curve"],
+        "test_bench_command.py": ["real_processes", "is_killed"],
+        "test_stacks.py": ["room_for_its_buckets"],
+    }
+)

@@ -216,7 +216,7 @@ def test_a_pretrained_model_trains_resumes_and_opens_in_transformers(shards):
     shards.succeed(f"{command} --steps 4 --out run")
     assert_same_run("run", "unbroken")
     shards.attempt(f"{command} --hparams num_heads=2").assert_refused("pretrained")
-    shards.attempt(f"{command} --model {shards.model}").assert_refused("not a text encoder-decoder")
+    shards.attempt(f"{command} --model '{shards.model}'").assert_refused("not a text encoder-decoder")
 
     write("in", ["eins zwei"])
     greedy = "--input in --decode_hparams beam_size=1,extra_length=2"

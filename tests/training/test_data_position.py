@@ -14,8 +14,8 @@ from tests.recipes.conversations import write_jsonl
 LINES = [" ".join(WORDS[(number + word) % 12] for word in range(3 + number // 12)) for number in range(16)]
 PAIRS = "--source text.txt --target text.txt"
 COMMANDS = {
-    "lm": "lm train --model {} --dataset text.txt --seq-len 2 --budget none --sample_every 0",
-    "records": "lm train --model {} --dataset text.jsonl --budget none --sample_every 0",
+    "lm": "lm train --model '{}' --dataset text.txt --seq-len 2 --budget none --sample_every 0",
+    "records": "lm train --model '{}' --dataset text.jsonl --budget none --sample_every 0",
     "seq2seq": f"seq2seq train {PAIRS} --hidden-size 4 --embedding-size 4 --min-count 1 --sample-every 0",
     "transformer": f"transformer train {PAIRS} --vocab_size 80 --hparams_set transformer_tiny",
     "embeddings": "embeddings train text.txt --min-count 1",

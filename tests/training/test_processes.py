@@ -76,7 +76,8 @@ def test_the_process_group_outlives_the_parts_of_ddp_that_would_deadlock_in_free
     import torch.distributed.nn  # if DDP were first to load it, its default arguments would keep the group
 
     distributed = torch.distributed
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    store = distributed.TCPStore("127.0.0.1", 0, 1, is_master=True, use_libuv=False)
+    distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
         shared = Ranks(torch.device("cpu"), size=2).averaging(torch.nn.Linear(2, 2))
     finally:

@@ -47,6 +47,7 @@ QUICK = Tier(
         "test_offloaded_models.py": ["clipping.*tied", "in_slices.*fused"],
         "test_disk.py": ["users_file"],
         "test_check.py": ["sparse"],
+        "test_habits.py": ["saves_and_resumes", "indexes_a_tensor"],
     }
 )
 
@@ -59,6 +60,8 @@ WINDOWS = Tier(
         "test_docs.py": ["example_runs", "readmes_loop"],
         "test_disk.py": [""],
         "test_between_blocks.py": [""],
+        "test_command.py": [""],
+        "test_habits.py": [""],
         "test_other_threads.py": [""],
         "test_offload.py": [""],
         "test_resuming.py": [""],

@@ -63,7 +63,7 @@ def launched(*arguments, **options):
 
 
 def as_python(*arguments, flags=(), text="", **options):
-    """Requires all that the program shows to be as under `python`, and gives its status and snugfit's lines."""
+    """Requires the program to behave as under `python`, and gives its status and snugfit's lines."""
     processes = start(*arguments, **options), launched(*flags, *arguments, **options)
     plain, ours = (outcome(process, text) for process in processes)
     assert ours[:3] == plain[:3]
@@ -163,7 +163,8 @@ def test_a_child_that_trains_has_the_limit_and_a_loaders_worker_has_none(method)
 
         if __name__ == "__main__":
             context = multiprocessing.get_context({method!r})
-            print(*torch.utils.data.DataLoader(Modes(), sampler=[0], num_workers=1, multiprocessing_context=context))
+            workers = {{"num_workers": 1, "multiprocessing_context": context}}
+            print(*torch.utils.data.DataLoader(Modes(), sampler=[0], **workers))
             (child := context.Process(target=training.train)).start()
             child.join()
     """

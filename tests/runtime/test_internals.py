@@ -672,6 +672,13 @@ def test_a_loader_gives_its_batches_through_one_class_and_a_checkpoint_its_stora
     assert calls == [(20, torch.UntypedStorage)]
 
 
+def test_every_conversion_of_a_module_passes_through_one_method():
+    model, calls = torch.nn.Linear(1, 1), []
+    with patched(*internals.MODULE_CONVERSION, lambda convert, *args: calls.append(convert(*args))):
+        model.half(), model.to("meta")
+    assert calls == [model] * 2
+
+
 def test_inner_contexts_are_set_aside_and_come_back_above_what_began_meanwhile():
     with Spy() as outer, saved_tensors_hooks(id, id), Spy() as inner, saved_tensors_hooks(str, str):
         with internals.inner_contexts_set_aside(1, lambda hook: hook is id):

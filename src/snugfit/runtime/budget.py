@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 from torch.nn import Module
@@ -104,6 +104,9 @@ class Budget:
 
     def _ran_on_other_thread(self, model: Module) -> None:
         """A block leaves other threads alone."""
+
+    def _found_second_device(self, first: torch.device, second: torch.device) -> NoReturn:
+        raise ValueError(f"a Budget is for one device, but there are weights on {first} and on {second}")
 
     def _ended_step(self) -> None:
         """A report is of a whole block."""

@@ -278,17 +278,25 @@ class Engine:
     def has_loans(self) -> bool:
         return self.offload is not None and bool(self.offload.loans)
 
-    def count_again(self, extra_weights: list[Tensor], begins_step: bool) -> None:
+    def has_weights(self) -> bool:
+        return any(weight.device == self.device for weight in self.given.parameters())
+
+    def begin_step(self) -> None:
+        """Do between two steps of one block what would be done between two blocks, apart from counting."""
+        with self.pool.lock, internals.no_torch_function():
+            self._boundaries.between_steps()
+            self._overwrites.forget_inputs()
+            if self.offload is not None:
+                self.offload.begin_step()
+            self.pool.set_margin()
+            self._tiles.begin_step()
+        if self.device.type == "cuda" and torch.backends.cudnn.benchmark:
+            self._installations.enter_context(devices.without_convolution_trials(self.device))
+
+    def count_again(self, extra_weights: list[Tensor]) -> None:
         """Take in what the models and optimizers have become since the block began, between two operators."""
         pool, ledger, given, offload = self.pool, self.pool.ledger, self.given, self.offload
         with pool.lock, internals.no_torch_function():
-            if begins_step:
-                self._boundaries.between_steps()
-                self._overwrites.forget_inputs()
-                if offload is not None:
-                    offload.begin_step()
-                if torch.backends.cudnn.benchmark and self.device.type == "cuda":
-                    self._installations.enter_context(devices.without_convolution_trials(self.device))
             tensors = [*given.tensors(), *extra_weights] if offload is not None else []
             storages = dict.fromkeys(storage for tensor in tensors for storage in storages_of(tensor))
             strangers = [

@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -28,6 +28,8 @@ from snugfit.runtime.tape.records import Kind
 # Weights that no operator made are counted once they come to this share of the limit, since each count goes
 # through all of them. Inputs that nothing needs any more are forgotten once they have grown by as much.
 _UNCOUNTED_SHARE = 1 / 16
+# Optimizers' state and DDP's buckets take their form in the first steps. Later counts are a precaution.
+_STEPS_TO_SETTLE, _STEPS_BETWEEN_COUNTS = 4, 64
 _FRAMES_OF_A_CALL = 3  # the hook's own, and the two of `Module._call_impl`
 
 
@@ -40,6 +42,8 @@ class Owner(Protocol):
     def _found(self, part: Module | Optimizer) -> None: ...
 
     def _ran_on_other_thread(self, model: Module) -> None: ...
+
+    def _found_second_device(self, first: torch.device, second: torch.device) -> NoReturn: ...
 
     def _ended_step(self) -> None: ...
 
@@ -60,6 +64,8 @@ class Scout(Extension):
         self._is_due = False  # the next call of a model begins with a count
         self._has_changed = False  # parts were found since the latest count
         self._uncounted_bytes = self._input_bytes = 0
+        self._counted_state: object = None  # which weights were trained, at the latest count
+        self._quiet_steps = 0  # since any of that changed
         self._device_patches = ExitStack()
 
     @contextmanager
@@ -74,6 +80,7 @@ class Scout(Extension):
                 stack.enter_context(register_module_buffer_registration_hook(self._registered))
             stack.enter_context(internals.before_module_calls(self._before_module, -self._thread))
             stack.enter_context(patched(Module, "__setstate__", self._copied))
+            stack.enter_context(patched(*internals.MODULE_CONVERSION, self._converted))
             stack.enter_context(patched(Optimizer, "add_param_group", self._group_added))
             stack.enter_context(patched(*internals.BACKWARD_ENTRY, self._backward))
             stack.enter_context(patched(torch.inference_mode, "__exit__", self._left_inference_mode))
@@ -114,21 +121,25 @@ class Scout(Extension):
         """Whether the block's own thread is calling, and not from inside an operator or backward."""
         if threading.get_ident() != self._thread or self._owner is None or internals.backward_id() >= 0:
             return False
-        is_inside_operator = self.engine is not None and internals.is_held(self.engine.pool.lock)
-        return not (is_inside_operator or self._is_paused) and internals.fake_mode() is None
+        if self._is_paused or (self.engine is not None and internals.is_held(self.engine.pool.lock)):
+            return False
+        return internals.fake_mode() is None and not internals.inside_transform()
 
     def _compute_on(self, device: torch.device) -> bool:
-        """Open the block on the device, if it is the first or replaces the CPU. Say whether it did."""
+        """Open the block on the device, unless an accelerator has weights already. Say whether it did."""
         engine = self.engine
+        assert self._owner is not None
         if device.type == "meta" or (
-            engine is not None and (engine.device.type != "cpu" or device.type == "cpu")
+            engine is not None and (device == engine.device or device.type == "cpu")
         ):
             return False
+        if engine is not None and engine.device.type != "cpu" and engine.has_weights():
+            self._owner._found_second_device(engine.device, device)
         if device.type != "cpu":
             self._device_patches.close()
-        assert self._owner is not None
         self._settle()
         self._owner._open_on(device)
+        self._has_changed = self._is_due = True
         return self.engine is not engine
 
     def _left_inference_mode(self, leave: Callable[..., Any], *args: Any) -> Any:
@@ -168,6 +179,10 @@ class Scout(Extension):
         if self._is_users_call():
             self._add(module)
 
+    def _converted(self, convert: Callable[..., Any], module: Module, *args: Any, **kwargs: Any) -> Any:
+        self._has_changed = self._is_due = True
+        return convert(module, *args, **kwargs)
+
     def _group_added(self, add: Callable[..., Any], optimizer: Optimizer, group: Any) -> None:
         add(optimizer, group)
         if self._is_users_call():
@@ -183,7 +198,8 @@ class Scout(Extension):
 
     def _backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Code with no modules may get here before anything has shown its device."""
-        if self._is_users_call() and any(self._compute_on(root.device) for root in tensors_in(args[0])):
+        roots = tensors_in(args[0]) if self.engine is None or self.engine.device.type == "cpu" else []
+        if self._is_users_call() and any(self._compute_on(root.device) for root in roots):
             return getattr(*internals.BACKWARD_ENTRY)(*args, **kwargs)
         return run(*args, **kwargs)
 
@@ -237,10 +253,18 @@ class Scout(Extension):
 
     def _count(self, extra_weights: list[Tensor] | None = None, begins_step: bool = False) -> None:
         assert self.engine is not None
-        self._settle()
-        self.engine.count_again(extra_weights or [], begins_step)
         if begins_step:
+            self.engine.begin_step()
             self._is_due, self._input_bytes = False, self.engine.pool.ledger.by_kind[Kind.INPUTS]
+        # A full count takes a few microseconds for each tensor, which a GPU's short step would feel.
+        with internals.no_torch_function():
+            trained = [each.requires_grad for each in members_of(self.parts.models).parameters]
+        state = trained, bool(self.parts.optimizers) or torch.is_grad_enabled()
+        self._quiet_steps = 0 if self._has_changed or state != self._counted_state else self._quiet_steps + 1
+        if self._quiet_steps <= _STEPS_TO_SETTLE or not self._quiet_steps % _STEPS_BETWEEN_COUNTS:
+            self._settle()
+            self._counted_state = state
+            self.engine.count_again(extra_weights or [])
 
     def after_backward(self) -> None:
         self._is_due = True

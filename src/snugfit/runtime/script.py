@@ -90,6 +90,9 @@ class ScriptBudget(Budget):
             "limit holds only on the main thread. In place of nn.DataParallel, use one GPU or torchrun"
         )
 
+    def _found_second_device(self, first: torch.device, second: torch.device) -> NoReturn:
+        self._stop(f"it has weights on {first} and on {second}, and a limit is for one device")
+
     def _ended_step(self) -> None:
         assert self._engine is not None
         self._note(self._engine.report_step())

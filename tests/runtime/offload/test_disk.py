@@ -277,3 +277,20 @@ def test_the_process_stays_near_the_limit_with_its_file_pages_and_a_kill_leaves_
         process.kill()
     assert growth < (24 + 16) * MiB < 4 * path.stat().st_size / 9
     assert len(homes) > 4 * 20 and not list((folder / "homes").iterdir())
+
+
+def test_a_dead_homes_file_is_used_again_unless_zeros_are_wanted_or_a_child_may_read_it(folder):
+    def home(is_zeroed=False):
+        return torch.empty(0, dtype=torch.uint8).set_(store.new(MiB, False, is_zeroed))
+
+    store = FileStore(folder)
+    living, dead = home().fill_(1), home().fill_(2)
+    del dead
+    assert (home().max(), home(is_zeroed=True).max(), living.min()) == (2, 0, 1)
+    if sys.platform == "linux":
+        (child := multiprocessing.get_context("fork").Process(target=int)).start()
+        child.join()
+        assert home().max() == 0
+    del living
+    store.end_block()
+    assert not homes_in(folder)

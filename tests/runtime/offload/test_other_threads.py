@@ -1,6 +1,7 @@
 """A weight's old memory on a system that cannot wait for another thread's operator."""
 
 import operator
+import sys
 import threading
 import weakref
 from queue import SimpleQueue
@@ -15,7 +16,7 @@ from snugfit.runtime.pytorch import system
 @pytest.fixture(autouse=True)
 def without_waiting(monkeypatch):
     """The test runner's own threads are left out."""
-    places, earlier = other_threads._places, {thread.ident for thread in threading.enumerate()}
+    places, earlier = other_threads._places, set(sys._current_frames())
     monkeypatch.setattr(
         other_threads, "_places", lambda: {t: p for t, p in places().items() if t not in earlier}
     )

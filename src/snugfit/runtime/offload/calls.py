@@ -178,8 +178,9 @@ class OffloadedCalls:
             is_ordinary = is_inside_kernel or self._fits({}, footprint)
             if is_ordinary or (like := _dense_result(operator, args, kwargs)) is None:
                 return self._noted(run(request, None))
-        result, fill = self.new_at_home(Geometry.of(like), kind), _FILLS.get(operator.name)
-        is_filled = fill == "zeros" and self._transfers.store.maps_homes  # a new file reads as zeros
+        fill = _FILLS.get(operator.name)
+        is_filled = fill == "zeros" and self._transfers.store.maps_homes
+        result = self.new_at_home(Geometry.of(like), kind, is_filled)
         if fill and not is_filled:
             number = operator.argument("fill_value", args, kwargs, int(fill == "ones"))
             self.run(run, slicer, Request(_FILL, (result, number), {}, kind))
@@ -199,9 +200,10 @@ class OffloadedCalls:
         held = sum(entry.size for entry, _, _ in operands.values() if not entry.is_away)
         return not size or (held + size <= self._pool.limit and self._pool.try_to_make_room(size))
 
-    def new_at_home(self, layout: Geometry, kind: Kind) -> Tensor:
+    def new_at_home(self, layout: Geometry, kind: Kind, is_zeroed: bool = False) -> Tensor:
         self._transfers.begin_moving()
-        storage = self._transfers.store.new(layout.extent * layout.dtype.itemsize, kind in LASTING_KINDS)
+        size = layout.extent * layout.dtype.itemsize
+        storage = self._transfers.store.new(size, kind in LASTING_KINDS, is_zeroed)
         self._ledger.set_away(self._ledger.enter(storage, kind), True)
         with unobserved():
             return layout.on(storage)

@@ -188,10 +188,8 @@ class Offload(Extension):
     def new_if_large(self, layout: Geometry, is_zeroed: bool) -> Tensor | None:
         if layout.extent * layout.dtype.itemsize <= self._pool.limit * SMALL_SHARE:
             return None
-        tensor = self.calls.new_at_home(layout, Kind.WORKSPACE)
-        return (
-            tensor.zero_() if is_zeroed and not self.store.maps_homes else tensor
-        )  # a new file reads as zeros
+        tensor = self.calls.new_at_home(layout, Kind.WORKSPACE, is_zeroed)
+        return tensor.zero_() if is_zeroed and not self.store.maps_homes else tensor
 
     def copy_away(self, storage: UntypedStorage) -> UntypedStorage:
         copy = self.store.copy(storage)

@@ -20,6 +20,7 @@ from torch import UntypedStorage
 from snugfit.runtime.errors import OffloadError
 from snugfit.runtime.offload import forks, other_threads
 from snugfit.runtime.offload.mapped_files import MappedFile
+from snugfit.runtime.offload.spare_files import SpareFiles
 from snugfit.runtime.offload.store import Store, resizable_storage_on
 from snugfit.runtime.pytorch import internals, system
 from snugfit.runtime.pytorch.pages import (
@@ -47,6 +48,7 @@ class FileStore(Store):
         self._reservation: IO[bytes] | None = None  # a file that holds the disk space of homes to come
         self._reserved = 0
         self._open_file: MappedFile | None = None
+        self._spares = SpareFiles()
         self._reader: ThreadPoolExecutor | None = None
 
     def begin_block(self, storages: Iterable[UntypedStorage]) -> None:
@@ -57,6 +59,7 @@ class FileStore(Store):
         reservation, reader = self._reservation, self._reader
         self._reservation, self._reserved, self._reader = None, 0, None
         self._close_file()
+        self._spares.clear()
         if reservation is not None:
             reservation.close()
         if reader is not None:
@@ -77,8 +80,10 @@ class FileStore(Store):
     @contextmanager
     def _taking_space(self, size: int, need: str) -> Iterator[None]:
         try:
-            if size > shutil.disk_usage(self._folder).free:  # trying would fill the disk for everyone
-                raise OSError("too little space")
+            if size > shutil.disk_usage(self._folder).free:
+                self._spares.clear()
+                if size > shutil.disk_usage(self._folder).free:  # trying would fill the disk for everyone
+                    raise OSError("too little space")
             yield
         except OSError as error:
             self._close_file()
@@ -94,28 +99,36 @@ class FileStore(Store):
             self._open_file.file.close()
         self._open_file = None
 
-    def _new_home(self, size: int, is_reserved: bool, source: UntypedStorage | None) -> UntypedStorage:
+    def _new_home(
+        self, size: int, is_reserved: bool, source: UntypedStorage | None, is_zeroed: bool = False
+    ) -> UntypedStorage:
         offset = 0 if source is None else internals.address_of(source) % _ALIGNMENT
-        if is_reserved and self._reservation is not None:
+        if is_reserved and self._reserved and self._reservation is not None:
             self._reserved = max(0, self._reserved - size)
             self._reservation.truncate(self._reserved)
-        with self._taking_space(size, "the next tensor needs"):
-            if self._open_file is None or not self._open_file.has_room_for(offset + size):
-                self._close_file()
-                self._open_file = MappedFile(self._folder, offset + size)
-            start = self._open_file.allocate(offset + size)
+        spare = None if is_zeroed else self._spares.take(offset + size)
+        with self._taking_space(0 if spare else size, "the next tensor needs"):
+            file, start = (spare, 0) if spare else self._new_place(offset + size)
             if source is not None:
                 started = time.perf_counter()
-                _write(source, self._open_file.file, start + offset)
+                _write(source, file.file, start + offset)
                 self._note_write(size, time.perf_counter() - started)
-            buffer = self._open_file.buffer_at(start, offset + size)
-        if not self._open_file.is_shared:  # an open file would keep its disk space once its home had died
-            self._close_file()
+            buffer = file.buffer_at(start, offset + size)
+        if not (spare or file.is_shared):
+            if self._spares.keep(file, offset + size):
+                self._open_file = None
+            self._close_file()  # an open file would keep its disk space once its home had died
         with unobserved():
             return torch.frombuffer(buffer, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
 
-    def _new_storage(self, size: int, is_reserved: bool, source: UntypedStorage | None) -> UntypedStorage:
-        storage = resizable_storage_on(self._new_home(size, is_reserved, source))
+    def _new_place(self, size: int) -> tuple[MappedFile, int]:
+        if self._open_file is None or not self._open_file.has_room_for(size):
+            self._close_file()
+            self._open_file = MappedFile.new(self._folder, size)
+        return self._open_file, self._open_file.allocate(size)
+
+    def _new_storage(self, memory: UntypedStorage) -> UntypedStorage:
+        size, storage = memory.nbytes(), resizable_storage_on(memory)
         set_pages(storage, FilePages(internals.address_of(storage), size, is_away=True))
         forks.note_home(storage)
         return storage
@@ -132,11 +145,11 @@ class FileStore(Store):
     def is_away(self, storage: UntypedStorage) -> bool:
         return (pages := pages_of(storage)) is not None and pages.is_away
 
-    def new(self, size: int, is_reserved: bool) -> UntypedStorage:
-        return self._new_storage(size, is_reserved, None)
+    def new(self, size: int, is_reserved: bool, is_zeroed: bool = False) -> UntypedStorage:
+        return self._new_storage(self._new_home(size, is_reserved, None, is_zeroed))
 
     def copy(self, storage: UntypedStorage) -> UntypedStorage:
-        return self._new_storage(storage.nbytes(), False, storage)
+        return self._new_storage(self._new_home(storage.nbytes(), False, storage))
 
     def release(self, storage: UntypedStorage, for_writing: bool = False) -> bool:
         if (pages := pages_of(storage)) is None or not self.has_home(storage, for_writing):

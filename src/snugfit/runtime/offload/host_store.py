@@ -183,7 +183,7 @@ class HostStore(Store):
     def is_away(self, storage: UntypedStorage) -> bool:
         return (home := home_of(storage)) is not None and home.address == internals.address_of(storage)
 
-    def new(self, size: int, is_reserved: bool) -> UntypedStorage:
+    def new(self, size: int, is_reserved: bool, is_zeroed: bool = False) -> UntypedStorage:
         self._compute.wait_stream(self._outward)  # the buffer's last storage may have died during a copy
         home = self._give_home(None, size)
         storage = resizable_storage_on(internals.storage_at(home.address, self.device, size))

@@ -1,15 +1,15 @@
 """The temporary, mapped files that hold the CPU's homes.
 
 A home usually has a file of its own. Linux allows a process only 65,530 mappings, so once there are many
-files, each new one holds many homes. A home's place is never used again: its disk space is given back when it
-dies, and a file goes with its last home.
+files, each new one holds many homes. A place in such a file is never used again: its disk space is given back
+when its home dies, and a file goes with its last home.
 """
 
 import mmap
 import os
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from snugfit.runtime.pytorch import system
 from snugfit.runtime.sizing.call import round_up
@@ -23,15 +23,19 @@ _live: "weakref.WeakSet[MappedFile]" = weakref.WeakSet()
 class MappedFile:
     """A file that is mapped whole. `file` stays open only while new homes may be placed in it."""
 
-    def __init__(self, folder: Path, least_bytes: int) -> None:
-        self.is_shared = len(_live) >= system.current.most_single_files and least_bytes < _SHARED_FILE_BYTES
-        self._size, self._end = _SHARED_FILE_BYTES if self.is_shared else least_bytes, 0
+    def __init__(self, file: IO[bytes], size: int, is_shared: bool = False) -> None:
+        self.file, self._size, self.is_shared, self._end = file, size, is_shared, 0
         self._process = os.getpid()
         self._mapping: mmap.mmap | None = None
-        self.file = system.current.new_file(folder)
-        if self.is_shared:
-            self.file.truncate(self._size)
         _live.add(self)
+
+    @staticmethod
+    def new(folder: Path, least_bytes: int) -> "MappedFile":
+        file = system.current.new_file(folder)
+        if len(_live) < system.current.most_single_files or least_bytes >= _SHARED_FILE_BYTES:
+            return MappedFile(file, least_bytes)
+        file.truncate(_SHARED_FILE_BYTES)
+        return MappedFile(file, _SHARED_FILE_BYTES, is_shared=True)
 
     def has_room_for(self, size: int) -> bool:
         return self._end + size <= self._size and self._process == os.getpid()

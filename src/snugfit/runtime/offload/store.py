@@ -45,8 +45,8 @@ class Store:
     def is_away(self, storage: UntypedStorage) -> bool:
         raise NotImplementedError
 
-    def new(self, size: int, is_reserved: bool) -> UntypedStorage:
-        """An uninitialized storage that is away."""
+    def new(self, size: int, is_reserved: bool, is_zeroed: bool = False) -> UntypedStorage:
+        """A storage that is away. It is uninitialized, unless `is_zeroed` and the store maps its homes."""
         raise NotImplementedError
 
     def copy(self, storage: UntypedStorage) -> UntypedStorage:
@@ -94,7 +94,7 @@ class CountingStore(Store):
     def is_away(self, storage: UntypedStorage) -> bool:
         return self._is_away.get(storage, False)
 
-    def new(self, size: int, is_reserved: bool) -> UntypedStorage:
+    def new(self, size: int, is_reserved: bool, is_zeroed: bool = False) -> UntypedStorage:
         storage = self._new_storage(size, self.device)
         self._is_away[storage] = True
         return storage

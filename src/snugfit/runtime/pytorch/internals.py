@@ -82,6 +82,8 @@ TENSOR_GROUPING = sys.modules["torch.optim.optimizer"], "_group_tensors_by_devic
 # and inputs, and `accumulate_grad` by name.
 BACKWARD_ENTRY = torch.autograd, "_engine_run_backward"
 
+# `Module.to`, `cuda`, `half` and their like all change a module's tensors by this method.
+MODULE_CONVERSION = torch.nn.Module, "_apply"
 # Every pass over a `DataLoader` is one of these, constructed with the loader before any worker starts.
 LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
 # `torch.load` reads each storage by this method, which takes its name, its size and a class.

@@ -70,6 +70,9 @@ class System:
         """For each page of a private mapping, whether a write has replaced the file's page with a copy."""
         raise NotImplementedError
 
+    def before_fork(self, in_parent: Callable[[], None]) -> None:
+        """Have every fork begin with this call."""
+
     def after_fork(self, in_child: Callable[[], None]) -> None:
         """Have every forked process begin with this call."""
 
@@ -120,6 +123,9 @@ if sys.platform != "win32":
             if _libc().mmap(address, size, access, flags, file.fileno(), 0) != address:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
             return mapping
+
+        def before_fork(self, in_parent: Callable[[], None]) -> None:
+            os.register_at_fork(before=in_parent)
 
         def after_fork(self, in_child: Callable[[], None]) -> None:
             os.register_at_fork(after_in_child=in_child)

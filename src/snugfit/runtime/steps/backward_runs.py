@@ -112,11 +112,11 @@ class BackwardRun(ExitStack):
                 self.reserve()
         if type(tensor) not in PLAIN_TYPES or tensor.layout is not _STRIDED:
             self.watch(NOT_PLAIN)
-        if self._pool.block.is_moving:
-            self._watch_if_moving()
+        if self._pool.block.staging is not None:
+            self._watch_if_moving(tensor)
         return tensor
 
-    def _watch_if_moving(self) -> None:
+    def _watch_if_moving(self, read: Tensor | None = None) -> None:
         """Only the dispatch mode fetches a tensor that is away."""
 
     def unpack_watched(self, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
@@ -283,8 +283,9 @@ class UnwatchedRun(BackwardRun):
         self.reserve()
         self._watch_if_moving()
 
-    def _watch_if_moving(self) -> None:
-        if self._pool.block.is_moving:
+    def _watch_if_moving(self, read: Tensor | None = None) -> None:
+        storages = storages_of(read) if read is not None and any(self._ledger.away_by_kind) else ()
+        if self._pool.block.is_moving or any(map(self._ledger.is_away, storages)):
             self.watch(MOVING)
 
     def _push_mode(self, *_: Any) -> None:

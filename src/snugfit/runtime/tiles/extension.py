@@ -69,11 +69,16 @@ class Tiles(Extension):
 
     def resize(self) -> None:
         """Work out the room for tiles from the models and optimizers as they are now."""
-        context, chains, pool = self.context, self._chains, self.context.pool
+        context, pool = self.context, self.context.pool
         state, gradients = self._beside()
         context.above_state = pool.limit - state - pool.first_blas_bytes
         context.room = context.above_state - gradients
         self._detector.heads = Heads(context, self._models)
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        context, chains = self.context, self._chains
+        self._detector.heads.begin_step()
         if self._is_exact:
             context.interceptor.offer_calls_to(None)
         else:

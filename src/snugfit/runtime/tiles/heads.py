@@ -45,6 +45,9 @@ class Heads:
 
     def __init__(self, context: TileContext, models: Collection[Module]) -> None:
         self._context, self._pool, self._models = context, context.pool, models
+        self.begin_step()
+
+    def begin_step(self) -> None:
         self._shapes_seen: set[tuple[int, int]] = set()
         self._near_miss: _NearMiss | None = None
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 
 from snugfit.cli.run import run
 from tests.launch import finish, start_ranks
+from tests.systems import linux_only
 
 TRAINING = """
 import torch
@@ -103,7 +105,7 @@ def test_an_operators_error_shows_none_of_snugfits_frames():
     script = write("main.py", "import torch\ntorch.nn.Linear(2, 2)(torch.ones(3, 3))")
     status, _, errors, _ = outcome(launched(script))
     assert status == 1 and "main.py" in errors[1] and "cannot be multiplied" in errors[-1]
-    assert not [line for line in errors if f"snugfit{os.sep}runtime" in line or "launcher" in line]
+    assert not [line for line in errors if re.search(r"snugfit.(runtime|launcher)|contextlib|_ops", line)]
 
 
 @posix_only
@@ -219,3 +221,33 @@ def test_bad_usage_is_refused_before_the_program_starts(capsys, words, cause):
     with pytest.raises(SystemExit) as stop:
         run(words.split())
     assert stop.value.code == 2 and cause in capsys.readouterr().err
+
+
+LARGE_MODEL = """
+import psutil, safetensors.torch, torch
+from torch import nn
+from snugfit.diagnostics.allocator import process_peak
+
+def live(depth, width):
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(depth)))
+    safetensors.torch.save_file(model.state_dict(), "model.safetensors")
+    with safetensors.safe_open("model.safetensors", "pt") as file:
+        model.load_state_dict({key: file.get_tensor(key).bfloat16() for key in file.keys()}, assign=True)
+    optimizer = torch.optim.SGD(model.float().parameters(), momentum=0.9)
+    model(torch.ones(4, width)).sum().backward()
+    optimizer.step()
+    torch.save([model.state_dict(), optimizer.state_dict()], "last.pt")
+    for part, state in zip((model, optimizer), torch.load("last.pt")):
+        part.load_state_dict(state)
+
+live(2, 512)  # loads the code that all this runs
+before = psutil.Process().memory_info().rss
+live(48, 1024)
+print(process_peak() - before)
+"""
+
+
+@linux_only
+def test_a_model_eight_times_the_limit_is_built_saved_loaded_cast_and_resumed_without_being_whole():
+    status, out, errors, _ = outcome(launched("--budget", "24MiB", write("main.py", LARGE_MODEL)))
+    assert status == 0 and int(out) < 64 * 2**20, errors  # a third of the weights

@@ -18,6 +18,7 @@ _AS_FLAGS = {
     "offload=True": "leaving out --no-offload",
     "dropping exact=True": "leaving out --exact",
     "exact=False": "leaving out --exact",
+    "compiling smaller parts": "TORCH_COMPILE_DISABLE=1 in the environment, to turn torch.compile off",
     "a higher limit": "a higher --budget",
 }
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 
 _PACKAGE = Path(__file__).parents[1]
+_BETWEEN_OWN_FRAMES = ("contextlib.py", "_ops.py")
 # What PyTorch's kernels, the system and the user raise. Another error from snugfit's code is a fault of ours.
 _PASSED_ON = (RuntimeError, IndexError, ValueError, OSError, KeyboardInterrupt)
 
@@ -48,9 +49,12 @@ def _without_own_frames(error: BaseException) -> TracebackType | None:
     while entry is not None:
         entries.append(entry)
         entry = entry.tb_next
-    is_own = [Path(each.tb_frame.f_code.co_filename).is_relative_to(_PACKAGE) for each in entries]
+    files = [Path(each.tb_frame.f_code.co_filename) for each in entries]
+    is_own = [file.is_relative_to(_PACKAGE) for file in files]
     if any(is_own[-1:]) and not isinstance(error, (*_PASSED_ON, SyntaxError)):
         return error.__traceback__
+    for place in range(1, len(files)):
+        is_own[place] |= is_own[place - 1] and files[place].name in _BETWEEN_OWN_FRAMES
     # Whatever called the launcher is left out too.
     start = next((n for n, each in enumerate(entries) if each.tb_frame.f_code is run_as_main.__code__), 0)
     kept = None

@@ -221,8 +221,11 @@ class Interceptor(DispatchMode):
         """Give a call a lazy result, or run it."""
         operator, args, kwargs, _, _ = request
         sized = footprint, inputs = self._footprints.of(operator, args, kwargs)
-        if self._host_data is not None:
-            self._host_data.before_call(operator, inputs)
+        if self._host_data is not None and (mapped := self._host_data.before_call(operator, inputs)):
+            result = self._take(request, is_differentiable)
+            for pages in mapped:
+                pages.release()
+            return result
         if is_differentiable and any(map(_requires_grad, inputs)):
             self._trace.calls.append(footprint)
         # A compiled region's kernels need real memory, so no call inside one is postponed.

@@ -20,7 +20,7 @@ from snugfit.runtime.memory.block import Extension
 from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.operators import LOOKUPS, Args, Kwargs, Operator
-from snugfit.runtime.pytorch.pages import find_private_mappings, pages_of
+from snugfit.runtime.pytorch.pages import FilePages, find_private_mappings, pages_of
 from snugfit.runtime.pytorch.patches import patched
 from snugfit.runtime.pytorch.tensors import is_dense, tensors_in
 from snugfit.runtime.tape.records import Entry, Kind
@@ -35,7 +35,7 @@ _INPUTS, _ACTIVATIONS = Kind.INPUTS, Kind.ACTIVATIONS
 def _is_picked_from(tensor: Tensor, operator: Operator, first: Tensor) -> bool:
     """Whether the call reads only some of the tensor's storage, as one that makes a batch does."""
     is_table = tensor is first and operator.name in LOOKUPS
-    return is_table or 2 * tensor.nbytes <= tensor.untyped_storage().nbytes()
+    return is_table or (tensor.numel() > 1 and 2 * tensor.nbytes <= tensor.untyped_storage().nbytes())
 
 
 def _tensors_held_by(data_set: object) -> Iterator[Tensor]:
@@ -104,7 +104,7 @@ class HostData(Extension):
                 return False
             storage = tensor.untyped_storage()
             if (entry := self._ledger.find(storage)) is None:
-                if self._is_mapped(storage):
+                if tensor.numel() > 1 and self._is_mapped(storage):  # safetensors reads one number of each
                     return False
             elif entry.kind is _INPUTS:
                 if operator.changes_arguments:  # the tape may need the old bytes
@@ -147,9 +147,13 @@ class HostData(Extension):
         find_private_mappings([storage])
         return pages_of(storage) is not None
 
-    def before_call(self, operator: Operator, tensors: list[Tensor]) -> None:
-        """Enter what one of the model's calls is the first to read."""
-        ledger, staging = self._ledger, self._pool.block.staging
+    def before_call(self, operator: Operator, tensors: list[Tensor]) -> list[FilePages]:
+        """Enter what one of the model's calls is the first to read, and give those that lie in files.
+
+        The caller releases their pages afterwards. A loader frees each such tensor once it has cast or copied
+        it, and its pages would then stay in the process for as long as any part of the file is mapped.
+        """
+        ledger, staging, mapped = self._ledger, self._pool.block.staging, []
         for tensor in filter(is_dense, tensors):
             if ledger.find(storage := tensor.untyped_storage()) is not None:
                 continue
@@ -157,5 +161,7 @@ class HostData(Extension):
                 ledger.set_data_set(ledger.enter(storage, _INPUTS), storage)
             elif staging is not None and self._is_mapped(storage):
                 staging.take_loaded(storage)
+                mapped.append(pages_of(storage))
             else:
                 ledger.enter_read(tensor)
+        return list(filter(None, mapped))

@@ -12,8 +12,8 @@ def summary(limit: str, usage: "Usage | None") -> list[str]:
     if usage is None or not usage.worst.peak:
         return [
             f"limit  {limit}",
-            "peak   none: this process ran no PyTorch model, so nothing in it was held to the limit",
-            "cost   none. Any Python process that it started had the limit too, and has reported for itself",
+            "peak   none: this process ran no PyTorch model, so the limit held nothing in it",
+            "cost   none. A Python process that it starts has the limit too, and reports for itself",
         ]
     worst = usage.worst
     peak = format_size(worst.peak)

@@ -54,6 +54,8 @@ def say(*lines: str) -> None:
 def _stop(message: str) -> NoReturn:
     """No `except Exception` of the program's can catch this."""
     say(f"error: {message}")
+    if Supervisor.current is not None:
+        Supervisor.current.has_failed = True
     if threading.current_thread() is not threading.main_thread():
         os._exit(InputError.exit_status)
     raise SystemExit(InputError.exit_status)
@@ -70,7 +72,7 @@ class Supervisor:
     def __init__(self, settings: Settings, is_child: bool) -> None:
         self._settings, self._commands_process = settings, None if is_child else os.getpid()
         self._budget: ScriptBudget | None = None
-        self._is_open = self._has_reported = False
+        self._is_open = self._has_reported = self.has_failed = False
         self._waiting = ExitStack()
         if (outer := Supervisor.current) is not None:  # the program is `snugfit run` itself
             outer.close()
@@ -113,6 +115,7 @@ class Supervisor:
             self._open()
 
     def close(self, error: BaseException | None = None) -> None:
+        self.has_failed |= error is not None
         self._waiting.close()
         if self._is_open and self._budget is not None:
             self._is_open = False
@@ -130,7 +133,7 @@ class Supervisor:
         has_run = usage is not None and usage.worst.peak > 0
         if usage is not None and has_run and self._settings.report is not None:
             _write_report(Path(self._settings.report), usage)
-        if has_run or os.getpid() == self._commands_process:
+        if has_run or (os.getpid() == self._commands_process and not self.has_failed):
             say(*summary(self._settings.limit, usage))
 
 

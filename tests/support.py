@@ -27,7 +27,7 @@ PATCHED_NAMES = {
     torch.Tensor: """register_hook retain_grad grad data data_ptr const_data_ptr numpy __dlpack__ apply_ map_
         map2_ to cuda""",
     torch.UntypedStorage: "data_ptr resize_ clone to",
-    torch.nn.Module: "__setstate__ _apply",
+    torch.nn.Module: "_apply",  # `torch.compile` replaces `__setstate__` for good
     torch.optim.Optimizer: "add_param_group",
     torch.inference_mode: "__exit__",
     torch._C.PyTorchFileReader: "get_storage_from_record",

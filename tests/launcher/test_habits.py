@@ -143,6 +143,8 @@ def in_an_empty_folder(tmp_path, monkeypatch, sizes_worked_out_once):
 
 def peak_without_mapped_files(work):
     """The profiler takes a mapping for an allocation of the whole file, however little of it is resident."""
+    if torch.get_default_device().type != "cpu":
+        return measured_peak(work)
     changes = cpu_allocations(work)
     mapped = {file.stat().st_size for file in Path().rglob("*.safetensors")}
     return peak_of((address, change) for address, change in changes if abs(change) not in mapped)
@@ -183,6 +185,25 @@ def test_the_whole_program_stays_within_the_limit(habit):
     plain_peak, peak = compare(habit, budget := budget_of())
     # The loose ends are batches, which count from when the model reads them.
     assert peak <= LIMIT + 128 * 1024 and budget.usage.worst.peak <= LIMIT < plain_peak / 1.5
+
+
+@pytest.mark.parametrize("habit", [averages, saves_and_resumes, only_samples, trains_a_gan])
+def test_on_an_accelerator(accelerator, monkeypatch, habit):
+    monkeypatch.setitem(globals(), "WIDTH", 1024)  # 48 MiB of weights, beside cuBLAS's 66 of workspace
+    plain_peak, peak = compare(habit, budget := budget_of(96 * MiB))
+    assert budget.usage.device.type == accelerator.type and peak <= min(96 * MiB, plain_peak + 66 * MiB)
+
+
+def test_an_update_by_hand_ends_a_step():
+    with (budget := budget_of(2**30)):
+        model = stack(12, WIDTH)
+        for _ in range(6):
+            stack_step(model)
+            with torch.no_grad():
+                for weight in model.parameters():
+                    weight -= weight.grad
+        reason = budget._engine.report_step().why_no_fast_lane
+    assert (budget.usage.updates, reason) == (5, None)  # the last one ends with the program
 
 
 def picks():

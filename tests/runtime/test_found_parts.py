@@ -161,3 +161,12 @@ def test_tensors_with_no_module_show_their_device(device):
         (weight @ weight).sum().backward()
         optimizer.step()
     assert budget.report().by_kind["optimizer_state"] >= 2 * weight.nbytes
+
+
+def test_a_patch_that_a_library_makes_during_the_block_outlasts_it(monkeypatch):
+    calls = []
+    monkeypatch.setattr(nn.Module, "__setstate__", nn.Module.__setstate__)
+    with snugfit.Budget("1MiB"):
+        inner = nn.Module.__setstate__
+        nn.Module.__setstate__ = lambda *args: calls.append(inner(*args))
+    assert copy.deepcopy(nn.Linear(2, 3)).out_features == 3 and len(calls) == 1

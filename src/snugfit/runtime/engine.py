@@ -281,8 +281,11 @@ class Engine:
     def has_weights(self) -> bool:
         return any(weight.device == self.device for weight in self.given.parameters())
 
-    def begin_step(self) -> None:
-        """Do between two steps of one block what would be done between two blocks, apart from counting."""
+    def begin_step(self) -> bool:
+        """Do between two steps of one block what would be done between two blocks, apart from counting.
+
+        The result says whether weights have been updated since the last call, by an optimizer or by hand.
+        """
         with self.pool.lock, internals.no_torch_function():
             self._boundaries.between_steps()
             self._overwrites.forget_inputs()
@@ -292,6 +295,8 @@ class Engine:
             self._tiles.begin_step()
         if self.device.type == "cuda" and torch.backends.cudnn.benchmark:
             self._installations.enter_context(devices.without_convolution_trials(self.device))
+        has_updated, self._boundaries.has_updated = self._boundaries.has_updated, False
+        return has_updated
 
     def count_again(self, extra_weights: list[Tensor]) -> None:
         """Take in what the models and optimizers have become since the block began, between two operators."""

@@ -254,7 +254,8 @@ class Scout(Extension):
     def _count(self, extra_weights: list[Tensor] | None = None, begins_step: bool = False) -> None:
         assert self.engine is not None
         if begins_step:
-            self.engine.begin_step()
+            if self.engine.begin_step() and self._owner is not None:
+                self._owner._ended_step()
             self._is_due, self._input_bytes = False, self.engine.pool.ledger.by_kind[Kind.INPUTS]
         # A full count takes a few microseconds for each tensor, which a GPU's short step would feel.
         with internals.no_torch_function():
@@ -276,6 +277,5 @@ class Scout(Extension):
             self._count()
 
     def after_update(self) -> None:
-        if self._is_users_call() and self._owner is not None:
-            self._owner._ended_step()
+        if self._is_users_call():
             self._count(begins_step=True)

@@ -197,12 +197,17 @@ def test_each_activation_is_moved_or_replayed_by_what_is_cheaper():
     assert dropped > moved
 
 
-def test_steps_that_move_nothing_take_the_fast_lane_and_a_larger_one_leaves_it(device):
-    model, rows = stack(), iter(([8] * 4 + [2048] + [8] * 4) * 2)
-    limit = 12 * weight_bytes(model) + 33 * MiB * (device.type != "cpu")
-    plain = train(model, lambda model: stack_step(model, next(rows)), steps=9)
-    ours = train(model, lambda model: stack_step(model, next(rows)), limit, steps=9, offload=True)
+def test_steps_that_move_nothing_take_the_fast_lane_and_one_that_moves_leaves_it(device):
+    def step(model):
+        with torch.no_grad():
+            held = [torch.rand(limit // 64) for _ in range(next(counts))]  # each a sixteenth of the limit
+        return stack_step(model) + sum(each[0] for each in held)
+
+    model, counts = stack(), iter(([0] * 4 + [24] + [0] * 4) * 2)
+    limit = 12 * weight_bytes(model) + 70 * MiB * (device.type != "cpu")
+    plain, ours = train(model, step, steps=9), train(model, step, limit, steps=9, offload=True)
     assert_identical(ours, plain)
-    assert ours.peak <= limit and ours.budget.report(worst=True).moved_bytes > 0
+    assert ours.peak <= limit < plain.peak
     assert [reason is None for reason in ours.why_no_fast_lane[2:5]] == [True, True, False]
-    assert ours.why_no_fast_lane[-1] is None
+    # On the CPU a weight stays in its file for good, so each later update writes to the disk.
+    assert (ours.why_no_fast_lane[-1] is None) == (device.type != "cpu")

@@ -28,7 +28,7 @@ class _Patch:
     def __init__(self, owner: Any, name: str) -> None:
         self.uses: list[tuple[Handler, ...]] = []
         original: Any = _static(owner, name)
-        self.undo = (
+        self._restore = (
             functools.partial(setattr, owner, name, original)
             if name in vars(owner)
             else functools.partial(delattr, owner, name)
@@ -37,6 +37,13 @@ class _Patch:
         self._originals = (original.__get__, original.__set__) if is_property else (getattr(owner, name),)
         self.calls = list(self._originals)  # each through the handlers of all uses
         setattr(owner, name, _Property(self, original) if is_property else _Function(self, self.calls[0]))
+        self._owner, self._name = owner, name
+
+    def undo(self) -> None:
+        """A wrapper that a library has put around the patch stays, and the patch then passes calls on."""
+        self.set_uses([])
+        if isinstance(vars(self._owner).get(self._name), _Function | _Property):
+            self._restore()
 
     def set_uses(self, uses: list[tuple[Handler, ...]]) -> None:
         calls = list(self._originals)

@@ -24,6 +24,7 @@ class StepBoundaries(Extension):
         self._planned_policy = planned_policy
         self._updates = self._backwards = 0
         self._ended_at = 0  # the count of updates when the latest step ended
+        self.has_updated = False  # `Engine.begin_step` reads and resets this
         self._replayed_before = 0.0  # seconds, in the block's earlier steps
 
     @contextmanager
@@ -71,6 +72,7 @@ class StepBoundaries(Extension):
             return
         has_updated, self._overwrites.has_written_weights = self._overwrites.has_written_weights, False
         self._updates += has_updated
+        self.has_updated |= has_updated
         self._backwards = 0 if has_updated else self._backwards
         is_long = self._backwards > _MOST_BACKWARDS
         if has_updated or is_long:

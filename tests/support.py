@@ -26,7 +26,7 @@ PATCHED_NAMES = {
     torch.autograd.graph.saved_tensors_hooks: "__enter__",
     torch.Tensor: """register_hook retain_grad grad data data_ptr const_data_ptr numpy __dlpack__ apply_ map_
         map2_ to cuda""",
-    torch.UntypedStorage: "data_ptr resize_ clone to",
+    torch.UntypedStorage: "data_ptr resize_ clone to __getitem__",
     torch.nn.Module: "_apply",  # `torch.compile` replaces `__setstate__` for good
     torch.optim.Optimizer: "add_param_group",
     torch.inference_mode: "__exit__",

@@ -129,6 +129,26 @@ def trains_a_gan():
     return sums([*maker.parameters(), *judge.parameters()])
 
 
+def writes_a_mapped_tensor_that_has_an_array():
+    save_file({"total": torch.zeros(WIDTH // 2, WIDTH)}, "total.safetensors")
+    total, model = load_file("total.safetensors")["total"], stack(12, WIDTH)
+    array = total.numpy()
+    for _ in range(2):
+        total += model(torch.ones(WIDTH)).detach()
+        train(model, noise(1))
+    return [array.sum(), *sums([total])]
+
+
+def writes_a_tensor_of_a_mapped_array():
+    np.zeros(WIDTH * WIDTH // 2, np.float32).tofile("total.bin")
+    array, model = np.memmap("total.bin", np.float32, "c").reshape(-1, WIDTH), stack(12, WIDTH)
+    total = torch.from_numpy(array)
+    for _ in range(2):
+        total += model(torch.ones(WIDTH)).detach()
+        train(model, noise(1))
+    return [array.sum(), *sums([total])]
+
+
 def keeps_a_pointer():
     model = stack(12, WIDTH)
     first = ctypes.c_float.from_address(model[0].weight.data_ptr())
@@ -178,6 +198,8 @@ def compare(habit, budget):
         only_samples,
         updates_by_hand_with_no_module,
         trains_a_gan,
+        writes_a_mapped_tensor_that_has_an_array,
+        writes_a_tensor_of_a_mapped_array,
         keeps_a_pointer,
     ],
 )
@@ -239,6 +261,17 @@ def keeps_predictions_as_arrays():
     return [array.sum() for array in arrays]
 
 
+def augments_a_loaded_array_in_a_worker():
+    torch.save(torch.randn(ROWS, WIDTH), "data.pt")
+    rows = torch.load("data.pt").numpy()
+
+    def doubled(batch):
+        return torch.tensor(np.stack([np.multiply(row, 2, out=row) for row in batch]))
+
+    loader = DataLoader(rows, 8, sampler=range(16), num_workers=sys.platform == "linux", collate_fn=doubled)
+    return train(stack(12, WIDTH), loader)
+
+
 def gives_features_to_workers():
     model = stack(12, WIDTH)
     with torch.no_grad():
@@ -256,6 +289,7 @@ def gives_features_to_workers():
         indexes_a_loaded_tensor,
         keeps_a_list_of_batches,
         keeps_predictions_as_arrays,
+        augments_a_loaded_array_in_a_worker,
         gives_features_to_workers,
     ],
 )

@@ -144,7 +144,7 @@ class Engine:
             pool, overwrites, kernels, planned_policy, offload.calls if offload else None, host_data
         )
         handles = self._handles = SavedTensorHooks(pool, overwrites, replayer, interceptor, planned_policy)
-        self._sharing = Sharing(pool, overwrites, interceptor, handles)
+        self._sharing = Sharing(pool, overwrites, interceptor, handles, host_data)
         # `update_in_backward` cannot refuse an update once some parameters have changed, so it gets no
         # `StateReserve`: room for all its state is kept from the start.
         has_reserve = backend.is_real and not (options.update_in_backward or offload)

@@ -397,6 +397,7 @@ class Interceptor(DispatchMode):
             with self._pool.lock:
                 if operator.name == "lift_fresh":  # torch.tensor() has allocated where no mode sees it
                     if self._host_data is not None:  # it counts from when the model reads it
+                        self._host_data.note_fresh(tensor.untyped_storage())
                         return
                     self._ledger.enter(tensor.untyped_storage(), self.phase.output_kind or _ACTIVATIONS)
                     self._pool.make_room(0, "a tensor made from Python data")

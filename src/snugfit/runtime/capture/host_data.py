@@ -29,6 +29,7 @@ from snugfit.runtime.tape.records import Entry, Kind
 _SMALLEST_MAPPED, _SMALLEST_MAPPED_SHARE = 2**18, 1 / 256
 _SMALLEST_DATA_SET = 1 / 64  # of the limit. A smaller tensor that the ledger counts already stays counted.
 _NOT_CONTAINERS = (Tensor, Module, Optimizer, type, ModuleType, FunctionType, FrameType)
+_HAS_ARRAY = "_snugfit_has_array"  # an attribute of a storage, which must then keep its address
 _INPUTS, _ACTIVATIONS = Kind.INPUTS, Kind.ACTIVATIONS
 
 
@@ -43,10 +44,16 @@ def _tensors_held_by(data_set: object) -> Iterator[Tensor]:
     while level:
         yield from (each for each in level if type(each) is Tensor)
         inner = gc.get_referents(*(each for each in level if not issubclass(type(each), _NOT_CONTAINERS)))
-        level = list(
-            {id(each): each for each in inner if id(each) not in seen and gc.is_tracked(each)}.values()
-        )
-        seen.update(map(id, level))
+        new = {id(each): each for each in filter(gc.is_tracked, inner) if id(each) not in seen}
+        seen.update(new)
+        level = list(new.values())
+
+
+def _cut_storage(cut: Callable[..., Any], storage: UntypedStorage, index: Any) -> Any:
+    """safetensors makes each tensor from a piece of the file's storage, with the operator of `from_numpy`."""
+    if isinstance(piece := cut(storage, index), UntypedStorage):
+        vars(piece)[_HAS_ARRAY] = vars(storage).get(_HAS_ARRAY, False)
+    return piece
 
 
 class HostData(Extension):
@@ -66,13 +73,14 @@ class HostData(Extension):
         with (
             patched(internals.LOADER_ITERATOR, "__init__", self._begin_loading),
             patched(internals.LOADER_ITERATOR, "__next__", self._next_batch),
+            patched(UntypedStorage, "__getitem__", _cut_storage),
         ):
             yield
 
     def _begin_loading(self, begin: Callable[..., None], batches: Any, loader: Any) -> None:
         """What a loader's data set holds is data, wherever it came from. A forked worker can read no home."""
-        counted = (entry for entry in list(self._ledger.entries.values()) if entry.kind is _ACTIVATIONS)
-        if loader not in self._loaders and self.is_watching() and any(entry.size > 8 for entry in counted):
+        has_counted_any = self._ledger.everywhere(_ACTIVATIONS) > 0
+        if loader not in self._loaders and self.is_watching() and has_counted_any:
             self._loaders.add(loader)
             with internals.no_torch_function():
                 for tensor in filter(is_dense, _tensors_held_by(loader.dataset)):
@@ -137,9 +145,25 @@ class HostData(Extension):
             self._ledger.set_data_set(entry, storage)
         return True
 
+    def note_fresh(self, storage: UntypedStorage) -> None:
+        """A tensor has been made from Python data. If it has borrowed its memory, an array shares that."""
+        if not storage.resizable():
+            vars(storage).setdefault(_HAS_ARRAY, True)
+
+    def before_export(self, tensor: Tensor, is_scripts_own: bool) -> None:
+        """The tensor's memory is about to be shared with an array. A script's array is its data."""
+        with internals.no_torch_function():
+            if type(tensor) is not Tensor or not (is_dense(tensor) and internals.has_storage(tensor)):
+                return
+            vars(storage := tensor.untyped_storage())[_HAS_ARRAY] = True
+            entry = self._ledger.find(storage)
+            if is_scripts_own and entry and entry.kind is _ACTIVATIONS and not self.release(entry):
+                with self._pool.lock:  # as an input, it counts until autograd has let go of it
+                    self._ledger.count([tensor], _INPUTS)
+
     def _is_mapped(self, storage: UntypedStorage) -> bool:
         """Whether it lies in a file that offload can release, as the weights from safetensors do."""
-        if self._pool.block.staging is None or storage.resizable():
+        if self._pool.block.staging is None or storage.resizable() or vars(storage).get(_HAS_ARRAY):
             return False
         is_small = storage.nbytes() < min(_SMALLEST_MAPPED, self._pool.limit * _SMALLEST_MAPPED_SHARE)
         if is_small or self._ledger.is_data_set(storage) or storage.is_shared():

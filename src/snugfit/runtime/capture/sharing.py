@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 
 from snugfit.runtime.capture.custom_functions import FunctionCall, may_write_unseen
 from snugfit.runtime.capture.dispatch_mode import Interceptor
+from snugfit.runtime.capture.host_data import HostData
 from snugfit.runtime.capture.saved_tensors import SavedTensorHooks
 from snugfit.runtime.memory.block import Extension
 from snugfit.runtime.memory.overwrites import OverwriteGuard
@@ -45,6 +46,7 @@ _ALIASING_FUNCTIONS = (
     (torch, "to_dlpack"),
     (torch.utils.dlpack, "to_dlpack"),
 )
+# These packages forget a pointer before the next step. They ask through the modules of the second list.
 _CHECKPOINT_LIBRARIES = (
     "accelerate.", "copy.", "diffusers.", "huggingface_hub.", "peft.", "safetensors.",
     "torch.distributed.checkpoint.", "torch.nn.modules.rnn.", "torch.serialization.", "transformers.",
@@ -58,13 +60,18 @@ class Sharing(Extension):
     """Keeps `Entry.is_shared` true for as long as something may write the storage unseen."""
 
     def __init__(
-        self, pool: Pool, overwrites: OverwriteGuard, interceptor: Interceptor, handles: SavedTensorHooks
+        self,
+        pool: Pool,
+        overwrites: OverwriteGuard,
+        interceptor: Interceptor,
+        handles: SavedTensorHooks,
+        host_data: HostData | None,
     ) -> None:
         self._pool = pool
         self._ledger = pool.ledger
         self._overwrites = overwrites
         self._interceptor = interceptor
-        self._handles = handles
+        self._handles, self._host_data = handles, host_data
         self._forward_patch = ExitStack()  # on the forward of the Function that is about to run
         self._too_long: set[str] = set()  # Functions whose operators are not worth recording
 
@@ -83,31 +90,35 @@ class Sharing(Extension):
     def _give(self, is_exported: bool, give: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Hand out a pointer, or with `is_exported` an array, which may outlive a custom Function's call."""
         # With the lock held, the caller is snugfit itself or an operator's kernel, which declares its writes.
-        if not internals.is_held(self._pool.lock) and (entry := self._entry_of(owner)):
+        if internals.is_held(self._pool.lock):
+            return give(owner, *args, **kwargs)
+        if is_exported and self._host_data is not None:
+            self._host_data.before_export(owner, self._is_outside_kernels())
+        if (entry := self._entry_of(owner)) is not None:
             is_loan = not is_exported and self._is_asked_for_a_checkpoint()
             if (staging := self._pool.block.staging) is not None:
                 with self._locked():
-                    staging.loan(entry) if is_loan else staging.before_pointer(entry, is_exported)
+                    if is_loan:
+                        staging.loan(entry)
+                    else:
+                        staging.before_pointer(entry, is_exported)
             if not is_loan:
                 self._share(owner, outlives_call=is_exported)
-            if is_exported and self._ledger.has_data_sets and entry.kind is Kind.ACTIVATIONS:
-                with self._locked():  # a script's array, such as one of its predictions, is its data
-                    self._ledger.count([owner], Kind.INPUTS)
         return give(owner, *args, **kwargs)
+
+    def _is_outside_kernels(self) -> bool:
+        """Whether the block's thread is calling, and not from a custom Function, backward or an update."""
+        phase = self._interceptor.phase
+        is_in_kernel = phase.function_call or phase.output_kind is not None or internals.backward_id() >= 0
+        return self._interceptor.is_active() and not is_in_kernel
 
     def _is_asked_for_a_checkpoint(self) -> bool:
         """Whether a library wants the pointer only to save, load or copy weights, or to find tied ones."""
-        phase = self._interceptor.phase
-        if (
-            not self._interceptor.is_active()
-            or phase.function_call is not None
-            or phase.output_kind is not None
-        ):
+        if not self._is_outside_kernels() or internals.running_module() is not None:
             return False
         askers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
         asker = next((name for name in askers if not name.startswith(_MIDDLEMEN)), "")
-        is_in_step = internals.backward_id() >= 0 or internals.running_module() is not None
-        return f"{asker}.".startswith(_CHECKPOINT_LIBRARIES) and not is_in_step
+        return f"{asker}.".startswith(_CHECKPOINT_LIBRARIES)
 
     def _give_data(self, give: Any, tensor: Tensor) -> Any:
         """Share the bytes behind `.data`, whose separate version counter hides other threads' writes."""

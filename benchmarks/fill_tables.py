@@ -23,6 +23,7 @@ PAGES = {  # each with its files of figures
     "docs/benchmarks/planning.md": "planning.json",
     "docs/benchmarks/results.md": "results.json",
     "docs/benchmarks/slices.md": "slices.json",
+    "docs/benchmarks/unedited.md": "unedited.json",
 }
 MARKED = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 BY_HAND = ("checkpoint", "chunked", "checkpoint+chunked", "gradcache")
@@ -266,6 +267,51 @@ def duel_headline(figures):
     return table(list(DUELLED.values()), [cells])
 
 
+def unedited(figures):
+    lines = []
+    for name, runs in figures["programs"].items():
+        plain, quarter, loose = (runs[way] for way in ("plain", "quarter", "loose"))
+        sizes = plain["peak"], quarter["limit"], quarter["peak"]
+        ratios = (f"{each['seconds'] / plain['seconds']:.2f}" for each in (quarter, loose))
+        processes = f"{mib(plain['process'])}, {mib(quarter['process'])}"
+        sizes = (f"{size / 2**20:,.1f}" for size in sizes)
+        lines.append([f"`{name}`", *sizes, processes, f"{plain['seconds']:.1f}", *ratios])
+    header = ["Program", "Plain peak", "Limit", "Peak", "Processes", "Plain, s", "At the limit", "With room"]
+    return table(header, lines)
+
+
+def unedited_losses(figures):
+    def cell(run, key="difference"):
+        return "" if run is None else f"{run[key]:.2g}" if run[key] else "equal"
+
+    lines = [
+        [
+            f"`{name}`",
+            cell(runs["loose"]),
+            cell(runs["quarter"], "first_difference"),
+            *(cell(runs.get(way)) for way in ("quarter", "one_thread", "exact")),
+        ]
+        for name, runs in figures["programs"].items()
+    ]
+    header = [
+        "Program",
+        "With room",
+        "At the limit, first",
+        "At the limit",
+        "Plain, on one thread",
+        "`--exact`",
+    ]
+    return table(header, lines)
+
+
+def unedited_sources(figures):
+    lines = [
+        [f"`{name}`", runs["repository"], f"`{runs['script']}`", runs["commit"][:10]]
+        for name, runs in figures["programs"].items()
+    ]
+    return table(["Program", "Repository", "Script", "Commit"], lines)
+
+
 def machine(figures):
     return "Measured on {processor}, with PyTorch {torch}, as of commit {commit}.".format(**figures)
 
@@ -273,6 +319,7 @@ def machine(figures):
 def section(name, figures):
     if name not in COLUMNS:
         makers = machine, race, headline, offload, offload_headline, duel, duel_headline
+        makers += unedited, unedited_losses, unedited_sources
         return {each.__name__: each for each in makers}[name](figures)
     rows = ({key: "" if value is None else value for key, value in row.items()} for row in figures[name])
     return table(COLUMNS[name], ([cell.format(**row) for cell in COLUMNS[name].values()] for row in rows))

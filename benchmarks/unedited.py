@@ -60,7 +60,7 @@ def run(program: Program, folders: argparse.Namespace, flags: list[str], is_meas
     if status:
         raise SystemExit(f"{program.name} failed with {flags}:\n{text[-3000:]}")
     found = {"seconds": round(seconds, 1), "process": usage.ru_maxrss * 1024}
-    found |= {"losses": re.findall(program.losses, text), "summary": re.findall("snugfit: (.*)", text)}
+    found["losses"] = re.findall(program.losses, text)
     return found | ({"peak": int(peak.read_text())} if is_measured else {})
 
 
@@ -96,7 +96,6 @@ def compare(program: Program, folders: argparse.Namespace) -> dict[str, Any]:
         found = each.pop("losses")
         each["difference"] = largest_difference(found, losses)
         each["first_difference"] = largest_difference(found[:1], losses[:1])
-        del each["summary"]
     return {"repository": program.repository, "commit": program.commit, "script": program.script} | figures
 
 
@@ -110,10 +109,10 @@ def main() -> None:
     for program in PROGRAMS:
         if program.name in given.names or not given.names:
             program.prepare(given.work / "data", given.texts)
-            figures = json.loads(FIGURES.read_text()) if FIGURES.exists() else {}
-            figures[program.name] = compare(program, given)
+            figures = json.loads(FIGURES.read_text())
+            found = figures["programs"][program.name] = compare(program, given)
             FIGURES.write_text(json.dumps(figures, indent=1) + "\n")
-            print(program.name, figures[program.name], flush=True)
+            print(program.name, found, flush=True)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import torch
 import typer
 from transformers import GPT2LMHeadModel
 
+from snugfit.cli import run
 from snugfit.cli.app import app
 from tests.commands import tiny_gpt2
 from tests.support import adamw
@@ -49,7 +50,7 @@ def test_the_readmes_loop_trains(capsys):
 
 
 def readmes_commands():
-    commands, _ = blocks("sh", "../README.md")
+    _, commands, _ = blocks("sh", "../README.md")
     return commands.splitlines()
 
 
@@ -60,6 +61,12 @@ def test_the_readmes_main_command_runs(cli, tiny_model):
     program, *arguments = shlex.split(main.replace("distilbert/distilgpt2", shlex.quote(str(tiny_model))))
     assert program == "snugfit" and cli.run(*arguments).status == 0
     assert Path("checkpoint/run1/model/config.json").exists()
+
+
+def test_the_readme_begins_with_snugfit_run_whose_flags_are_all_documented():
+    assert blocks("sh", "../README.md")[0].startswith("snugfit run --budget ")
+    flags = set(re.findall(r"--[\w-]+", run.flags().format_help())) - {"--help"}
+    assert flags == set(re.findall(r"^\| `(--[\w-]+)", read("guide/run.md"), re.MULTILINE))
 
 
 def test_ci_runs_the_readmes_test_command():

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from snugfit.runtime.pytorch import internals
+from snugfit.runtime.pytorch import devices, internals
 from snugfit.runtime.pytorch.tensors import Geometry
 
 _SMALLEST_BACKING = 2**20
@@ -45,7 +45,7 @@ def _zeros(size: int, device: torch.device) -> tuple[int, Any]:
 def fake_storage(size: int, device: torch.device) -> UntypedStorage:
     backed = max(_SMALLEST_BACKING, 1 << size.bit_length()) if device.type == "cpu" else _SMALLEST_BACKING
     with internals.no_dispatch_modes():
-        device = torch.empty(0, device=device).device  # a call may say "cuda", but a storage needs "cuda:0"
+        device = devices.with_index(device)  # a call may say "cuda", but a storage needs "cuda:0"
         storage = internals.read_only_storage(_zeros(backed, device)[0], device, size)
     storage.__class__ = FakeStorage
     return storage

@@ -1,7 +1,6 @@
 """`Budget`, the runtime's public class, and helpers for the packages that build on it."""
 
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable
@@ -20,7 +19,7 @@ from snugfit.runtime.offload.relocation import relocate
 from snugfit.runtime.offload.stores import offload_place
 from snugfit.runtime.optim.guard import innermost
 from snugfit.runtime.optim.in_backward import require_suitable
-from snugfit.runtime.pytorch import devices, hooks, internals, patches
+from snugfit.runtime.pytorch import devices, hooks, internals, patches, system
 from snugfit.runtime.pytorch.modules import Members, members_of
 from snugfit.runtime.pytorch.weak import nothing
 from snugfit.runtime.report import Report, Reports
@@ -70,13 +69,14 @@ class Budget:
         self._limit = parse_limit(limit)
         self._models: Collection[Module]
         self._optimizers: Collection[Optimizer]
-        self._scout = Scout() if model is None else None
+        self._scout: Scout | None = None
         if model is not None:
             self._models, self._optimizers = models_and_optimizers(model, optimizer)
         elif update_in_backward or device is not None:
             option = "update_in_backward" if update_in_backward else "device"
             raise ValueError(f"{option} needs the model: give it to Budget")
-        elif self._scout is not None:
+        else:
+            self._scout = Scout()
             self._models, self._optimizers = self._scout.parts.models, self._scout.parts.optimizers
             self._scout.parts.optimizers.replace(_optimizers_in(optimizer))
         verify = verify or os.environ.get("SNUGFIT_VERIFY", "") not in ("", "0")
@@ -94,7 +94,7 @@ class Budget:
         self._outer_contexts: tuple[int, object] = 0, None  # the count of dispatch modes, and the pack hook
         self._reports = Reports("a `with budget:` block has ended")
         for each in self._optimizers:
-            Budget._found(self, each)
+            self._found(each)
 
     def _found(self, part: Module | Optimizer) -> None:
         if isinstance(part, Optimizer):
@@ -176,7 +176,7 @@ class Budget:
             return_to_thread()
         with self._listening:
             if self._block is None and not self._options.spares_data:  # so that there is a report
-                Budget._open_on(self, torch.device("cpu"))
+                self._open_on(torch.device("cpu"))
             self._close(kind, error, traceback)
 
     def _close(
@@ -236,8 +236,7 @@ def _leave_block_in_child() -> None:
     _open_budgets.clear()
 
 
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_leave_block_in_child)
+system.current.after_fork(_leave_block_in_child)
 
 
 def plans_of(budget: Budget) -> PlanCache:

@@ -400,7 +400,7 @@ class Engine:
             has_cache_option=any(
                 hasattr(getattr(model, "config", None), "use_cache") for model in self._models
             ),
-            may_offload=stays and self.device.type != "mps",
+            may_offload=stays and devices.is_offload_possible(self.device),
             for_offload=[] if self.offload is None else self.offload.remedies_for_weights(self._is_exact),
             for_update=self.updates.remedies(),
             for_activations=[

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from snugfit.runtime.budget import Budget
 from snugfit.runtime.capture.distributed import has_group
 from snugfit.runtime.engine import Options
+from snugfit.runtime.pytorch.devices import is_offload_possible
 from snugfit.runtime.report import Report
 
 # These packages keep weights and state in buffers of their own, and move or free them behind PyTorch's back.
@@ -64,7 +65,7 @@ class ScriptBudget(Budget):
         self.usage: Usage | None = None
 
     def _options_for(self, device: torch.device) -> Options:
-        is_pointless = device.type == "mps" and self._options.offload is True  # it shares the host's memory
+        is_pointless = self._options.offload is True and not is_offload_possible(device)
         return dataclasses.replace(self._options, offload=False) if is_pointless else self._options
 
     def _open_on(self, device: torch.device) -> None:

@@ -13,6 +13,7 @@ import torch
 from snugfit.atomic import replacing
 from snugfit.errors import CommandError, LimitNotMet
 from snugfit.packages import require_modules
+from snugfit.runtime.pytorch.devices import is_offload_possible
 from snugfit.sizes import format_size
 from snugfit.training.best import BestModel
 from snugfit.training.checkpoints import Checkpoint, Progress, save_checkpoint, send_shards
@@ -22,7 +23,7 @@ from snugfit.training.idle import IdleParameters
 from snugfit.training.interrupts import Interrupts, StopRequested
 from snugfit.training.limits import choose_limit, limit_while_loading
 from snugfit.training.metrics import Metrics
-from snugfit.training.offloading import Offloading, between_blocks, is_offload_possible
+from snugfit.training.offloading import Offloading, between_blocks
 from snugfit.training.precision import Precision
 from snugfit.training.preflight import Preflight, refuse_before_loading, report_findings, require_same_batches
 from snugfit.training.ranks import Ranks, joined

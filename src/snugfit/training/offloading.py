@@ -35,10 +35,6 @@ def _as_bad_input() -> Iterator[None]:
         raise InputError(str(error)) from error
 
 
-def is_offload_possible(device: torch.device) -> bool:
-    return device.type != "mps"
-
-
 def open_store(folder: Path | None, device: torch.device) -> Store:
     """Refuses a folder or a device that offload cannot use."""
     with _as_bad_input():

@@ -15,11 +15,11 @@ from snugfit.diagnostics.estimates import REPLAY_SHARE, find_floor, trials_of
 from snugfit.diagnostics.trials import UNLIMITED, Trials
 from snugfit.errors import InputError, LimitNotMet, first_line
 from snugfit.runtime import device_of, require_suitable, resident_bytes
+from snugfit.runtime.pytorch.devices import is_offload_possible
 from snugfit.runtime.pytorch.tensors import dense_gradient_bytes, own_tensors
 from snugfit.sizes import format_size, parse_size
 from snugfit.training.display import log
 from snugfit.training.limits import limit_while_loading
-from snugfit.training.offloading import is_offload_possible
 from snugfit.training.precision import Precision
 from snugfit.training.ranks import Ranks
 from snugfit.training.settings import RunSettings

@@ -10,7 +10,7 @@ import snugfit
 from snugfit.runtime.offload import host_store
 from snugfit.runtime.offload.host_store import HostStore
 from snugfit.runtime.pytorch import internals
-from snugfit.runtime.pytorch.tensors import unobserved
+from snugfit.runtime.pytorch.tensors import bytes_on, unobserved
 from tests.runtime.offload.test_offloaded_models import new_order_each_step, tied
 from tests.runtime.offload.training import (
     accumulating_and_clipping,
@@ -41,7 +41,7 @@ def slow_copies(monkeypatch):
         stream, awaited = event
         while any(places is awaited for places in queues[stream]):
             with unobserved():
-                to, source = (host_store._as_bytes(internals.storage_at(*at)) for at in queues[stream].pop(0))
+                to, source = (bytes_on(internals.storage_at(*at)) for at in queues[stream].pop(0))
                 to.copy_(source)
 
     monkeypatch.setattr(HostStore, "_start_copy", start_copy)

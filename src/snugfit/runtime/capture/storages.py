@@ -13,7 +13,7 @@ from snugfit.runtime.memory.pool import Pool
 from snugfit.runtime.offload.store import resizable_storage_on
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.patches import patched
-from snugfit.runtime.pytorch.tensors import bytes_on
+from snugfit.runtime.pytorch.tensors import bytes_on, unobserved
 
 
 class NewStorages(Extension):
@@ -48,6 +48,7 @@ class NewStorages(Extension):
             # An unresizable storage would be taken for NumPy's, and stay where it is.
             storage = resizable_storage_on(read(reader, name, size, kind).untyped_storage())
             staging.take_loaded(storage)
+        with unobserved():
             return bytes_on(storage)
 
     def _clone(self, clone: Callable[..., UntypedStorage], storage: UntypedStorage) -> UntypedStorage:
@@ -64,5 +65,7 @@ class NewStorages(Extension):
         return to(storage, **options)
 
     def _made_by_operator(self, storage: UntypedStorage, copy: Callable[[Tensor], Tensor]) -> UntypedStorage:
+        with unobserved():
+            source = bytes_on(storage)
         with internals.no_torch_function(), torch.no_grad():
-            return copy(bytes_on(storage)).untyped_storage()
+            return copy(source).untyped_storage()

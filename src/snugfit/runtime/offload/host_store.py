@@ -20,7 +20,7 @@ from torch import Tensor, UntypedStorage
 from snugfit.runtime.errors import OffloadError
 from snugfit.runtime.offload.store import Store, resizable_storage_on
 from snugfit.runtime.pytorch import devices, internals
-from snugfit.runtime.pytorch.tensors import unobserved
+from snugfit.runtime.pytorch.tensors import bytes_on, unobserved
 from snugfit.runtime.pytorch.weak import nothing
 from snugfit.sizes import format_size
 
@@ -100,19 +100,15 @@ def home_of(storage: UntypedStorage) -> Home | None:
     return home if home is not None and home.bytes.nbytes == storage.nbytes() else None
 
 
-def _as_bytes(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
 class HostStore(Store):
     """Keeps homes in pinned host memory. A storage has the address of its home, or that of a device copy."""
 
     location = "host memory"
 
     def __init__(self, device: torch.device) -> None:
-        if device.type == "mps":
+        if not devices.is_offload_possible(device):
             raise OffloadError(
-                "Cannot offload from mps: it shares the host's memory, so none would be saved."
+                f"Cannot offload from {device.type}: it shares the host's memory, so none would be saved."
             )
         super().__init__(device)
         self._compute = torch.accelerator.current_stream(device)
@@ -193,13 +189,13 @@ class HostStore(Store):
     def copy(self, storage: UntypedStorage) -> UntypedStorage:
         copy = self.new(storage.nbytes(), is_reserved=False)
         with unobserved():
-            _as_bytes(copy).copy_(_as_bytes(storage))
+            bytes_on(copy).copy_(bytes_on(storage))
         return copy
 
     def write_behind(self, storage: UntypedStorage) -> None:
         home = home_of(storage) or self._give_home(storage, storage.nbytes())
         with unobserved():
-            home.written = self._start_copy(home.bytes, _as_bytes(storage), self._outward)
+            home.written = self._start_copy(home.bytes, bytes_on(storage), self._outward)
 
     def send_home(self, storage: UntypedStorage, is_dirty: bool, is_reserved: bool, is_weight: bool) -> None:
         if is_dirty or not self.has_home(storage):

@@ -11,7 +11,14 @@ from torch.optim import Optimizer
 from snugfit.runtime.offload.host_store import HostStore, home_of
 from snugfit.runtime.pytorch import internals
 from snugfit.runtime.pytorch.pages import find_private_mappings, pages_of
-from snugfit.runtime.pytorch.tensors import PLAIN_TYPES, Geometry, is_dense, own_tensors, storages_of
+from snugfit.runtime.pytorch.tensors import (
+    PLAIN_TYPES,
+    Geometry,
+    bytes_on,
+    is_dense,
+    own_tensors,
+    storages_of,
+)
 
 
 def relocate(models: Collection[Module], optimizers: Collection[Optimizer], device: torch.device) -> None:
@@ -34,7 +41,7 @@ def relocate(models: Collection[Module], optimizers: Collection[Optimizer], devi
             storage = moved[source] = store.new(source.nbytes(), is_reserved=True)
             home = home_of(storage)
             assert home is not None
-            home.bytes.copy_(torch.empty(0, dtype=torch.uint8, device="cpu").set_(source))
+            home.bytes.copy_(bytes_on(source))
             if (pages := pages_of(source)) is not None:
                 pages.release()
         return Geometry.of(tensor).on(moved[source])

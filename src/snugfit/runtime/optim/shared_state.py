@@ -14,7 +14,7 @@ from torch import Tensor
 
 from snugfit.runtime.optim.step_code import StepCode, Variable, is_plain_data
 from snugfit.runtime.pytorch import devices
-from snugfit.runtime.pytorch.tensors import storages_of
+from snugfit.runtime.pytorch.tensors import bytes_on, storages_of
 
 # A function that gives a copy of some state, and one that puts such a copy back.
 _Access = tuple[Callable[[], Any], Callable[[Any], Any]]
@@ -25,10 +25,7 @@ _DEEPEST = 8
 def comparable(item: Any, depth: int = _DEEPEST) -> Any:
     """Plain data that is equal for objects with the same contents."""
     if isinstance(item, Tensor):
-        parts = (
-            torch.empty(0, dtype=torch.uint8, device=each.device).set_(each) for each in storages_of(item)
-        )
-        return [part.cpu().numpy().tobytes() for part in parts]
+        return [bytes_on(each).cpu().numpy().tobytes() for each in storages_of(item)]
     if is_plain_data(item, ()):
         return repr(item)  # NaN is not equal to itself
     if not depth or callable(item):

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor, UntypedStorage
 
 from snugfit.runtime.pytorch.pages import PIECE, FilePages, bytes_of, pages_of
-from snugfit.runtime.pytorch.tensors import unobserved
+from snugfit.runtime.pytorch.tensors import bytes_on, unobserved
 
 
 class Sums(NamedTuple):
@@ -90,7 +90,7 @@ def _released_in_turn(matrix: NDArray[Any], pages: FilePages) -> Iterator[NDArra
 def on_device(storage: UntypedStorage) -> Tensor:
     """The column sums, the row sums and the bytes left over, in one tensor on the storage's device."""
     with unobserved():
-        data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        data = bytes_on(storage)
         side = _side_of_square(len(data))
         square = data[: 8 * side * side].view(torch.int64).view(side, side)
         columns = square.new_zeros(side)

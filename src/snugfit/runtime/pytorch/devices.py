@@ -113,6 +113,11 @@ def with_index(device: torch.device) -> torch.device:
     return torch.empty(0, device=device).device
 
 
+def is_offload_possible(device: torch.device) -> bool:
+    """Apple's GPUs share the host's memory, so moving a tensor to the host would free nothing."""
+    return device.type != "mps"
+
+
 def has_counters(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta", "mps")
 

@@ -63,8 +63,8 @@ class Geometry(NamedTuple):
 
 
 def bytes_on(storage: UntypedStorage) -> Tensor:
-    with unobserved():
-        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    """A flat tensor of the storage's bytes, which shares its memory."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def is_dense(tensor: Tensor) -> bool:

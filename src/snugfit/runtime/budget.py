@@ -64,7 +64,8 @@ class Budget:
         offload: bool | str | os.PathLike[str] = False,
         device: torch.device | str | int | None = None,
     ) -> None:
-        if any(budget._options.spares_data for budget in _open_budgets.values()):
+        # The list is a copy, since another thread may open a block meanwhile.
+        if any(budget._options.spares_data for budget in list(_open_budgets.values())):
             raise OwnBudgetError
         self._limit = parse_limit(limit)
         self._models: Collection[Module]

@@ -28,7 +28,7 @@ app = typer.Typer(
 
 @app.command(help=PURPOSE, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def run(context: typer.Context) -> None:
-    """This lists the command. `main` usually runs it before typer is imported."""
+    """Puts the command in `snugfit --help`. `main` usually runs it before typer is imported."""
     run_program(context.args)
 
 

@@ -13,7 +13,7 @@ from snugfit.sizes import parse_limit
 
 PURPOSE = "Run a Python program, unedited, inside a memory budget."
 _FLAGS_WITH_VALUES = ("--budget", "--offload", "--report")
-# A refusal names the library's arguments.
+# A `BudgetError` gives its advice in the library's arguments, which the command words as its own flags.
 _AS_FLAGS = {
     "offload=True": "leaving out --no-offload",
     "dropping exact=True": "leaving out --exact",

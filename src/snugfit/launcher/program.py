@@ -10,7 +10,8 @@ from types import ModuleType, TracebackType
 
 _PACKAGE = Path(__file__).parents[1]
 _BETWEEN_OWN_FRAMES = ("contextlib.py", "_ops.py")
-# What PyTorch's kernels, the system and the user raise. Another error from snugfit's code is a fault of ours.
+# PyTorch's kernels, the system and the user raise these errors through snugfit's frames. Any other error that
+# is raised in snugfit's code is a fault of ours, so it keeps its whole traceback.
 _PASSED_ON = (RuntimeError, IndexError, ValueError, OSError, KeyboardInterrupt)
 
 

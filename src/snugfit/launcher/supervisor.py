@@ -52,7 +52,7 @@ def say(*lines: str) -> None:
 
 
 def _stop(message: str) -> NoReturn:
-    """No `except Exception` of the program's can catch this."""
+    """End the program with an error, in a way that its `except Exception` cannot catch."""
     say(f"error: {message}")
     if Supervisor.current is not None:
         Supervisor.current.has_failed = True

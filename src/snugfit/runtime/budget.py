@@ -30,7 +30,7 @@ from snugfit.sizes import parse_limit
 
 T = TypeVar("T")
 
-_open_budgets: "dict[int, Budget]" = {}  # by the thread on which each has a block
+_open_budgets: "dict[int, Budget]" = {}  # the budget whose block is open on each thread
 _left_at_fork: "dict[Budget, Callable[[], None]]" = {}
 
 
@@ -90,14 +90,16 @@ class Budget:
         self._engine: Engine | None = None
         self._block: AbstractContextManager[None] | None = None  # the engine's
         self._listening = ExitStack()
-        self._thread: int | None = None  # that blocks are for, if it is not the one that opens them
-        self._waits = False  # a block that has found no device does not assume the CPU
-        self._outer_contexts: tuple[int, object] = 0, None  # the count of dispatch modes, and the pack hook
+        self._thread: int | None = None  # the thread to watch, if it is not the one that opens the block
+        self._waits = False  # whether a block waits for a model to show its device, even with no accelerator
+        # The count of dispatch modes, and the innermost pack hook, when the user opened the block.
+        self._outer_contexts: tuple[int, object] = 0, None
         self._reports = Reports("a `with budget:` block has ended")
         for each in self._optimizers:
             self._found(each)
 
     def _found(self, part: Module | Optimizer) -> None:
+        """The scout reports through this method and the next three, which `ScriptBudget` overrides."""
         if isinstance(part, Optimizer):
             with hooks.uncounted():
                 hook = part.register_step_pre_hook(_unguarded_update_hook(weakref.ref(self)))
@@ -110,7 +112,7 @@ class Budget:
         raise ValueError(f"a Budget is for one device, but there are weights on {first} and on {second}")
 
     def _ended_step(self) -> None:
-        """A report is of a whole block."""
+        """An ordinary budget reports on whole blocks, so it ignores the end of a step."""
 
     def _note(self, report: Report) -> None:
         self._reports.add(report)

@@ -80,9 +80,8 @@ class Options:
     verify: bool = False
     explain: bool = False
     offload: bool | Path = False
-    # The last two are for a block around a whole script.
-    spares_data: bool = False  # see `HostData`
-    on_first_move: Callable[[str], None] | None = None
+    spares_data: bool = False  # whether `HostData` keeps a whole script's data out of the limit
+    on_first_move: Callable[[str], None] | None = None  # it is told where tensors move to
 
 
 class _Totals(NamedTuple):
@@ -341,7 +340,7 @@ class Engine:
         self.last_report = self._report(state)
 
     def report_step(self) -> Report:
-        """A report of the open block since the last such one. The block's own then begins here."""
+        """Report on the open block since the last call. The block's final report covers only the rest."""
         report = self._report(self.pool.block)
         self.pool.block.dropped_by_module.clear()
         self.pool.ledger.forget_peak()

@@ -50,7 +50,10 @@ def _tensors_held_by(data_set: object) -> Iterator[Tensor]:
 
 
 def _cut_storage(cut: Callable[..., Any], storage: UntypedStorage, index: Any) -> Any:
-    """safetensors makes each tensor from a piece of the file's storage, with the operator of `from_numpy`."""
+    """Record whether a slice of a storage has an array, so that `note_fresh` need not guess.
+
+    safetensors makes each tensor from such a slice, with the same operator as `torch.from_numpy` uses.
+    """
     if isinstance(piece := cut(storage, index), UntypedStorage):
         vars(piece)[_HAS_ARRAY] = vars(storage).get(_HAS_ARRAY, False)
     return piece
@@ -78,7 +81,7 @@ class HostData(Extension):
             yield
 
     def _begin_loading(self, begin: Callable[..., None], batches: Any, loader: Any) -> None:
-        """What a loader's data set holds is data, wherever it came from. A forked worker can read no home."""
+        """Release the tensors of a loader's data set, since a forked worker cannot read offloaded ones."""
         has_counted_any = self._ledger.everywhere(_ACTIVATIONS) > 0
         if loader not in self._loaders and self.is_watching() and has_counted_any:
             self._loaders.add(loader)

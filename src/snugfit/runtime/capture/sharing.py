@@ -46,11 +46,12 @@ _ALIASING_FUNCTIONS = (
     (torch, "to_dlpack"),
     (torch.utils.dlpack, "to_dlpack"),
 )
-# These packages forget a pointer before the next step. They ask through the modules of the second list.
+# These packages use a weight's pointer only to save, load, copy or compare it, and never after the next step.
 _CHECKPOINT_LIBRARIES = (
     "accelerate.", "copy.", "diffusers.", "huggingface_hub.", "peft.", "safetensors.",
     "torch.distributed.checkpoint.", "torch.nn.modules.rnn.", "torch.serialization.", "transformers.",
 )  # fmt: skip
+# These modules only pass a request for a pointer on, so the search for its asker skips their frames.
 _MIDDLEMEN = ("snugfit.runtime.", "torch.storage", "torch._tensor", "torch.utils._device")
 # The wait for the pool's lock is bounded, since a kernel that holds it may be waiting for the asking thread.
 _SECONDS_TO_WAIT_FOR_LOCK = 1.0

@@ -74,9 +74,8 @@ class BlockState:
     written_bytes: int = 0  # of those, to it
     dropped_by_module: Counter[int] = field(default_factory=Counter)  # by the module's identity
     with_memory: Callable[[Tensor], Tensor] = lambda tensor: tensor  # gives a lazy tensor an ordinary form
-    latest_handle: Callable[[], Handle | None] = (
-        nothing  # it is alive for as long as its graph needs backward
-    )
+    # The handle of the latest saved tensor, which lives for as long as its graph awaits a backward.
+    latest_handle: Callable[[], Handle | None] = nothing
     after_weight_saved: Callable[[Entry, Handle], None] | None = None
     # Each of these is called with the tensors that a call is about to read, before room is made for it.
     before_reads: list[Callable[[list[Tensor]], None]] = field(default_factory=list)

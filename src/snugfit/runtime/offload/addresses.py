@@ -72,7 +72,7 @@ class Addresses:
         self._searched: dict[int, tuple[Entry, int, bool]] = {}  # with its count of tensors, and the answer
         self._lent: _Entries = {}
         self._borrower: object = None
-        self.on_loan: _Entries = {}  # see `Loans`
+        self.on_loan: _Entries = {}  # `Loans` keeps these at their addresses until the next step
 
     def begin_block(
         self, entries: list[tuple[Entry, UntypedStorage]], own_tensors: list[Tensor] | None

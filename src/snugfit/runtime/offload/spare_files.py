@@ -14,7 +14,7 @@ import psutil
 from snugfit.runtime.offload.mapped_files import MappedFile
 from snugfit.runtime.pytorch import system
 
-# Linux writes a file to the disk once it has been dirty for 30 seconds. One that goes sooner wears nothing.
+# Linux writes a file to the disk once it has been dirty for 30 seconds. One that is closed sooner is not.
 _OLDEST_SECONDS = 20.0
 _MOST_FILES = 128  # each takes a descriptor, of which macOS allows 256
 _SHARE_OF_MEMORY = 1 / 16  # of what is available. Linux also starts to write once a tenth of it is dirty.

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 _TRAIN_EXTRA = {
     "accelerate": "accelerate",
     "bitsandbytes": "bitsandbytes",
+    "datasets": "datasets",
     "filelock": "filelock",
     "google": "protobuf",
     "google_crc32c": "google-crc32c",

@@ -11,9 +11,9 @@ def chat_model(tmp_path_factory):
 @pytest.fixture
 def chat(cli, chat_model):
     """The commands, which train the chat model on all of `chat.jsonl` in each step unless told otherwise."""
-    from tests.recipes.conversations import PAIRS, records, write_jsonl
+    from tests.recipes.conversations import PAIRS, PLAIN, records, write_jsonl
 
     write_jsonl("chat.jsonl", records())
     cli.model = chat_model
-    cli.usual_flags = f"--dataset chat.jsonl --batch_size {len(PAIRS)} --budget none"
+    cli.usual_flags = f"--dataset chat.jsonl --batch_size {len(PAIRS)} --budget none {PLAIN}"
     return cli

@@ -15,6 +15,8 @@ PAIRS = [
     ("night and love", "café"),
     ("of the night", "the war"),
 ]
+# With these flags, a step is that of the plainest loop in fp32, on any machine.
+PLAIN = "--precision fp32 --schedule constant --warmup-steps 0 --clip-norm 0"
 START_OF_TURN, END_OF_TURN = 300, 301
 CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"

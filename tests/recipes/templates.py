@@ -49,10 +49,12 @@ def chat_for(template, stops=(), markup=None):
     return Chat(model, date.today()), tokenizer
 
 
-def stretches(tokenizer, ids, trained):
+def stretches(tokenizer, ids, changes):
     """Each run of tokens as text, after whether it is trained."""
-    runs = itertools.groupby(zip(ids, map(bool, trained), strict=True), key=lambda pair: pair[1])
-    return [(is_trained, tokenizer.decode([id for id, _ in pairs])) for is_trained, pairs in runs]
+    runs = enumerate(itertools.pairwise([0, *changes, len(ids)]))
+    return [
+        (number % 2 == 1, tokenizer.decode(ids[start:end])) for number, (start, end) in runs if end > start
+    ]
 
 
 def marked(chat, tokenizer, record):

@@ -152,8 +152,8 @@ def test_the_prompt_has_the_tokens_that_it_has_at_inference(chat_model, header):
     ).replace("header", repr(header))
     messages = turns("love", "ar love", "love", "ar")
     replies = []
-    for ids, is_trained in Chat(pretrained, date.today()).encode(Conversation(messages, [1, 3])):
-        starts = [n for n in range(1, len(ids)) if is_trained[n] and not is_trained[n - 1]]
+    for ids, changes in Chat(pretrained, date.today()).encode(Conversation(messages, [1, 3])):
+        starts = changes[::2]
         replies += [(ids[:start], tokenizer.decode(ids[: ids.index(1, start) + 1])) for start in starts]
     for place, (prompt, text) in zip((1, 3), replies, strict=True):
         assert prompt == tokenizer.apply_chat_template(messages[:place], add_generation_prompt=True).input_ids

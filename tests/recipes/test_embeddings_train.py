@@ -19,7 +19,7 @@ from snugfit.recipes.embeddings.settings import SHAPE, Shape
 from snugfit.runtime.budget import Budget, is_in_block
 from snugfit.sizes import parse_size
 from snugfit.training import timer
-from snugfit.training.headroom import Headroom
+from snugfit.training.headroom import Headroom, shapes_of
 from snugfit.training.task import Batch
 from snugfit.training.trainer import Trainer
 from tests.commands import column, config, metrics, saved_steps
@@ -163,9 +163,9 @@ def test_uncounted_steps_keep_the_limit_when_every_row_of_a_batch_differs():
     needed, batches = held + allocator_peak(lambda: step(distinct)), [Batch({"ids": alike}, rows)]
     assert budget.report().peak < needed
     for limit, is_enough in [(needed - 1, False), (2**30, True)]:
-        headroom.note(batches, dataclasses.replace(budget.report(), limit=limit), held)
-        assert (headroom.known_peak(2, batches) is not None) == is_enough
-    assert headroom.known_peak(2, [Batch({"ids": alike[1:]}, rows - 1)]) is None
+        headroom.note(shapes_of(batches), dataclasses.replace(budget.report(), limit=limit), held)
+        assert (headroom.known_peak(2, shapes_of(batches)) is not None) == is_enough
+    assert headroom.known_peak(2, shapes_of([Batch({"ids": alike[1:]}, rows - 1)])) is None
 
 
 def test_resuming_is_exact_and_keeps_the_vocabulary_and_shape(cli):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from snugfit.recipes.hub import Published
 from tests.commands import assert_same_run, column, config, metrics
@@ -14,7 +14,6 @@ from tests.recipes.conversations import (
     PAIRS,
     loss_of_replies,
     records,
-    save_chat_model,
     turns,
     write_jsonl,
 )
@@ -34,7 +33,7 @@ def test_an_update_is_plain_transformers_on_the_replies_alone(chat, flags):
     loss.backward()
     torch.optim.SGD(model.parameters(), lr=1).step()
     [line] = metrics()
-    assert [line["loss"], line["initial_val_loss"]] == pytest.approx([loss.item()] * 2, rel=1e-6)
+    assert [line["loss"], line["initial_train_set_loss"]] == pytest.approx([loss.item()] * 2, rel=1e-6)
     torch.testing.assert_close(published("run/model").state_dict(), model.state_dict(), rtol=0, atol=1e-6)
     assert "assistant\n[[love and war<|end|>]]" in said.out and not said.err
     assert ("packed into 2 rows" in said.out) == ("pack" in flags)
@@ -104,11 +103,6 @@ def test_records_are_prose_only_when_asked(chat):
     )
     assert "in 1 chunk" in chat.train("--steps 1 --format text").out
     assert "in 1 chunk" in chat.train("--steps 2").out
-
-
-def test_packing_is_refused_where_examples_would_mix(chat):
-    save_chat_model("bloom", AutoConfig.for_model("bloom", vocab_size=302, hidden_size=16, n_head=2))
-    chat.try_train("--steps 1 --pack --model bloom").assert_refused("--pack does not suit")
 
 
 def test_epochs_resume_bit_for_bit_with_a_schedule(chat):

@@ -56,7 +56,7 @@ def loaded(folder, kind=AutoModelForCausalLM):
 
 def assert_exports_what_it_trained(base, kind=AutoModelForCausalLM):
     """The merged model, and the adapters on the published one, have the loss of the last validation."""
-    first, last = metrics()[0]["initial_val_loss"], metrics()[-1]["val_loss"]
+    first, last = metrics()[0]["initial_train_set_loss"], metrics()[-1]["train_set_loss"]
     assert last < first - 0.02
     adapted = peft.PeftModel.from_pretrained(loaded(base, kind), "run/model/adapter")
     assert loss_of_replies(adapted, base).item() == pytest.approx(last, rel=1e-5)
@@ -112,7 +112,7 @@ def test_all_linear_suits_a_mixture(chat, kind, flags):
     )
     save_chat_model("mixture", AutoConfig.for_model(kind, **EXPERTS, **more))
     said = chat.train(f"{LORA} --model mixture --steps 3 --val_every 3 {flags}")
-    assert ("experts and their router get no adapters" in said.out) == bool(flags)
+    assert ("experts and their router get no adapters" in said.out) == ("dropout" in flags)
     assert_exports_what_it_trained("mixture")
 
 
@@ -255,7 +255,9 @@ def test_a_checkpoint_keeps_its_tower_and_its_class(chat, kind, flags):
         assert_exports_what_it_trained("whole", AutoModelForImageTextToText)
         assert_exports_what_it_trained("whole")
     else:
-        assert loss_of_replies(after, "whole").item() == pytest.approx(metrics()[-1]["val_loss"], rel=1e-5)
+        assert loss_of_replies(after, "whole").item() == pytest.approx(
+            metrics()[-1]["train_set_loss"], rel=1e-5
+        )
     assert "SAMPLE" in chat.succeed("lm sample run --chat --prompt war --length 2").out
 
 

@@ -1,6 +1,7 @@
 """`lm train --fsdp`. One pair of processes runs all the commands, since starting it takes the longest."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 
 from tests.commands import metrics, weights
 from tests.launch import finish, start_ranks
+from tests.recipes.conversations import save_chat_model, tiny_llama
 
 _COMMANDS = """
 import json, sys
@@ -30,7 +32,8 @@ def test_two_shards_train_as_one_process_does_and_share_its_checkpoints(chat):
     alone, sharded = f"{COMMON} --batch_size 4", f"{COMMON} --batch_size 2 --fsdp"
     chat.train(f"{alone} --steps 1")
     # The second step has one example, so a process has nothing to do. So has one in validation.
-    commands = [f"{sharded} --steps 2 --budget 2MiB", f"{sharded} {LORA} --steps 2 --out lora"]
+    commands = [f"{sharded} --steps 2 --budget 2MiB"]
+    commands += [f"{sharded} {LORA} --steps {steps} --out lora" for steps in (1, 2)]
     arguments = json.dumps(list(map(chat._train_arguments, commands)))
     (status, said), other = finish(start_ranks("-c", _COMMANDS, arguments, folders=(".", "other")))
     assert status == other[0] == 0, said + other[1]
@@ -41,8 +44,35 @@ def test_two_shards_train_as_one_process_does_and_share_its_checkpoints(chat):
         chat.train(f"{alone} {flags} --out plain-{run}")
         for ours, plain in zip(metrics(run), metrics(f"plain-{run}"), strict=True):
             assert ours["loss"] == pytest.approx(plain["loss"], rel=1e-5)
-        assert metrics(run)[1]["val_loss"] == pytest.approx(metrics(f"plain-{run}")[1]["val_loss"], rel=1e-5)
+        assert metrics(run)[1]["train_set_loss"] == pytest.approx(
+            metrics(f"plain-{run}")[1]["train_set_loss"], rel=1e-5
+        )
         rounding = 1e-2 * (run == "lora")  # its merged weights are in bf16
         torch.testing.assert_close(
             weights(f"{run}/model"), weights(f"plain-{run}/model"), rtol=rounding, atol=1e-4
         )
+
+
+_GROWTH_WHILE_LOADING = """
+from snugfit.diagnostics.allocator import allocator_peak
+from snugfit.recipes.lm import frozen, model
+from snugfit.recipes.lm.pretrained import Architecture
+from snugfit.recipes.lm.settings import Tuning
+from snugfit.training.ranks import joined
+with joined("cpu") as team:
+    load = lambda tuning: model.TunedModel.load(Architecture("deep"), tuning, sharded_over=team)
+    print("PEAK", allocator_peak(lambda: load(Tuning())))
+    frozen._ELEMENTS_AT_ONCE, read = 1, []
+    frozen.release = lambda part: read.append(part.numel())
+    load(Tuning(lora_rank=1, lora_alpha=1, weights="nf4"))
+    print("READ", sum(read))
+"""
+
+
+def test_each_process_loads_only_its_own_shard(chat):
+    save_chat_model("deep", tiny_llama(hidden_size=256, intermediate_size=512, num_hidden_layers=32))
+    count = 32 * (4 * 256 + 3 * 512) * 256
+    for status, said in finish(start_ranks("-c", _GROWTH_WHILE_LOADING, folders=(".", "."))):
+        assert status == 0, said
+        figures = dict(re.findall(r"(PEAK|READ) (\d+)", said))
+        assert int(figures["PEAK"]) < 0.75 * 4 * count and int(figures["READ"]) == count // 2

@@ -94,7 +94,7 @@ def test_the_allocator_stays_under_the_budget_through_validation_and_samples(cli
     cli.train(f"{common} --budget 16MiB")
     cli.train(f"{common} --budget none --out plain")
     assert peaks[0] <= 16 * MiB < peaks[1] / 4
-    for name in ("loss", "val_loss"):
+    for name in ("loss", "train_set_loss"):
         assert column(name) == pytest.approx(column(name, "plain"), rel=1e-5)
     assert "peak_bytes" not in metrics("plain")[0]
 
@@ -169,5 +169,5 @@ def test_other_architectures_train_and_sample(cli, kind):
         f"--model {kind} --steps 5 --seq-len 24 --learning_rate 3e-3 --sample_every 5 --sample_length 4 "
         "--val_every 5 --val_batch_count 2"
     )
-    assert metrics()[-1]["val_loss"] < metrics()[0]["initial_val_loss"] - 0.1
+    assert metrics()[-1]["train_set_loss"] < metrics()[0]["initial_train_set_loss"] - 0.1
     assert cli.run("lm", "sample", "run", "--length", 4).status == 0

@@ -10,7 +10,6 @@ import peft
 import psutil
 import pytest
 import torch
-from bitsandbytes import functional as quantization
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -24,28 +23,11 @@ from snugfit.recipes.lm.train import NextToken
 from snugfit.training import loop
 from tests.commands import assert_same_run, column, metrics, tiny_gpt2, weights
 from tests.recipes.conversations import loss_of_replies, save_chat_model, tiny_llama
+from tests.recipes.rounding import ROUNDED, rounded_model
 
 LORA = "--lora-rank 4 --learning_rate 1e-2"
-ROUNDED = {
-    "bf16": lambda weight: weight,
-    "int8": lambda weight: quantization.int8_vectorwise_dequant(
-        *quantization.int8_vectorwise_quant(weight)[:2]
-    ),
-    "nf4": lambda weight: quantization.dequantize_4bit(*quantization.quantize_4bit(weight, quant_type="nf4")),
-}
 SMALL = {"vocab_size": 2500, "hidden_size": 32, "num_hidden_layers": 1}
 ATTENTION = SMALL | {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 70}
-
-
-def rounded_model(folder, kind):
-    """In fp32, with the values that bitsandbytes gives whole weights."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    for layer in model.base_model.modules():
-        if isinstance(layer, torch.nn.Linear):
-            layer.weight.data = ROUNDED[kind](layer.weight.data)
-        elif type(layer).__name__ == "Conv1D":
-            layer.weight.data = ROUNDED[kind](layer.weight.data.t().contiguous()).t()
-    return model
 
 
 @pytest.mark.parametrize(
@@ -99,7 +81,9 @@ def test_a_quantized_run_stores_only_adapters_resumes_and_opens_in_both_forms(ch
     assert len(stored) == 2 * 2 * 2 * 4 and all(".lora_" in name for name in stored)
 
     trained = peft.PeftModel.from_pretrained(rounded_model(chat.model, "nf4"), "run/model/adapter")
-    assert loss_of_replies(trained, chat.model).item() == pytest.approx(metrics()[-1]["val_loss"], rel=1e-5)
+    assert loss_of_replies(trained, chat.model).item() == pytest.approx(
+        metrics()[-1]["train_set_loss"], rel=1e-5
+    )
     merged = peft.PeftModel.from_pretrained(rounded_model(chat.model, "bf16"), "run/model/adapter")
     torch.testing.assert_close(
         AutoModelForCausalLM.from_pretrained("run/model").state_dict(),
@@ -131,7 +115,7 @@ def test_adapters_are_never_put_on_other_weights(chat):
         ("--lora-rank 2 --lora-targets q_proj,vproj", ["vproj", "v_proj, o_proj"]),
         ("--lora-rank 2 --lora-targets lm_head", ["lm_head", "below the head"]),
         ("--weight-decay 0.1", ["adamw"]),
-        ("--schedule cosine", ["--steps or --epochs"]),
+        ("--schedule cosine --epochs 0", ["--steps or --epochs"]),
         ("--fsdp", ["torchrun"]),
     ],
 )

@@ -3,6 +3,7 @@
 import functools
 import re
 
+import numpy as np
 import pytest
 
 from snugfit.text.conversations import RecordReader
@@ -31,8 +32,7 @@ def replies(name, record):
     """For each reply, the ids of its prompt and its own."""
     chat, _ = chat_of(name)
     found = []
-    for ids, trained in chat.encode(RecordReader({}).read(record)):
-        edges = [n for n in range(1, len(ids)) if trained[n] != trained[n - 1]] + [len(ids)]
+    for ids, edges in chat.encode(RecordReader({}).read(record)):
         found += [(ids[:start], ids[start:end]) for start, end in zip(edges[::2], edges[1::2], strict=True)]
     return found
 
@@ -110,7 +110,8 @@ def test_the_mask_is_that_of_trls_training_variant(name):
                 chat_template=source_of(f"{name}_training"),
                 return_assistant_tokens_mask=True,
             )
-            runs = stretches(tokenizer, theirs.input_ids, theirs.assistant_masks)
+            changes = np.flatnonzero(np.diff(theirs.assistant_masks, prepend=0))
+            runs = stretches(tokenizer, theirs.input_ids, changes)
             assert bare(tokenizer.decode(reply)) == bare([text for is_on, text in runs if is_on][-1])
 
 

@@ -17,12 +17,16 @@ COUNT = 120
 WORDS = [f"w{number}" for number in range(COUNT)]
 
 
-def spool(count=COUNT):
-    return Spool(([0] * (2 + number * 7 % 13), [1]) for number in range(count))
+def lengths(count=COUNT):
+    return 2 + np.arange(count) * 7 % 13
+
+
+def spool():
+    return Spool(([0] * length, [1]) for length in lengths())
 
 
 def rows(size, seed, room=None):
-    epochs = packing.RowEpochs(spool(), size, room, seed)
+    epochs = packing.RowEpochs(lengths(), size, room, seed)
     return epochs, lambda step: [number for row in epochs[step] for number in row]
 
 
@@ -84,8 +88,8 @@ def test_each_epoch_has_each_example_once_however_often_the_batches_change(kind,
 
 
 def test_an_epoch_of_other_examples_starts_again():
-    earlier = packing.RowEpochs(spool(), 4, None, 0)
-    epochs = packing.RowEpochs(spool(COUNT - 8), 4, None, 0)
+    earlier = packing.RowEpochs(lengths(), 4, None, 0)
+    epochs = packing.RowEpochs(lengths(COUNT - 8), 4, None, 0)
     epochs.seek(35, stored(earlier, 35))
     assert epochs.done_after(35) == 1
 

@@ -47,7 +47,10 @@ def test_a_new_batch_size_finishes_the_epoch_with_the_records_that_are_left(cli,
     rows, loss = [], NextToken.loss
 
     def noting(task, tensors):
-        rows.extend(tuple(label for label in row if label >= 0) for row in tensors["labels"].tolist())
+        labels = tensors["labels"][tensors["labels"] >= 0]
+        rows.extend(
+            tuple(row.tolist()) for row in labels.tensor_split((labels == 0).nonzero().flatten() + 1)[:-1]
+        )
         return loss(task, tensors)
 
     monkeypatch.setattr(NextToken, "loss", noting)

@@ -48,7 +48,7 @@ def test_two_ranks_stop_together_resume_and_match_one_process(cli, machines, tmp
 
     cli.train(f"{flags} --batch_size 2 --budget none --out alone")
     assert column("loss") == pytest.approx(column("loss", "alone"), rel=1e-5)
-    assert metrics()[-1]["val_loss"] == pytest.approx(metrics("alone")[-1]["val_loss"], rel=1e-5)
+    assert metrics()[-1]["train_set_loss"] == pytest.approx(metrics("alone")[-1]["train_set_loss"], rel=1e-5)
     torch.testing.assert_close(weights(), weights("alone/model"), rtol=0, atol=2e-5)
 
 

@@ -18,7 +18,7 @@ from snugfit.training.settings import EACH_EPOCH
 NO_BUDGET = "none"
 LARGEST_SEED = 2**32 - 1
 _RUNS = Path("checkpoint")
-_PRECISIONS = ("fp32", "bf16", "fp16")
+PRECISIONS = ("fp32", "bf16", "fp16")
 
 
 def checked_by(check: Callable[[Any], object]) -> Callable[[Any], Any]:
@@ -103,11 +103,11 @@ def run_folder(out: Path | None, run_name: str | None) -> Path:
     return out.expanduser() if out else _RUNS / (run_name or "run1")
 
 
-def launchers_precision() -> str:
+def launchers_precision(otherwise: str = "fp32") -> str:
     asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
-    if asked not in ("no", *_PRECISIONS):
-        raise InputError(f"Accelerate is set to {asked}: give --precision {', '.join(_PRECISIONS)}")
-    return "fp32" if asked == "no" else asked
+    if asked not in ("no", *PRECISIONS):
+        raise InputError(f"Accelerate is set to {asked}: give --precision {', '.join(PRECISIONS)}")
+    return otherwise if asked == "no" else asked
 
 
 def out_option(*aliases: str) -> Any:
@@ -155,7 +155,7 @@ Precision = Annotated[
     str | None,
     Option(
         help="Compute in this type, under autocast.  [default: fp32, or that of accelerate launch]",
-        **one_of(*_PRECISIONS),
+        **one_of(*PRECISIONS),
     ),
 ]
 Plot = Annotated[Path | None, picture("Draw the result, as .png, .svg or .pdf.")]

@@ -1,5 +1,6 @@
 """The flags of `snugfit lm`."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -7,108 +8,63 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from snugfit.cli import flags, tuning
+from snugfit.cli import flags, lm_flags, tuning
 from snugfit.cli.flags import checked_by, finite, one_of, refuse_both
+from snugfit.cli.lm_flags import (
+    MODELS_DIR,
+    Combine,
+    Model,
+    ModelName,
+    ModelsDir,
+    TopK,
+    TopP,
+    chosen_fields,
+    model_choice,
+)
 from snugfit.cli.running import running
 from snugfit.errors import InputError
-from snugfit.recipes.lm.settings import (
-    COMBINE,
-    FORMATS,
-    WEIGHTS,
-    Batching,
-    ModelChoice,
-    Prompt,
-    Sampling,
-    TextSettings,
-    TrainSettings,
-    Updates,
-)
+from snugfit.recipes.lm.settings import EvalSettings, Prompt, Sampling, TextSettings, TrainSettings
 from snugfit.sizes import parse_size
-from snugfit.text.conversations import FIELDS, is_one_form
 from snugfit.training.settings import LATEST, RunSettings
 
 app = typer.Typer(help="Fine-tune a causal language model on text or conversations.", no_args_is_help=True)
 
 _TWREMAT_LIMIT = "12G"
-_MODELS_DIR = Path("models")
-_WEIGHT_DECAY = 0.01
 _TEXT = "A text file, a folder, a quoted glob or an .npz archive."
-_DATA = "A text, JSON, JSONL, CSV or Parquet file, a folder, a quoted glob or an .npz archive."
-
-Model = Annotated[str | None, Option(metavar="NAME|DIR", help="A hub name or a transformers folder.")]
-ModelName = Annotated[
-    str | None,
-    Option(
-        metavar="NAME",
-        help="A GPT-2 size (117M, 345M, 774M, 1558M), or a folder in --models-dir.  [default: 117M]",
-    ),
-]
-ModelsDir = Annotated[Path, Option(metavar="DIR", help="Where --model-name looks first.")]
-Combine = Annotated[
-    int | None,
-    Option(
-        min=0,
-        metavar="N",
-        help=f"Join text files until they have this many characters.  [default: {COMBINE}]",
-    ),
-]
-TopK = Annotated[int, Option(min=0, metavar="K", help="Sample among the K likeliest tokens; 0 means all.")]
-TopP = Annotated[
-    float,
-    Option(
-        min=0,
-        max=1,
-        callback=finite,
-        metavar="P",
-        help="If positive, sample by probability mass, not --top-k.",
-    ),
-]
 
 
 @app.command(cls=flags.OffloadCommand)
 def train(
     *,
-    dataset: Annotated[str, Option(metavar="PATH", help=_DATA)],
-    format: Annotated[
-        str | None,
-        Option(
-            help="How to read the files; text learns any as prose.  [default: auto, by name]",
-            **one_of(*FORMATS),
-        ),
-    ] = None,
-    field: Annotated[
-        list[str] | None,
-        Option(
-            metavar="FIELD=NAME", help="The records' own name for a field, as in prompt=question. Repeatable."
-        ),
-    ] = None,
-    ignore_field: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="Leave this field out of every record and turn. Repeatable."),
-    ] = None,
-    chat_template: Annotated[
-        str | None,
-        Option(
-            metavar="FILE|MODEL",
-            help="A Jinja template, or a model to borrow it from. It is saved with the result.  "
-            "[default: the model's]",
-        ),
-    ] = None,
+    dataset: Annotated[str, Option(metavar="PATH", help=lm_flags.DATA)],
+    objective: lm_flags.Objective = None,
+    beta: lm_flags.Beta = None,
+    format: lm_flags.Format = None,
+    field: lm_flags.Field = None,
+    ignore_field: lm_flags.IgnoreField = None,
+    chat_template: lm_flags.ChatTemplate = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Show examples and counts, and stop. No weights are loaded.")
     ] = False,
     pack: Annotated[
-        bool, Option("--pack", help="Fill each row with examples, which do not see each other.")
+        bool, Option("--pack", help="Count --batch_size in rows of --seq-len tokens, filled with examples.")
     ] = False,
     model: Model = None,
     model_name: ModelName = None,
-    models_dir: ModelsDir = _MODELS_DIR,
+    models_dir: ModelsDir = MODELS_DIR,
     out: flags.Out = None,
     run_name: flags.RunName = None,
-    steps: flags.Steps = None,
+    steps: Annotated[
+        int | None, Option(min=1, metavar="N", help="The total, so the same command resumes.")
+    ] = None,
     epochs: Annotated[
         int | None,
-        Option(min=1, metavar="N", help="Passes over the data, in all. With --steps, the first to end."),
+        Option(
+            min=0,
+            metavar="N",
+            help="Passes over the data, in all; 0 means no end. With --steps, the first to end.  "
+            "[default: 1 of records, 0 of text]",
+        ),
     ] = None,
     budget: flags.Budget = None,
     offload: flags.Offload = None,
@@ -130,41 +86,61 @@ def train(
         bool, Option("--memory-saving-gradients", help="Recompute to fit the budget, as every budget does.")
     ] = False,
     seq_len: flags.SeqLen = None,
-    batch_size: flags.BatchSize = 1,
-    accumulate_gradients: Annotated[int, Option(min=1, metavar="N", help="Batches in a step.")] = 1,
+    batch_size: Annotated[
+        int | None, Option(min=1, metavar="N", help="Examples in a batch.  [default: 8 records, 1 of text]")
+    ] = None,
+    accumulate_gradients: Annotated[
+        int | None, Option(min=1, metavar="N", help="Batches in a step.  [default: 1]")
+    ] = None,
     learning_rate: Annotated[
-        float, Option(min=0, callback=finite, metavar="RATE", help="Try 2e-4 with LoRA, 6e-4 with sgd.")
-    ] = 2e-5,
+        float | None,
+        Option(
+            min=0,
+            callback=finite,
+            metavar="RATE",
+            help="The highest rate.  [default: 2e-5, or 5e-4 for sft with LoRA on records]",
+        ),
+    ] = None,
     schedule: Annotated[
-        str,
-        Option(help="How the rate falls to 0 after the warm-up.", **one_of("constant", "linear", "cosine")),
-    ] = "constant",
-    warmup_steps: Annotated[int, Option(min=0, metavar="N", help="Steps in which the rate rises.")] = 0,
+        str | None,
+        Option(
+            help="How the rate falls to 0 after the warm-up.  [default: linear on records, constant on text]",
+            **one_of("constant", "linear", "cosine"),
+        ),
+    ] = None,
+    warmup_steps: Annotated[
+        int | None,
+        Option(
+            min=0,
+            metavar="N",
+            help="Steps in which the rate rises.  [default: 5% of a run on records, 0 on text]",
+        ),
+    ] = None,
     clip_norm: Annotated[
-        float,
+        float | None,
         Option(
             "--clip-norm",
             "--max-grad-norm",
             min=0,
             callback=finite,
             metavar="NORM",
-            help="Clip all gradients together to this norm; 0 means never.",
+            help="Clip the gradients to this norm; 0 means never.  [default: 1 on records, 0 on text]",
         ),
-    ] = 0.0,
+    ] = None,
     optimizer: Annotated[
-        str,
+        str | None,
         Option(
-            help="adam keeps 8 bytes for each weight, adamw8bit 2.",
+            help="adam keeps 8 bytes for each weight, adamw8bit 2.  [default: adam]",
             **one_of("adam", "sgd", "adamw", "adamw8bit"),
         ),
-    ] = "adam",
+    ] = None,
     weight_decay: Annotated[
         float | None,
         Option(
             min=0,
             callback=finite,
             metavar="RATE",
-            help=f"Of matrices, in adamw and adamw8bit.  [default: {_WEIGHT_DECAY}]",
+            help="Of matrices, in adamw and adamw8bit.  [default: 0.01]",
         ),
     ] = None,
     only_train_transformer_layers: Annotated[
@@ -175,7 +151,7 @@ def train(
     lora_targets: tuning.LoraTargets = None,
     lora_dropout: tuning.LoraDropout = None,
     weights: tuning.Weights = None,
-    precision: flags.Precision = None,
+    precision: lm_flags.Precision = None,
     noise: Annotated[
         float,
         Option(min=0, max=1, callback=finite, metavar="P", help="The chance of randomising an input token."),
@@ -194,14 +170,19 @@ def train(
     top_k: TopK = 40,
     top_p: TopP = 0.0,
     val_dataset: Annotated[
-        str | None,
-        Option(metavar="PATH", help="Held-out data, scored at the start and end too.  [default: --dataset]"),
+        str | None, Option(metavar="PATH", help="Held-out data, which is scored at the start and the end.")
     ] = None,
+    val_split: lm_flags.ValSplit = None,
     val_every: Annotated[
         int, Option(min=0, metavar="N", help="Steps between validations; 0 means none.")
     ] = 0,
-    val_batch_size: Annotated[int, Option(min=1, metavar="N", help="Examples in a validation batch.")] = 2,
-    val_batch_count: Annotated[int, Option(min=1, metavar="N", help="Batches in a validation.")] = 40,
+    val_batch_size: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Examples in a validation batch.  [default: 8 records, 2 of text]"),
+    ] = None,
+    val_batch_count: Annotated[
+        int | None, Option(min=1, metavar="N", help="Batches in a validation.  [default: 40]")
+    ] = None,
     device: flags.Device = "auto",
     seed: flags.Seed = 0,
     log_every: flags.LogEvery = 1,
@@ -209,18 +190,14 @@ def train(
 ) -> None:
     """Fine-tune a model inside a memory budget. Ctrl-C saves, and the same command resumes."""
     with running(sys.stdout, log_level) as display:
-        choice = _model_choice(model, model_name, models_dir)
+        choice = model_choice(model, model_name, models_dir)
         twremat = twremat or twremat_memlimit is not None
         unlimited = budget is not None and budget.lower() == flags.NO_BUDGET
         refuse_both("--twremat", twremat, "--budget", budget)
         refuse_both("--memory_saving_gradients", memory_saving_gradients, "--budget none", unlimited)
         refuse_both("--fsdp", fsdp, "--optimizer adamw8bit", optimizer == "adamw8bit")
-        if schedule != "constant" and not (steps or epochs):
-            raise InputError(f"--schedule {schedule} needs the run's length: give --steps or --epochs")
-        if weight_decay is None:
-            weight_decay = _WEIGHT_DECAY * optimizer.startswith("adamw")
-        elif weight_decay and not optimizer.startswith("adamw"):
-            raise InputError(f"--weight-decay needs --optimizer adamw or adamw8bit, and not {optimizer}")
+        refuse_both("--val-split", val_split, "--val_dataset", val_dataset)
+        precision = precision or flags.launchers_precision("") or None
         limit = (twremat_memlimit or _TWREMAT_LIMIT) if twremat else (budget or "auto")
         run = RunSettings(
             out=flags.run_folder(out, run_name),
@@ -231,7 +208,7 @@ def train(
             budget_excludes_state=twremat,
             **flags.offload_settings(offload),
             device=device,
-            precision=precision or flags.launchers_precision(),
+            precision=precision or "fp32",  # the task settles one that is not given
             seed=seed,
             restore_from=restore_from,
             log_every=log_every,
@@ -242,15 +219,10 @@ def train(
         settings = TrainSettings(
             dataset=dataset,
             val_dataset=val_dataset,
-            text=TextSettings(
-                combine=combine,
-                encoding=encoding,
-                format=format,
-                fields=_chosen_fields(field or []),
-                ignored_fields=ignore_field or [],
-            ),
+            text=_text_settings(combine, encoding, format, field, ignore_field),
             chat_template=chat_template,
-            batching=Batching(
+            goal=tuning.given(objective=objective, beta=beta, val_split=val_split),
+            batching=tuning.given(
                 seq_len=seq_len,
                 batch_size=batch_size,
                 accumulate_gradients=accumulate_gradients,
@@ -264,9 +236,10 @@ def train(
                 lora_targets=lora_targets,
                 lora_dropout=lora_dropout,
                 weights=weights,
+                precision=precision,
                 only_train_transformer_layers=only_train_transformer_layers,
             ),
-            updates=Updates(
+            updates=tuning.given(
                 optimizer=optimizer,
                 learning_rate=learning_rate,
                 weight_decay=weight_decay,
@@ -291,7 +264,7 @@ def encode(
     *,
     model: Model = None,
     model_name: ModelName = None,
-    models_dir: ModelsDir = _MODELS_DIR,
+    models_dir: ModelsDir = MODELS_DIR,
     combine: Combine = None,
     format: Annotated[str, Option(help="text encodes records as prose.", **one_of("auto", "text"))] = "auto",
     encoding: flags.Encoding = "utf-8",
@@ -299,7 +272,7 @@ def encode(
 ) -> None:
     """Tokenize text into an archive that train loads quickly."""
     with running(sys.stdout, log_level) as display:
-        choice = _model_choice(model, model_name, models_dir)
+        choice = model_choice(model, model_name, models_dir)
         from snugfit.text.archives import is_archive
 
         if not is_archive(archive):
@@ -314,7 +287,7 @@ def encode(
 def sample(
     source: Annotated[
         str | None,
-        Argument(metavar="[RUN_OR_MODEL]", help="A run folder, a transformers folder or a hub name."),
+        Argument(metavar="[RUN_OR_MODEL]", help=lm_flags.SOURCE),
     ] = None,
     *,
     model: Annotated[str | None, Option(metavar="NAME|DIR", help="The same as RUN_OR_MODEL.")] = None,
@@ -322,17 +295,14 @@ def sample(
         str | None, Option(metavar="NAME", help="Means the run folder checkpoint/NAME.")
     ] = None,
     model_name: ModelName = None,
-    models_dir: ModelsDir = _MODELS_DIR,
+    models_dir: ModelsDir = MODELS_DIR,
     prompt: Annotated[str, Option(metavar="TEXT", help="Text to continue.", show_default=False)] = "",
     chat: Annotated[bool, Option("--chat", help="Reply to the prompt, through the chat template.")] = False,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system turn of --chat.")] = None,
     reasoning: Annotated[
         bool, Option("--reasoning", help="With --chat, have the template leave room for reasoning.")
     ] = False,
-    weights: Annotated[
-        str | None,
-        Option(help="Hold the weights in this type.  [default: fp32, or the run's]", **one_of(*WEIGHTS)),
-    ] = None,
+    weights: lm_flags.HeldWeights = None,
     nsamples: Annotated[int, Option(min=0, metavar="N", help="How many; 0 goes on until Ctrl-C.")] = 1,
     batch_size: Annotated[int, Option(min=1, metavar="N", help="Samples written at once.")] = 1,
     length: Annotated[
@@ -357,7 +327,7 @@ def sample(
         if run_name is not None:
             refuse_both("--run_name", True, "another model", model or model_name)
             model = str(flags.run_folder(None, run_name).absolute())
-        choice = _model_choice(model, model_name, models_dir)
+        choice = model_choice(model, model_name, models_dir)
         if chat and not prompt.strip():
             raise InputError("--chat needs a --prompt to reply to")
         if (system is not None or reasoning) and not chat:
@@ -378,21 +348,83 @@ def sample(
         )
 
 
-def _chosen_fields(choices: list[str]) -> dict[str, str]:
-    """A bare name is that of the text."""
-    fields: dict[str, str] = {}
-    for choice in choices:
-        field, name = choice.split("=", 1) if "=" in choice else ("text", choice)
-        if (field := field.strip().lower()) not in FIELDS or field in fields or not name.strip():
-            raise InputError(
-                f"--field {choice} must be FIELD=NAME, with each of {', '.join(FIELDS)} at most once"
-            )
-        fields[field] = name
-    if not is_one_form(fields):
-        raise InputError(f"--field names {' and '.join(fields)}, which no one form of record has together")
-    return fields
+@app.command("eval")
+def evaluate(
+    source: lm_flags.Source,
+    *,
+    dataset: Annotated[
+        str | None, Option(metavar="PATH", help=f"{lm_flags.DATA}  [default: what the run held out]")
+    ] = None,
+    val_split: lm_flags.ValSplit = None,
+    objective: lm_flags.Objective = None,
+    beta: lm_flags.Beta = None,
+    format: lm_flags.Format = None,
+    field: lm_flags.Field = None,
+    ignore_field: lm_flags.IgnoreField = None,
+    chat_template: lm_flags.ChatTemplate = None,
+    encoding: Annotated[
+        str, Option(metavar="NAME", help="Of the files.  [default: the run's, or utf-8]", show_default=False)
+    ] = "",
+    seq_len: flags.SeqLen = None,
+    weights: lm_flags.HeldWeights = None,
+    precision: lm_flags.Precision = None,
+    budget: flags.Budget = None,
+    as_json: Annotated[bool, Option("--json", help="Print the figures as one JSON object.")] = False,
+    device: flags.Device = "auto",
+    log_level: flags.LogLevel = "info",
+) -> None:
+    """Score a run's latest checkpoint, or any model, on held-out data."""
+    with running(sys.stderr, log_level) as display:
+        settings = EvalSettings(
+            dataset=dataset,
+            text=_text_settings(None, encoding, format, field, ignore_field),
+            chat_template=chat_template,
+            goal=tuning.given(objective=objective, beta=beta, val_split=val_split),
+            seq_len=seq_len,
+            weights=weights,
+            precision=precision,
+            budget=flags.limit_of(budget or "auto", None),
+            device=device,
+        )
+        from snugfit.recipes.lm.evaluation import evaluate
+
+        figures = evaluate(model_choice(source, None, MODELS_DIR), settings, display)
+        words = (
+            f"{name} {value:,}" if isinstance(value, int) else f"{name} {value:.4f}"
+            for name, value in figures.items()
+        )
+        display.write(json.dumps(figures) if as_json else "  ".join(words), sys.stdout)
 
 
-def _model_choice(model: str | None, model_name: str | None, models_dir: Path) -> ModelChoice:
-    refuse_both("--model", model, "--model_name", model_name)
-    return ModelChoice(model=model, model_name=model_name, models_dir=models_dir.expanduser())
+@app.command()
+def export(
+    source: lm_flags.Source,
+    folder: Annotated[Path, Argument(metavar="OUT", help="A new folder to write.")],
+    *,
+    adapter: Annotated[
+        bool, Option("--adapter", help="Write only the LoRA adapter, in PEFT's format.")
+    ] = False,
+    dtype: Annotated[
+        str | None,
+        Option(
+            help="The type of the merged model.  [default: the narrowest that keeps the update]",
+            **one_of(*flags.PRECISIONS),
+        ),
+    ] = None,
+    log_level: flags.LogLevel = "info",
+) -> None:
+    """Write a run's latest checkpoint as a merged model, or as an adapter."""
+    with running(sys.stdout, log_level) as display:
+        refuse_both("--adapter", adapter, "--dtype", dtype)
+        from snugfit.recipes.lm.export_command import export_to
+
+        export_to(folder.expanduser(), model_choice(source, None, MODELS_DIR), adapter, dtype, display)
+
+
+def _text_settings(
+    combine: int | None, encoding: str, format: str | None, field: list[str] | None, ignored: list[str] | None
+) -> TextSettings:
+    fields = chosen_fields(field or [])
+    return TextSettings(
+        combine=combine, encoding=encoding, format=format, fields=fields, ignored_fields=ignored or []
+    )

@@ -55,5 +55,9 @@ LoraDropout = Annotated[
 ]
 Weights = Annotated[
     str | None,
-    Option(help="With LoRA, hold the frozen weights in this type.  [default: fp32]", **one_of(*WEIGHTS)),
+    Option(
+        help="With LoRA, hold the frozen weights in this type.  "
+        "[default: fp32, or in `lm train` bf16 where that is exact and fast]",
+        **one_of(*WEIGHTS),
+    ),
 ]

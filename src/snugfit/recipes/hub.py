@@ -48,6 +48,18 @@ def save_published(model: PreTrainedModel, folder: Path) -> None:
         model.save_pretrained(folder)
 
 
+@contextmanager
+def loading(source: str, part: str) -> Iterator[None]:
+    try:
+        yield
+    except CommandError:
+        raise
+    except MemoryError as error:
+        raise CommandError(f"memory ran out while loading the {part} of {source}") from error
+    except Exception as error:  # each file format and the hub have errors of their own
+        raise InputError(f"the {part} of {source} cannot be loaded: {first_line(error)}") from error
+
+
 class Published:
     """The configuration loads at once, and the rest when asked for."""
 
@@ -55,7 +67,7 @@ class Published:
         self.source = source
         transformers.logging.disable_progress_bar()
         transformers.logging.set_verbosity(os.environ.get("TRANSFORMERS_VERBOSITY", "error").upper())  # type: ignore[arg-type]
-        with self.loading("configuration"):
+        with loading(self.source, "configuration"):
             self.config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         self.text_config = self.config.get_text_config()
 
@@ -67,19 +79,17 @@ class Published:
         )
         return next((length for length in stated if isinstance(length, int) and length > 0), None)
 
-    @contextmanager
-    def loading(self, part: str) -> Iterator[None]:
-        try:
-            yield
-        except CommandError:
-            raise
-        except MemoryError as error:
-            raise CommandError(f"memory ran out while loading the {part} of {self.source}") from error
-        except Exception as error:  # each file format and the hub have errors of their own
-            raise InputError(f"the {part} of {self.source} cannot be loaded: {first_line(error)}") from error
+    @property
+    def published_dtype(self) -> torch.dtype | None:
+        dtype: torch.dtype | None = self.config.dtype or self.text_config.dtype
+        return dtype
+
+    @property
+    def is_quantized(self) -> bool:
+        return hasattr(self.config, "quantization_config")
 
     def load_tokenizer(self) -> Any:
-        with self.loading("tokenizer"):
+        with loading(self.source, "tokenizer"):
             tokenizer: Any = AutoTokenizer.from_pretrained(self.source, trust_remote_code=False)
         # Without its files, transformers builds a tokenizer that turns every text into nothing.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -88,7 +98,7 @@ class Published:
 
     def without_weights(self, auto_class: Any, dtype: torch.dtype) -> PreTrainedModel:
         """On the meta device."""
-        with torch.device("meta"), self.loading("layers"):
+        with torch.device("meta"), loading(self.source, "layers"):
             model: PreTrainedModel = auto_class.from_config(
                 deepcopy(self.config), dtype=dtype, trust_remote_code=False
             )
@@ -106,14 +116,16 @@ class Published:
 
     def map_weights(self, auto_class: Any) -> PreTrainedModel:
         """In the type that they are stored in, so they stay in their files and are read only when used."""
-        if hasattr(self.config, "quantization_config"):
-            raise InputError(f"{self.source} is quantized already: give --weights a model that is not")
+        if self.is_quantized:
+            raise InputError(
+                f"{self.source} is quantized already: --weights and --fsdp need a model that is not"
+            )
         return self._load(auto_class, "auto")
 
     def _load(self, auto_class: Any, dtype: torch.dtype | str) -> PreTrainedModel:
         os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # a function mode does not see what other threads load
         require_listed_checksums(Path(self.source))
-        with self.loading("weights"):
+        with loading(self.source, "weights"):
             loaded: tuple[PreTrainedModel, dict[str, Any]] = auto_class.from_pretrained(
                 self.source,
                 config=deepcopy(self.config),

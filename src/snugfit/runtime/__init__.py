@@ -6,6 +6,7 @@ snugfit's other packages use the names below, and the two folders that hold no b
 
 from snugfit.runtime.budget import (
     Budget,
+    LeanBudget,
     device_of,
     is_in_block,
     models_and_optimizers,
@@ -31,6 +32,7 @@ __all__ = [
     "Budget",
     "BudgetError",
     "Engine",
+    "LeanBudget",
     "OffloadError",
     "Options",
     "OwnBudgetError",

@@ -1,5 +1,6 @@
 """`Budget`, the runtime's public class, and helpers for the packages that build on it."""
 
+import dataclasses
 import os
 import threading
 import weakref
@@ -29,6 +30,8 @@ from snugfit.runtime.steps.cache import PlanCache
 from snugfit.sizes import parse_limit
 
 T = TypeVar("T")
+
+_MOST_LOGITS = 64 * 2**20
 
 _open_budgets: "dict[int, Budget]" = {}  # the budget whose block is open on each thread
 _left_at_fork: "dict[Budget, Callable[[], None]]" = {}
@@ -198,6 +201,15 @@ class Budget:
     def report(self, worst: bool = False) -> Report:
         """The last finished block, or with `worst`, the one with the highest peak."""
         return self._reports.get(worst)
+
+
+class LeanBudget(Budget):
+    """The recipes' budget. It tiles large logits under any limit, since whole ones are no faster on a CPU."""
+
+    def __init__(self, limit: int | str, model: Module, *args: Any, **options: Any) -> None:
+        super().__init__(limit, model, *args, **options)
+        if device_of(self._models).type == "cpu":
+            self._options = dataclasses.replace(self._options, most_logits=_MOST_LOGITS)
 
 
 def _given_device(

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -73,7 +74,7 @@ _NOTES_BY_ERROR = {
 
 @dataclass(frozen=True)
 class Options:
-    """`Budget`'s keyword arguments, and what a script adds."""
+    """`Budget`'s keyword arguments, and what its subclasses add."""
 
     exact: bool = False
     update_in_backward: bool = False
@@ -81,6 +82,7 @@ class Options:
     explain: bool = False
     offload: bool | Path = False
     spares_data: bool = False  # whether `HostData` keeps a whole script's data out of the limit
+    most_logits: int = sys.maxsize  # bytes; larger logits are tiled even where they would fit
     on_first_move: Callable[[str], None] | None = None  # it is told where tensors move to
 
 
@@ -156,7 +158,8 @@ class Engine:
         self.in_backward = (
             BackwardUpdater(pool, interceptor, self.updates, models) if options.update_in_backward else None
         )
-        context, self._is_exact = TileContext(pool, overwrites, handles, interceptor), options.exact
+        context = TileContext(pool, overwrites, handles, interceptor, options.most_logits)
+        self._is_exact = options.exact
         runner = PassRunner(context, Composites(pool, overwrites, interceptor, planned_policy))
         beside = functools.partial(_beside_tiles, given, pool, bool(offload))
         self._tiles = Tiles(context, runner, models, beside, options.exact)

@@ -1,9 +1,11 @@
 """Turns a record, in any of the usual forms, into a text or a conversation in OpenAI's form."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from snugfit.errors import InputError
 from snugfit.text.fields import (
     BadRecord,
     IgnoredFields,
@@ -14,8 +16,9 @@ from snugfit.text.fields import (
     by_key,
     is_blank,
     key_of,
+    parsed,
 )
-from snugfit.text.turns import USUAL_FIELDS, Message, TurnReader, read_tools
+from snugfit.text.turns import USUAL_FIELDS, Message, TurnReader, is_reply, read_tools
 
 _OF_ANY_CONVERSATION = ("system", "tools", "functions", "label", "chat_template_kwargs")
 # Each form's required fields and its optional ones. A record has the first form whose required ones it has.
@@ -26,8 +29,20 @@ _FORMS = {
     ("prompt", "completion"): _OF_ANY_CONVERSATION,
     ("text",): (),
 }
-FIELDS = tuple(dict.fromkeys(name for form in _FORMS.items() for names in form for name in names))
+_SIDES = ("chosen", "rejected")
+_OF_ANY_PREFERENCE = ("system", "tools", "functions", "chat_template_kwargs")
+_PREFERENCE_FORMS: dict[tuple[str, ...], tuple[str, ...]] = {
+    **{(prompt, *_SIDES): _OF_ANY_PREFERENCE for prompt in ("messages", "conversations", "prompt")},
+    ("instruction", *_SIDES): ("input", "history", *_OF_ANY_PREFERENCE),
+    _SIDES: _OF_ANY_PREFERENCE,
+}
+_ALL_FORMS = _FORMS | _PREFERENCE_FORMS
+FIELDS = tuple(dict.fromkeys(name for form in _ALL_FORMS.items() for names in form for name in names))
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_TURNS_AS_TEXT = re.compile(
+    r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:.*["'](role|from|content|value)["']\s*:""",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -39,17 +54,31 @@ class Conversation:
     is_bad: bool = False  # its label marks it as an example of what not to write
 
 
+class Preference(NamedTuple):
+    """Two conversations with the same prompt."""
+
+    chosen: Conversation
+    rejected: Conversation
+
+
 class RecordReader:
     """Reads the records of one data set, and notes which of their fields it has used."""
 
-    def __init__(self, chosen: Mapping[str, str], ignored: Collection[str] = ()) -> None:
+    def __init__(
+        self, chosen: Mapping[str, str], ignored: Collection[str] = (), are_pairs: bool = False
+    ) -> None:
         """`chosen` has the data's own name for some of `FIELDS`. If there are any, they decide the form.
 
-        The fields in `ignored` are left out of every record and every turn.
+        The fields in `ignored` are left out of every record and every turn. `are_pairs` asks for
+        preferences.
         """
         self._chosen = {field: key_of(name) for field, name in chosen.items()}
         self.ignored = IgnoredFields(ignored)
-        self._forms = [form for form, more in _FORMS.items() if set(chosen) <= {*form, *more}]
+        self._are_pairs, forms = are_pairs, _PREFERENCE_FORMS if are_pairs else _FORMS
+        self._forms = [form for form, more in forms.items() if set(chosen) <= {*form, *more}]
+        if not self._forms:
+            usage = "does not read" if are_pairs else "is needed to read"
+            raise InputError(f"--field names {' and '.join(chosen)}, which --objective dpo {usage}")
         self._first_form: tuple[str, ...] | None = None
         self._has_prompts = False
         self.used: dict[str, None] = {}
@@ -66,7 +95,7 @@ class RecordReader:
     def is_header(self, cells: list[str]) -> bool:
         return self._form_of(map(key_of, cells)) is not None
 
-    def read(self, row: Any, pads_with_nulls: bool = False) -> str | Conversation:
+    def read(self, row: Any, pads_with_nulls: bool = False) -> str | Conversation | Preference:
         """`pads_with_nulls` says that the row's file gives every object the fields of all the others."""
         record = {key: value for key, value in by_key(row, "a record").items() if not self.ignored.drops(key)}
         self._refuse_what_cannot_be_trained(record)
@@ -82,7 +111,7 @@ class RecordReader:
             )
         # A column that --field gives one meaning has no second one.
         taken = {name for field, name in self._chosen.items() if field != name}
-        names = {field: self._name_of(field) for field in (*form, *_FORMS[form])}
+        names = {field: self._name_of(field) for field in (*form, *_ALL_FORMS[form])}
         names = {field: name for field, name in names.items() if field in self._chosen or name not in taken}
         if "label" in names and not self._is_verdict(record.get(names["label"])):
             del names["label"]
@@ -93,12 +122,13 @@ class RecordReader:
         fields = {field: record[name] for field, name in names.items() if record.get(name) is not None}
         if "text" in fields:
             return as_text(fields["text"], names["text"])
-        conversation = _conversation(fields, self.ignored, pads_with_nulls)
-        for message in conversation.messages:
+        sides = _sides(fields) if self._are_pairs else [fields]
+        conversations = [_conversation(each, self.ignored, pads_with_nulls) for each in sides]
+        for message in (message for each in conversations for message in each.messages):
             self.other_turn_fields |= dict.fromkeys(key for key in message if key not in USUAL_FIELDS)
         prompts = (fields.get(name) for name in ("prompt", "instruction", "input"))
-        self._has_prompts = self._has_prompts or not all(map(is_blank, prompts)) or len(form) == 1
-        return conversation
+        self._has_prompts |= self._are_pairs or len(form) == 1 or not all(map(is_blank, prompts))
+        return Preference(*conversations) if self._are_pairs else conversations[0]
 
     def _is_verdict(self, label: Any) -> bool:
         """A label of 0 may be a class, so it calls a record bad only if --field names the column."""
@@ -110,9 +140,9 @@ class RecordReader:
 
     def _refuse_what_cannot_be_trained(self, record: dict[str, Any]) -> None:
         unread = {key for key, value in record.items() if not is_blank(value)} - {*self._chosen.values()}
-        if {"chosen", "rejected"} <= unread:
+        if set(_SIDES) <= unread and not self._are_pairs:
             raise BadRecord(
-                "this record has chosen and rejected, and lm train does not learn from preferences. To learn "
+                "this record has chosen and rejected: --objective dpo learns from such preferences. To learn "
                 "the chosen replies, give --field prompt=NAME --field completion=chosen, or --field "
                 "messages=chosen if that holds the whole conversation. --ignore-field chosen learns the rest."
             )
@@ -135,6 +165,10 @@ class RecordReader:
         found = f"this record has the fields {', '.join(row)}" if row else "this record has no fields"
         if absent := [name for name in self._chosen.values() if name not in map(key_of, row)]:
             return f"--field names {absent[0]}, but {found}"
+        if self._are_pairs:
+            return (
+                f"{found}, and needs chosen and rejected. Name them with --field, as in --field chosen=NAME."
+            )
         return (
             f"{found}, and needs {', or '.join(' and '.join(form) for form in self._forms)}. Choose with "
             "--field, as in --field text=NAME, --field messages=NAME or --field prompt=NAME --field "
@@ -143,7 +177,33 @@ class RecordReader:
 
 
 def is_one_form(fields: Iterable[str]) -> bool:
-    return any(set(fields) <= {*required, *optional} for required, optional in _FORMS.items())
+    return any(set(fields) <= {*required, *optional} for required, optional in _ALL_FORMS.items())
+
+
+def _sides(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """A preference as two records with a completion. Whole conversations bring their own prompt."""
+    chosen, rejected = (_side(fields[name], name) for name in _SIDES)
+    if chosen and not is_reply(chosen[0]):
+        pairs = list(zip(chosen, rejected, strict=False))
+        shared = next((place for place, (one, other) in enumerate(pairs) if one != other), len(pairs) - 1)
+        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+        if not (chosen and rejected and is_reply(chosen[0]) and is_reply(rejected[0])):
+            raise BadRecord("chosen and rejected must be the same conversation up to a reply")
+    elif "prompt" in fields:
+        prompt = _turns("user", fields["prompt"], "prompt")
+    elif "instruction" in fields:
+        prompt = _context_and_turns(fields | {"output": []})[1]
+    else:
+        prompt = as_list(fields.get("messages", fields.get("conversations")), "the prompt")
+    if not prompt:
+        raise BadRecord("this record has no prompt for chosen and rejected: name it with --field prompt=NAME")
+    return [fields | {"prompt": prompt, "completion": side} for side in (chosen, rejected)]
+
+
+def _side(value: Any, name: str) -> list[Any]:
+    """A table's cell has turns as JSON or as a Python literal."""
+    is_cell_of_turns = isinstance(value, str) and _TURNS_AS_TEXT.match(value)
+    return _turns("assistant", parsed(value, name, "turns") if is_cell_of_turns else value, name)
 
 
 def _conversation(fields: dict[str, Any], ignored: IgnoredFields, pads_with_nulls: bool) -> Conversation:

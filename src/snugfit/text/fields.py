@@ -29,8 +29,8 @@ class IgnoredFields:
             self._found[key] = True
         return key in self._found
 
-    def was_found(self, name: str) -> bool:
-        return self._found[key_of(name)]
+    def found(self) -> list[str]:
+        return [key for key, is_found in self._found.items() if is_found]
 
 
 def _kind_of(value: Any) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from snugfit.text.epochs import Numbers, PooledEpochs, Visit
-from snugfit.text.spool import Spool
 
 # Examples are shuffled and packed a pool at a time. Pool k has those whose number leaves the remainder k.
 _POOL_EXAMPLES = 2**15
@@ -33,18 +32,18 @@ def pack(lengths: Sequence[int], room: int) -> list[Row]:
 class RowEpochs(PooledEpochs[list[Row]]):
     """An epoch has each example once, so the last step of a pool may have fewer rows."""
 
-    def __init__(self, spool: Spool, rows_in_step: int, packed_length: int | None, seed: int) -> None:
-        self._spool, self._rows_in_step, self._packed_length = spool, rows_in_step, packed_length
+    def __init__(self, lengths: Numbers, rows_in_step: int, packed_length: int | None, seed: int) -> None:
+        self._lengths, self._rows_in_step, self._packed_length = lengths, rows_in_step, packed_length
         self._seed = seed
-        self._pools = math.ceil(len(spool) / _POOL_EXAMPLES)
+        self._pools = math.ceil(len(lengths) / _POOL_EXAMPLES)
         counts = []
-        self.longest_row: Row = []
+        self.most_in_row = 0  # examples
         for pool in range(self._pools):
             rows = self._arrange(0, pool)
             counts.append(len(rows))  # shuffling never changes it
-            self.longest_row = max([self.longest_row, *rows], key=self.length_of)
+            self.most_in_row = max(self.most_in_row, *map(len, rows))
         self.row_count = sum(counts)
-        super().__init__([math.ceil(count / rows_in_step) for count in counts], len(spool), seed)
+        super().__init__([math.ceil(count / rows_in_step) for count in counts], len(lengths), seed)
 
     def _deal(self, visit: Visit) -> list[list[Row]]:
         done, size = set(visit.done.tolist()), self._rows_in_step
@@ -55,15 +54,12 @@ class RowEpochs(PooledEpochs[list[Row]]):
     def _examples_in(self, steps: Sequence[list[Row]]) -> Numbers:
         return np.array([number for rows in steps for row in rows for number in row])
 
-    def length_of(self, row: Row) -> int:
-        return sum(map(self._spool.longer_side, row))
-
     def _arrange(self, epoch: int, pool: int) -> list[Row]:
         random = np.random.default_rng([self._seed, epoch, pool + 1])
-        members = random.permutation(np.arange(pool, len(self._spool), self._pools)).tolist()
+        members = random.permutation(np.arange(pool, len(self._lengths), self._pools)).tolist()
         if self._packed_length is None:
             return [[member] for member in members]
-        lengths = {member: self._spool.longer_side(member) for member in members}
+        lengths = dict(zip(members, self._lengths[members].tolist(), strict=True))
         members.sort(key=lengths.__getitem__, reverse=True)
         rows = pack([lengths[member] for member in members], self._packed_length)
         return [[members[place] for place in rows[row]] for row in random.permutation(len(rows))]

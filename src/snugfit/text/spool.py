@@ -1,8 +1,10 @@
 """Keeps pairs of id sequences on disk, so that memory does not grow with the data."""
 
+import shutil
 import struct
 from array import array
 from collections.abc import Iterable
+from typing import IO, Self
 
 from snugfit.text.lines import IdPair
 from snugfit.text.temporary import temporary_file, writing_temporary_file
@@ -23,6 +25,22 @@ class Spool:
         with writing_temporary_file():
             self._entries.flush()
             self._ids.flush()
+
+    @classmethod
+    def copied_from(cls, *sources: IO[bytes]) -> Self:
+        """`sources` have the contents of another spool's `files_from_start`."""
+        spool = cls([])
+        with writing_temporary_file():
+            for source, file in zip(sources, spool.files_from_start(), strict=True):
+                shutil.copyfileobj(source, file)
+                file.flush()
+        spool._count = spool._entries.tell() // _ENTRY.size
+        return spool
+
+    def files_from_start(self) -> tuple[IO[bytes], ...]:
+        self._ids.seek(0)
+        self._entries.seek(0)
+        return self._ids, self._entries
 
     def __len__(self) -> int:
         return self._count

@@ -154,6 +154,11 @@ class TurnReader:
         self.messages.append(message)
 
 
+def is_reply(turn: Any) -> bool:
+    fields = by_key(turn, "a turn")
+    return _ROLES.get(key_of(str(fields.get("role") or fields.get("from")))) == "assistant"
+
+
 def short_id(text: str) -> str:
     """A call's id, which is the same in every run."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:_ID_LENGTH]

@@ -1,6 +1,6 @@
 """Draws training examples from chunks of tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,3 +24,10 @@ class Windows:
             self.chunks[n][start : start + self.length] for n, start in zip(owners, starts, strict=True)
         ]
         return np.array(windows, np.int64)
+
+    def in_order(self) -> Iterator[Tokens]:
+        """Windows that cover the chunks. Each starts with the last token of the one before."""
+        for chunk in self.chunks:
+            yield from (
+                chunk[start : start + self.length] for start in range(0, len(chunk) - 1, self.length - 1)
+            )

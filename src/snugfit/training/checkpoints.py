@@ -123,20 +123,29 @@ class Checkpoint:
 
     def restore_weights(self, model: Module, new: str | None = None) -> None:
         """Weights whose names start with `new` keep their values."""
+        self.require_weights_of(model, new)
+        self.read_into(self.weights_in(model, new))
+
+    def weights_in(self, model: Module, new: str | None) -> dict[str, Tensor]:
+        """The model's tensors that this checkpoint should have, by their keys."""
         weights = _weights(model, self.has_frozen_weights)
-        if new is not None:
-            weights = {key: tensor for key, tensor in weights.items() if not key.startswith(f"model/{new}")}
+        return {key: each for key, each in weights.items() if not (new and key.startswith(f"model/{new}"))}
+
+    def require_weights_of(self, model: Module, new: str | None) -> None:
         with _reading(self.path) as file:
             stored = {key: shape for key, shape in file.shapes.items() if key.startswith("model/")}
-            wanted = {key: list(tensor.shape) for key, tensor in weights.items()}
-            for key in stored | wanted:
-                if stored.get(key) != wanted.get(key):
-                    raise InputError(
-                        f"{self.path} is of another model: {key.removeprefix('model/')} is "
-                        f"{stored.get(key, 'absent')} there and {wanted.get(key, 'absent')} here. "
-                        "Give the model that it was trained from, or start a run with another --out."
-                    )
-            for key, tensor in weights.items():
+        wanted = {key: list(tensor.shape) for key, tensor in self.weights_in(model, new).items()}
+        for key in stored | wanted:
+            if stored.get(key) != wanted.get(key):
+                raise InputError(
+                    f"{self.path} is of another model: {key.removeprefix('model/')} is "
+                    f"{stored.get(key, 'absent')} there and {wanted.get(key, 'absent')} here. "
+                    "Give the model that it was trained from, or start a run with another --out."
+                )
+
+    def read_into(self, tensors: Mapping[str, Tensor]) -> None:
+        with _reading(self.path) as file:
+            for key, tensor in tensors.items():
                 file.read_into(tensor, key)
 
     def optimizer_state(self, model: Module, optimizer: Optimizer) -> Iterator[tuple[int, str, Tensor]]:

@@ -14,7 +14,7 @@ _LEAST_HEADROOM = 16
 _MEASURED_EVERY = 200  # steps
 
 
-def _shapes(batches: Sequence[Batch]) -> Hashable:
+def shapes_of(batches: Sequence[Batch]) -> Hashable:
     return tuple(tuple(each.shape for each in batch.tensors.values()) for batch in batches)
 
 
@@ -24,14 +24,14 @@ class Headroom:
     def __init__(self) -> None:
         self._peaks: dict[Hashable, int] = {}  # of the shapes that have room to spare
 
-    def known_peak(self, step: int, batches: Sequence[Batch]) -> int | None:
+    def known_peak(self, step: int, shapes: Hashable) -> int | None:
         """The measured peak of an equal update, or None if this one needs a block."""
-        return self._peaks.get(_shapes(batches)) if step % _MEASURED_EVERY else None
+        return self._peaks.get(shapes) if step % _MEASURED_EVERY else None
 
-    def note(self, batches: Sequence[Batch], report: Report, resident_bytes: int) -> None:
+    def note(self, shapes: Hashable, report: Report, resident_bytes: int) -> None:
         """An update has run in a block, with these bytes of weights and state both before and after it."""
         own = report.peak - resident_bytes
         if resident_bytes + _LEAST_HEADROOM * own <= report.limit and not report.dropped_by_module:
-            self._peaks[_shapes(batches)] = report.peak
+            self._peaks[shapes] = report.peak
         else:
-            self._peaks.pop(_shapes(batches), None)
+            self._peaks.pop(shapes, None)

@@ -28,10 +28,16 @@ from snugfit.training.precision import Precision
 from snugfit.training.preflight import Preflight, refuse_before_loading, report_findings, require_same_batches
 from snugfit.training.ranks import Ranks, joined
 from snugfit.training.reporter import Reporter
-from snugfit.training.restoring import restore_optimizer, restore_position, share_weights, warn_of_changes
+from snugfit.training.restoring import (
+    restore_optimizer,
+    restore_position,
+    restore_weights,
+    share_weights,
+    warn_of_changes,
+)
 from snugfit.training.run_folder import RunFolder, Start
 from snugfit.training.settings import EACH_EPOCH, RunSettings
-from snugfit.training.sharding import require_shardable, shard
+from snugfit.training.sharding import require_shardable
 from snugfit.training.task import Task
 from snugfit.training.timer import Timer
 from snugfit.training.trainer import Diverged, Tick, Trainer, has_no_weights
@@ -74,7 +80,7 @@ def train(
                 refuse_before_loading(task, settings, team)
             torch.manual_seed(settings.seed)
             with between_blocks(offloading):
-                task.load()
+                task.load(team if settings.fsdp else None)
         config = {"command": command, **asdict(settings), "out": str(settings.out), "processes": team.size}
         config["offload_dir"] = settings.offload_dir and str(settings.offload_dir)
         # Locking creates the folder, so it waits until the input has proved sound.
@@ -111,10 +117,7 @@ class _Run:
         self._team, self._offloading = team, offloading
         # Found again under the lock: another process may have saved while the model loaded.
         start = team.on_rank_zero(partial(folder.find_start, settings.restore_from))
-        if settings.fsdp:
-            self._restore_weights(start, display)
-            shard(task.model, team)
-        elif offloading is None:
+        if offloading is None and not settings.fsdp:
             _move_whole(task.model, team.device)
         self._optimizer = task.make_optimizer()
         self._precision = Precision(settings.precision, team.device)
@@ -128,8 +131,7 @@ class _Run:
                 # A full disk is refused now, since restoring takes long.
                 offloading.make_room(task.model, self._optimizer)
         with between_blocks(offloading, task.model):
-            if not settings.fsdp:
-                self._restore_weights(start, display)
+            self._restore_weights(start, display)
             if start.resumed is not None:
                 self._restore_state(start.resumed)
         self._trainer = self._make_trainer()
@@ -139,6 +141,7 @@ class _Run:
         self._idle = IdleParameters(task.model, team)
         self._reporter = Reporter(display, task, self._progress, settings.steps, team.device)
         self._unlogged: dict[str, float] = {}
+        self._validated_loss = "train_set_loss" if task.validates_on_training_set else "val_loss"
         self._save_timer = Timer(settings.save_seconds, team)
         self._validation_timer = Timer(settings.val_seconds, team)
         self.interrupts = Interrupts(self._reporter.acknowledge_stop)
@@ -147,6 +150,7 @@ class _Run:
             if start.resumed is None:
                 folder.set_earlier_run_aside()
             folder.write_config({**config, "limit_bytes": limit})
+            task.store_data()
             self.metrics = Metrics(folder, self._progress.step)
             if task.best_by and task.validation_batches:
                 self._best = BestModel(task, task.best_by, folder.best, self._write_model)
@@ -159,8 +163,9 @@ class _Run:
             display.announce(
                 f"{'Resuming' if start.resumes else 'Taking the weights'} from {checkpoint.path}"
             )
-            self._team.on_rank_zero(partial(checkpoint.restore_weights, model, new))
-        share_weights(model, self._team)
+            restore_weights(checkpoint, model, new, self._team)
+        if not self._settings.fsdp:
+            share_weights(model, self._team)
 
     def _restore_state(self, checkpoint: Checkpoint) -> None:
         restore_optimizer(checkpoint, self._task.model, self._optimizer, self._team)
@@ -179,8 +184,7 @@ class _Run:
 
     def _prepare_steps(self, display: Display) -> None:
         step, limit = self._progress.step + 1, self._progress.limit
-        batches = self._trainer.batches(step)
-        require_same_batches(batches, self._team)
+        require_same_batches(self._trainer.batches(step), self._team)
         if limit is None:
             return
         if self._offloading is not None:
@@ -190,9 +194,7 @@ class _Run:
             self._trainer.keep_within(limit, update_in_backward=False)
             return
         display.show("checking that the budget can be met")
-        rehearsal = partial(self._trainer.rehearse, step)
-        count = max(len(batches), len(self._task.heaviest_batches() or ()))
-        preflight = Preflight(rehearsal, self._task, self._optimizer, self._settings, self._team, count)
+        preflight = Preflight(self._trainer, step, self._task, self._optimizer, self._settings, self._team)
         in_backward = preflight.needs_update_in_backward(limit)
         if in_backward:
             log.info("The budget has no room for all gradients at once, so weights are updated in backward")
@@ -249,7 +251,7 @@ class _Run:
     def _take_steps(self) -> None:
         try:
             if self._progress.step == 0 and self._task.validation_batches:
-                self._unlogged["initial_val_loss"] = self._validate()
+                self._unlogged[f"initial_{self._validated_loss}"] = self._validate()
             elif (
                 self._task.best_by and self._validates() and not self._team.on_rank_zero(self._was_validated)
             ):
@@ -315,11 +317,12 @@ class _Run:
 
     def _validate(self) -> float:
         loss = self._trainer.validate(self._progress.step, self._ticker("validating"))
-        log.info("validation loss %.3f at step %d", loss, self._progress.step)
+        name = "training set's loss" if self._task.validates_on_training_set else "validation loss"
+        log.info("%s %.3f at step %d", name, loss, self._progress.step)
         return loss
 
     def _evaluate(self) -> dict[str, float]:
-        figures = {"val_loss": self._validate()}
+        figures = {self._validated_loss: self._validate()}
         tick = self._ticker("decoding the held-out data")
         if scores := self._trainer.score(lambda: tick(0, 1)):
             log.info("%s", "  ".join(f"{name} {value:.2f}" for name, value in scores.items()))

@@ -9,6 +9,17 @@ from snugfit.errors import InputError
 _TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def is_bf16_fast(device: torch.device) -> bool:
+    """Whether the device has instructions for products in bf16. Emulating them is slower than fp32."""
+    if device.type == "cpu":
+        capabilities = torch.cpu.get_capabilities()
+        return torch.backends.mkldnn.is_available() and any(
+            map(capabilities.get, ("avx512_bf16", "amx_bf16"))
+        )
+    is_supported = getattr(torch.get_device_module(device), "is_bf16_supported", None)
+    return device.type in ("cuda", "xpu") and bool(is_supported and is_supported(including_emulation=False))
+
+
 class Precision:
     def __init__(self, name: str, device: torch.device) -> None:
         self._device, self._dtype = device, _TYPES.get(name)

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from snugfit.diagnostics.checks import check
 from snugfit.diagnostics.estimates import REPLAY_SHARE, find_floor, trials_of
 from snugfit.diagnostics.trials import UNLIMITED, Trials
-from snugfit.errors import InputError, LimitNotMet, first_line
+from snugfit.errors import LimitNotMet, first_line
 from snugfit.runtime import device_of, require_suitable, resident_bytes
 from snugfit.runtime.pytorch.devices import is_offload_possible
 from snugfit.runtime.pytorch.tensors import dense_gradient_bytes, own_tensors
@@ -30,6 +30,7 @@ from snugfit.training.trainer import Trainer, describe_fixed_memory, has_no_weig
 _NEAR = 1.25
 # A refusal tries offload if weights, gradients and state come to more than this share of the limit.
 _SHARE_FOR_OFFLOAD = 3 / 4
+_SHARE_OF_GRADIENTS = 1 / 10  # of weights, gradients and state
 _TRIALS_OF_OFFLOAD = 5  # by bisection, which narrows a range of 100 times to 15%
 
 
@@ -45,12 +46,7 @@ def checksums(batches: Sequence[Batch]) -> list[int]:
 def require_same_batches(batches: Sequence[Batch], team: Ranks) -> None:
     """Each process draws every batch and keeps its own, which splits the data only if all draw alike."""
     if team.size > 1:
-        drawn = team.gather(checksums(batches))
-        if others := [rank for rank, own in enumerate(drawn) if own != drawn[0]]:
-            raise InputError(
-                f"process {others[0]} draws other examples than process 0: give every machine the same data "
-                "and flags"
-            )
+        team.require_alike(checksums(batches), "draws other examples", "data and flags")
 
 
 def _unit_for(size: int) -> tuple[str, int]:
@@ -70,37 +66,40 @@ def refuse_before_loading(task: Task, settings: RunSettings, team: Ranks) -> Non
 
 @dataclass(frozen=True)
 class Preflight:
-    step: Callable[[], None]
+    trainer: Trainer
+    step: int  # the next one
     task: Task
     optimizer: Optimizer
     settings: RunSettings
     team: Ranks
-    batch_count: int  # in an update, over all processes
 
     @classmethod
     def without_weights(cls, task: Task, settings: RunSettings, team: Ranks) -> Self:
         optimizer = task.make_optimizer()
         trainer = Trainer(task, optimizer, team, Precision(settings.precision, team.device), settings.seed)
-        batches = task.heaviest_batches() or trainer.batches(1)
-        return cls(partial(trainer.rehearse, 1), task, optimizer, settings, team, len(batches))
+        return cls(trainer, 1, task, optimizer, settings, team)
 
     def _trials(self) -> AbstractContextManager[Trials]:
         model, offloads = self.task.model, self.settings.offload
-        return trials_of(self.step, model, self.optimizer, False, self.team.device, offloads)
+        rehearsal = partial(self.trainer.rehearse, self.step)
+        return trials_of(rehearsal, model, self.optimizer, False, self.team.device, offloads)
 
     def needs_update_in_backward(self, limit: int) -> bool:
         """Whether the limit is met only by updating in backward. Refuses one that is not met at all."""
-        obstacle, offloads = self._obstacle(), self.settings.offload
+        offloads = self.settings.offload
         try:
             with self._trials() as trials:
-                if self._fits(trials, limit, obstacle):
+                if self._fits_in_some_pieces(trials, limit):
                     return trials.updates_in_backward
-                size = self._round_size_that_works(trials, limit)
+                size, obstacle = self._round_size_that_works(trials, limit), self._obstacle()
                 with_offload = self._advice_on_offload(trials, limit, parse_size(size), obstacle)
                 fixed_memory = describe_fixed_memory(self.task, self.optimizer, obstacle is None, offloads)
         except Exception as error:  # if the step itself is at fault, it will say so
             log.info("The budget is checked as the run goes, not in advance: %s", first_line(error))
-            return obstacle is None and limit < self._fixed_bytes() * _NEAR
+            is_tight = limit < self._fixed_bytes() * _NEAR
+            if is_tight:
+                self._make_way_for_updates_in_backward()
+            return is_tight and self._obstacle() is None
         flag = "--twremat_memlimit" if self.settings.budget_excludes_state else "--budget"
         if obstacle is not None and not offloads:
             fixed_memory += f" All gradients must be kept, because of {obstacle}."
@@ -128,11 +127,28 @@ class Preflight:
             try:
                 other = self.without_weights(remedy.make_task(), self.settings, self.team)
                 with other._trials() as trials:
-                    if other._fits(trials, limit, other._obstacle()):
+                    if other._fits_in_some_pieces(trials, limit):
                         return remedy.flags
             except Exception as error:  # those flags do not suit this model, or lack a package
                 log.debug("%s cannot be tried: %s", remedy.flags, first_line(error))
         return None
+
+    def _fits_in_some_pieces(self, trials: Trials, limit: int) -> bool:
+        """Cuts the task's batches until nothing is recomputed, or as far as it lets them be cut."""
+        trial = trials.run(limit)
+        while (trial.recomputes or not trial.fits) and self.task.cut_finer(trial.fits):
+            trial = trials.run(limit)
+        if trial.fits:
+            return True
+        self._make_way_for_updates_in_backward()
+        trials.updates_in_backward = self._obstacle() is None
+        return trials.updates_in_backward and trials.run(limit).fits
+
+    def _make_way_for_updates_in_backward(self) -> None:
+        """Such updates need a whole batch, which is worth its memory only if the gradients are large."""
+        are_large = dense_gradient_bytes(self.task.model) > self._fixed_bytes() * _SHARE_OF_GRADIENTS
+        if are_large and self._obstacle(counts_batches=False) is None:
+            self.task.leave_batches_whole()
 
     def _fits(self, trials: Trials, limit: int, obstacle: str | None) -> bool:
         """Leaves the trials updating in backward, if that was needed and is allowed."""
@@ -170,12 +186,10 @@ class Preflight:
                 too_low = count * unit
         return line
 
-    def _obstacle(self) -> str | None:
+    def _obstacle(self, counts_batches: bool = True) -> str | None:
         """What forbids updating in backward."""
         if self.team.size > 1:
             return "data parallelism"
-        if self.batch_count > 1:
-            return "gradient accumulation"
         if self.task.clip_norm:
             return "gradient clipping"
         if self.settings.precision == "fp16":
@@ -184,6 +198,8 @@ class Preflight:
             require_suitable([self.task.model], [self.optimizer])
         except ValueError:
             return "the optimizer"
+        if counts_batches and len(self.task.heaviest_batches() or self.trainer.batches(self.step)) > 1:
+            return "gradient accumulation"
         return None
 
     def _round_size_that_works(self, trials: Trials, too_low: int) -> str:

@@ -53,6 +53,14 @@ class Ranks:
             distributed.all_gather_object(items, item)
         return items
 
+    def require_alike(self, item: object, difference: str, given: str) -> None:
+        """Refuses processes whose item differs from the first one's."""
+        items = self.gather(item)
+        if others := [rank for rank, own in enumerate(items) if own != items[0]]:
+            raise InputError(
+                f"process {others[0]} {difference} than process 0: give every machine the same {given}"
+            )
+
     def total(self, *numbers: float) -> list[float]:
         if self.size == 1:
             return list(numbers)

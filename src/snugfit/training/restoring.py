@@ -1,6 +1,7 @@
 """Puts a checkpoint into every process, and says where the command differs from it."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -68,15 +69,25 @@ def restore_optimizer(checkpoint: Checkpoint, model: Module, optimizer: Optimize
     load_state(optimizer, state)
 
 
+def restore_weights(checkpoint: Checkpoint, model: Module, new: str | None, team: Ranks) -> None:
+    """The first process reads the file. Of a sharded model, it sends the others their part of each tensor."""
+    if not is_sharded(model):
+        team.on_rank_zero(partial(checkpoint.restore_weights, model, new))
+        return
+    team.on_rank_zero(partial(checkpoint.require_weights_of, model, new))
+    for key, tensor in checkpoint.weights_in(model, new).items():
+        whole = torch.empty(tensor.shape, dtype=tensor.dtype)
+        team.on_rank_zero(partial(checkpoint.read_into, {key: whole}))
+        if not is_sharded(tensor):
+            team.share([whole])
+        tensor.detach().copy_(scattered(whole, tensor) if is_sharded(tensor) else whole)
+
+
 def share_weights(model: Module, team: Ranks) -> None:
     """Give every process the first one's weights and buffers."""
     tensors = own_tensors([model])
-    layouts = team.gather([(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors])
-    if others := [rank for rank, own in enumerate(layouts) if own != layouts[0]]:
-        raise InputError(
-            f"process {others[0]} has another model than process 0: give every machine the same model, data "
-            "and flags"
-        )
+    layouts = [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors]
+    team.require_alike(layouts, "has another model", "model, data and flags")
     team.share(tensors)
 
 

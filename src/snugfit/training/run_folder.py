@@ -41,6 +41,7 @@ class RunFolder:
         self.events = path / "tensorboard"
         self.checkpoints = path / "checkpoints"
         self.samples = path / "samples"
+        self.examples = path / "examples"
         self.model = path / "model"
         self.best = path / "best"
 
@@ -90,7 +91,7 @@ class RunFolder:
             except OSError as error:
                 raise InputError(f"--out {self.path} cannot be written: {error.strerror}") from error
             self._put_back_unnamed_folders()
-            for folder in (self.path, self.checkpoints, self.samples):
+            for folder in (self.path, self.checkpoints, self.samples, self.examples):
                 remove_leftovers(folder)
             yield
 

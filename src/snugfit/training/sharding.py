@@ -2,12 +2,15 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
 from snugfit.errors import InputError
+from snugfit.runtime import glibc
 from snugfit.training.ranks import Ranks
 from snugfit.training.settings import RunSettings
 
@@ -49,6 +52,21 @@ def reshard(model: Any) -> None:
     """FSDP keeps the outermost weights gathered from forward to backward, even where no backward follows."""
     if is_sharded(model):
         model.reshard()
+
+
+def _trim(library: Any, *_: object) -> None:
+    library.malloc_trim(0)
+
+
+@contextmanager
+def without_a_budget(model: Module) -> Iterator[None]:
+    """For forward passes that no budget watches. malloc would keep the memory of every gathered block."""
+    with ExitStack() as hooks:
+        if is_sharded(model) and (library := glibc()) is not None:
+            for block in _blocks_of(model):
+                hooks.enter_context(block.register_forward_hook(partial(_trim, library)))
+        yield
+    reshard(model)
 
 
 def gathered(tensor: Any) -> Tensor:

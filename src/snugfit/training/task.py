@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -24,6 +25,10 @@ Guard = Callable[[], AbstractContextManager[object]]
 class Batch:
     tensors: dict[str, Tensor]
     targets: int  # how many predictions its loss is the mean of
+    details: dict[str, Any] = field(default_factory=dict)  # what else its loss is given
+
+    def on(self, device: torch.device) -> dict[str, Any]:
+        return {name: tensor.to(device) for name, tensor in self.tensors.items()} | self.details
 
 
 class Remedy(NamedTuple):
@@ -46,9 +51,10 @@ class Task(ABC):
     best_by: str | None = None  # the validation figure that picks the model for `best/`
     new_weights: str | None = None  # weights with this prefix are absent from the run's starting checkpoint
     stores_frozen_weights = True  # in its checkpoints
+    validates_on_training_set = False
     has_uniform_steps = False  # its batches' shapes decide every call of an update, and every dense size
 
-    def load(self) -> None:  # noqa: B027
+    def load(self, sharded_over: Ranks | None = None) -> None:  # noqa: B027
         """Give `model` its weights, if it began on the meta device. A sharded run asks again, to export."""
 
     @abstractmethod
@@ -79,12 +85,25 @@ class Task(ABC):
         """The update to try a budget on, where they differ in size."""
         return None
 
+    def store_data(self) -> None:  # noqa: B027
+        """Write what lets the run resume sooner into its folder, which is now locked."""
+
+    def cut_finer(self, fits: bool) -> bool:
+        """Divide each update into smaller batches from now on, or give False.
+
+        With `fits`, that would only save the recomputation of tensors.
+        """
+        return False
+
+    def leave_batches_whole(self) -> None:  # noqa: B027
+        """From now on, let an update be one batch if its flags allow that."""
+
     def remedies(self) -> Iterable[Sequence[Remedy]]:
         """Kinds of change that may meet a budget, each from its mildest form on. A last resort ends them."""
         return []
 
-    def loss(self, tensors: dict[str, Tensor]) -> Tensor:
-        """The mean over the batch's targets."""
+    def loss(self, tensors: dict[str, Any]) -> Tensor:
+        """The mean over the batch's targets. It is given the batch's tensors and its details."""
         loss: Tensor = self.model(**tensors)
         return loss
 

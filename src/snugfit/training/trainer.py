@@ -2,7 +2,8 @@
 
 import enum
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -14,11 +15,11 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from snugfit.errors import CommandError
-from snugfit.runtime import Budget, BudgetError, Report, resident_bytes
+from snugfit.runtime import Budget, BudgetError, LeanBudget, Report, resident_bytes
 from snugfit.runtime.pytorch.tensors import dense_gradient_bytes, local_part, own_tensors, tensors_in
 from snugfit.sizes import format_size
 from snugfit.training.display import log
-from snugfit.training.headroom import Headroom
+from snugfit.training.headroom import Headroom, shapes_of
 from snugfit.training.offloading import Offloading
 from snugfit.training.pieces import pieces
 from snugfit.training.precision import Precision
@@ -62,7 +63,7 @@ class _Loss(Module):
 
     def forward(self, batch: Batch) -> Tensor:
         with self._precision.autocast():
-            return self._task.loss({name: tensor.to(self._device) for name, tensor in batch.tensors.items()})
+            return self._task.loss(batch.on(self._device))
 
 
 class Trainer:
@@ -85,7 +86,7 @@ class Trainer:
     def keep_within(self, limit: int, update_in_backward: bool, offloading: Offloading | None = None) -> None:
         model, optimizer = self._task.model, self._optimizer
         if offloading is None:
-            self._budget = Budget(limit, model, optimizer, update_in_backward=update_in_backward)
+            self._budget = LeanBudget(limit, model, optimizer, update_in_backward=update_in_backward)
         else:
             self._budget = offloading.budget(model, optimizer, update_in_backward)
         self._updates_in_backward, self._offloads = update_in_backward, offloading is not None
@@ -102,17 +103,19 @@ class Trainer:
         """Take one optimizer step. Gives its loss, and the number of targets that this is the mean of."""
         team, batches = self._team, self.batches(step)
         targets = sum(batch.targets for batch in batches)
-        own = batches[team.rank :: team.size]
+        own, shapes = deque(batches[team.rank :: team.size]), shapes_of(batches)
+        count = len(own)
+        del batches  # a batch that is done must be freed, since on the CPU the budget counts it
         self._task.model.train()
         if (rate := self._task.learning_rate(step)) is not None:
             for group in self._optimizer.param_groups:
                 group["lr"] = rate * group.get("rate_factor", 1)
         loss = 0.0
-        with self._update_block(step, batches):
+        with self._update_block(step, shapes):
             try:
-                for done, batch in enumerate(own):
-                    tick(done, len(own))
-                    is_last = done + 1 == len(own)
+                for done in range(count):
+                    tick(done, count)
+                    batch, is_last = own.popleft(), not own
                     with nullcontext() if is_last or not self._has_buckets else self._shared_loss.no_sync():  # type: ignore[operator]
                         loss += self._backward(batch, batch.targets / targets, step)
                 [loss] = team.total(loss)
@@ -243,9 +246,9 @@ class Trainer:
             yield
 
     @contextmanager
-    def _update_block(self, step: int, batches: Sequence[Batch]) -> Iterator[None]:
+    def _update_block(self, step: int, shapes: Hashable) -> Iterator[None]:
         headroom, model = self._headroom, self._task.model
-        if headroom is not None and (peak := headroom.known_peak(step, batches)) is not None:
+        if headroom is not None and (peak := headroom.known_peak(step, shapes)) is not None:
             self._peak = max(self._peak, peak)
             yield
             return
@@ -253,7 +256,7 @@ class Trainer:
         with self._block(f"step {step}"):
             yield
         if headroom and (report := self.last_report()) and held == _held_bytes(model, self._optimizer):
-            headroom.note(batches, report, held)
+            headroom.note(shapes, report, held)
 
     @contextmanager
     def _block(self, activity: str) -> Iterator[None]:

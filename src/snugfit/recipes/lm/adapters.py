@@ -1,20 +1,27 @@
 """LoRA: freezes a model, and trains a low-rank addition to some of its linear layers."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from snugfit.errors import InputError, first_line
+from snugfit.recipes.lm.frozen import computing_dtype
 from snugfit.recipes.lm.parts import idle_parts, language_prefix, renaming
 from snugfit.recipes.lm.settings import ALL_LINEAR, EVERY_PART, PLAIN_LAYERS, Tuning
 from snugfit.training.tensor_files import open_file, save_file
 
 ADAPTER = "default"  # PEFT's name for the only one
-_IN_WRAPPER = "base_model.model."  # how the names in an adapter's file begin
+IN_WRAPPER = "base_model.model."  # how the names in an adapter's file begin
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # how the name of a layer's trained rows ends there
+WEIGHTS_FILE = "adapter_model.safetensors"
 
 
 def add_adapters(model: PreTrainedModel, tuning: Tuning) -> Any:
@@ -31,11 +38,63 @@ def add_adapters(model: PreTrainedModel, tuning: Tuning) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # GPT-2 stores its matrices transposed
-            return peft.get_peft_model(model, config).train(model.training)
+            wrapper = peft.get_peft_model(model, config).train(model.training)
     except ValueError as error:
         raise InputError(
             f"PEFT cannot adapt these layers ({first_line(error)}). Name others with --lora-targets."
         ) from error
+    for layer in adapted_layers(model).values():
+        if type(layer) is peft.tuners.lora.Linear:
+            vars(layer)["forward"] = partial(_adapted_forward, layer)
+    return wrapper
+
+
+def _adapted_forward(layer: Any, input: Tensor) -> Tensor:
+    """PEFT's own forward takes three more passes over the activations: to widen, to scale and to add."""
+    rows = input.to(computing_dtype(input)).reshape(-1, input.shape[-1])
+    result: Tensor = layer.base_layer(rows)
+    if scale := scale_of(layer):
+        up, down = (each[ADAPTER].weight.to(result.dtype) for each in (layer.lora_B, layer.lora_A))
+        result = with_update(result, layer.lora_dropout[ADAPTER](rows), up, down, scale)
+    return result.view(*input.shape[:-1], result.shape[-1])
+
+
+def with_update(result: Tensor, rows: Tensor, up: Tensor, down: Tensor, scale: float) -> Tensor:
+    """Adds an adapter's part, in place, to a frozen layer's result for these rows."""
+    return result.addmm_(functional.linear(rows, down), up.t(), alpha=scale)
+
+
+def scale_of(layer: Any) -> float:
+    return float(layer.scaling[ADAPTER])
+
+
+def factors_of(layer: Any) -> tuple[Tensor, Tensor]:
+    """An adapter's matrices for each expert, or for its one layer: (outputs, rank) and (rank, inputs)."""
+    up, down = layer.lora_B[ADAPTER].weight, layer.lora_A[ADAPTER].weight
+    experts = getattr(layer, "num_experts", 1)
+    return up.view(len(up), -1, experts).permute(2, 0, 1), down.view(experts, -1, down.shape[1])
+
+
+@contextmanager
+def scales_at_zero(model: PreTrainedModel) -> Iterator[None]:
+    """Meanwhile the model computes as its base does. PEFT's switch would also freeze the adapters."""
+    scales = {layer: scale_of(layer) for layer in adapted_layers(model).values()}
+    try:
+        for layer in scales:
+            layer.scaling[ADAPTER] = 0.0
+        yield
+    finally:
+        for layer, scale in scales.items():
+            layer.scaling[ADAPTER] = scale
+
+
+def adapters_of_parameters(model: PreTrainedModel) -> dict[nn.Module, list[Any]]:
+    """PEFT's wrappers that adapt a parameter and not a layer, by the module that has the parameter."""
+    found: dict[nn.Module, list[Any]] = {}
+    for layer in adapted_layers(model).values():
+        if hasattr(layer, "parameter_name"):
+            found.setdefault(layer.get_base_layer(), []).append(layer)
+    return found
 
 
 def adapted_layers(model: PreTrainedModel) -> dict[str, Any]:
@@ -85,9 +144,9 @@ def save_adapters(
     wrapper.save_pretrained(folder, save_embedding_layers=False)
     if not rows and type(trained) is type(whole):
         return
-    with open_file(path := folder / "adapter_model.safetensors") as file:
-        tensors = {name.removeprefix(_IN_WRAPPER): file.read(name) for name in file.shapes}
-    tensors |= {f"{layer}.token_adapter.trainable_tokens_delta": each for layer, each in rows.items()}
+    with open_file(path := folder / WEIGHTS_FILE) as file:
+        tensors = {name.removeprefix(IN_WRAPPER): file.read(name) for name in file.shapes}
+    tensors |= {layer + TOKEN_ROWS: each for layer, each in rows.items()}
     prefix = ""
     if type(trained) is not type(whole):
         # PEFT passes over names that a model lacks, so each tensor is stored under its name in both classes.
@@ -97,4 +156,4 @@ def save_adapters(
     config.trainable_token_indices = {layer.removeprefix(prefix): tokens for layer in rows} or None
     config.inference_mode = True
     config.save_pretrained(folder)
-    save_file({_IN_WRAPPER + name: each for name, each in tensors.items()}, path, {"format": "pt"})
+    save_file({IN_WRAPPER + name: each for name, each in tensors.items()}, path, {"format": "pt"})

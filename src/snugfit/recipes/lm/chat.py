@@ -7,9 +7,7 @@ next prompt begins with all that came before. Where a template rewrites earlier 
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from snugfit.errors import InputError
 from snugfit.recipes.lm.closing import Closings
@@ -30,7 +28,10 @@ _DEFAULT_TEMPLATE = (
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
 
-Example = tuple[list[int], NDArray[np.bool_]]  # tokens, and which of them are trained
+
+class Marked(NamedTuple):
+    ids: list[int]
+    changes: list[int]  # the start and the end of each range of trained tokens
 
 
 @dataclass
@@ -40,7 +41,7 @@ class _Draft:
     text: str = ""
     stop: str = ""
     ids: list[int] = field(default_factory=list)
-    trained: list[bool] = field(default_factory=list)
+    changes: list[int] = field(default_factory=list)
     is_open: bool = True  # tokenizing the whole text gives these ids, as it would for a later prompt
 
 
@@ -86,23 +87,31 @@ class Chat:
         reply = REPLY | ({REASONING: TEXT} if for_reasoning else {})
         try:
             conversation = Conversation([*messages, reply], [len(messages)])
-            self._coverage.require(conversation, exchanges := self._template.exchanges(conversation))
+            [exchange] = self._coverage.checked(conversation)
         except BadRecord as error:  # its remedies are flags of `lm train`, so they are cut off
             raise InputError(str(error).partition(". --")[0]) from error
-        return self._encode(exchanges[0].prompt)
+        return self._encode(exchange.prompt)
 
-    def encode(self, conversation: Conversation) -> list[Example]:
-        exchanges = self._template.exchanges(conversation)
-        self._coverage.require(conversation, exchanges)
+    def encode(self, conversation: Conversation, length: int | None = None) -> list[Marked]:
+        """It may stop after a reply whose prompt fills `length`, since later prompts are longer still."""
         drafts: list[_Draft] = []
-        for place, (prompt, reply, switches) in zip(conversation.trained, exchanges, strict=True):
+        earlier = None
+        exchanges = zip(conversation.trained, self._coverage.checked(conversation), strict=True)
+        for place, (prompt, reply, switches) in exchanges:
             self.switches |= switches
             has_calls = "tool_calls" in conversation.messages[place]
             closing = self._closings.of_calls if has_calls else self._closings.of_text
             if not (drafts and self._lead_into(drafts[-1], prompt)):
                 drafts.append(_Draft())
             self._extend(drafts[-1], prompt, *closing.close(reply, self._stops))
-        return [(draft.ids, np.array(draft.trained)) for draft in drafts]
+            # A template may drop the reasoning before calls, but it has done so by the user's next turn.
+            only_grows = (
+                earlier and prompt.startswith(earlier) and conversation.messages[place - 1]["role"] == "user"
+            )
+            if length and only_grows and drafts[-1].changes[-2] >= length:
+                break
+            earlier = prompt
+        return [Marked(draft.ids, draft.changes) for draft in drafts]
 
     def _lead_into(self, draft: _Draft, prompt: str) -> bool:
         """Whether a prompt goes on from the draft, perhaps after another token that the model stops on."""
@@ -121,7 +130,7 @@ class Chat:
         written = whole[len(seen) :] if draft.is_open else [*self._continuation(reply), self._ids[stop]]
         seen = seen[1:] if draft.ids else seen
         draft.ids += seen + written
-        draft.trained += [False] * len(seen) + [True] * len(written)
+        draft.changes += len(draft.ids) - len(written), len(draft.ids)
         draft.text, draft.stop = prompt + reply, stop
 
     def _continuation(self, text: str) -> list[int]:

@@ -5,7 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from snugfit.errors import InputError
 from snugfit.recipes.lm.pretrained import find_model
+from snugfit.recipes.lm.published_adapter import PublishedAdapter
 from snugfit.recipes.lm.settings import COMMAND, ModelChoice, TextSettings, TrainSettings
 from snugfit.recipes.lm.train import NextToken
 from snugfit.text.rows import format_by_name
@@ -41,21 +43,27 @@ def _make_task(
     is_dry_run: bool = False,
 ) -> NextToken:
     stored = start.checkpoint.config if start.checkpoint else {}
-    settled = replace(settings, text=_settle_format(settings, stored))
-    task = NextToken(find_model(choice, stored.get("model")), settled, run, start, processes, display)
+    settled = replace(settings, text=settle_format(settings.dataset, settings.text, stored))
+    adapter = PublishedAdapter.find(choice.model)
+    source = adapter.base if adapter else find_model(choice, stored.get("model"))
+    if adapter and start.checkpoint:
+        if not start.resumes or stored.get("adapter") != adapter.source:
+            raise InputError(
+                f"--model names an adapter, and the run would start from {start.checkpoint.path} in its "
+                "place. Give a new --out, and no --restore_from."
+            )
+        adapter = None
+    task = NextToken(source, adapter, settled, run, start, processes, display)
     task.describe(is_dry_run)
     return task
 
 
-def _settle_format(settings: TrainSettings, stored: dict[str, Any]) -> TextSettings:
+def settle_format(dataset: str, text: TextSettings, stored: dict[str, Any]) -> TextSettings:
     """The same data keeps its format and fields. Runs that stored no format read every file as text."""
-    text = settings.text
-    if stored.get("dataset") == settings.dataset:
+    if stored.get("dataset") == dataset:
         text = replace(text, ignored_fields=sorted({*stored.get("ignored_fields", []), *text.ignored_fields}))
-    if text.format is None and stored.get("dataset") == settings.dataset and not text.fields:
-        if "format" not in stored and format_by_name(Path(settings.dataset)):
-            log.warning(
-                "the run goes on learning %s as prose: --format auto reads its records", settings.dataset
-            )
+    if text.format is None and stored.get("dataset") == dataset and not text.fields:
+        if "format" not in stored and format_by_name(Path(dataset)):
+            log.warning("the run goes on learning %s as prose: --format auto reads its records", dataset)
         return replace(text, format=stored.get("format", "text"), fields=stored.get("fields", {}))
     return replace(text, format=text.format or "auto")

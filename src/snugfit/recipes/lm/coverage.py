@@ -4,6 +4,7 @@ A template may escape a text, and a short text may appear by chance. So each tex
 the marker is looked for. Turns of the same shape give the same answer, which is remembered.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -51,8 +52,9 @@ class Coverage:
         self._template = template
         self._sound_shapes: set[str] = set()
 
-    def require(self, conversation: Conversation, exchanges: list[Exchange]) -> None:
+    def checked(self, conversation: Conversation) -> Iterator[Exchange]:
         """Each reply must be whole, and its prompt must have all that was said since the reply before it."""
+        exchanges = self._template.exchanges(conversation)
         starts = [0, *(place + 1 for place in conversation.trained)]
         for start, place, exchange in zip(starts, conversation.trained, exchanges, strict=False):
             self._require_markers(conversation, start, place)
@@ -62,6 +64,7 @@ class Coverage:
             for text in (*self._template.texts_of(message), *filter(str.isidentifier, names)):
                 if text.strip() not in exchange.reply:
                     raise _refusal(f"some of turn {place + 1}, from {text.strip()[:40]!r}", None)
+            yield exchange
 
     def _require_markers(self, conversation: Conversation, start: int, place: int) -> None:
         markers, messages, tools = _Markers(), conversation.messages, conversation.tools

@@ -14,7 +14,7 @@ def encode(
     choice: ModelChoice, dataset: str, archive: Path, settings: TextSettings, display: Display
 ) -> None:
     corpus = Corpus(dataset, settings, excluding=archive)
-    if corpus.record_files:
+    if corpus.has_records:
         raise InputError(
             f"{dataset} has records, and an archive holds only running text. Give it to `lm train` as it is, "
             "or encode it as prose with --format text."

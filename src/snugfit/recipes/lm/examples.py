@@ -1,206 +1,88 @@
-"""Tokenizes a data set's records into a temporary file, and says what will be learned from them."""
+"""A data set's records as tokens, which wait in temporary files."""
 
-import hashlib
 import itertools
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import date
-from functools import cached_property
+import shutil
+import zipfile
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from snugfit.errors import InputError
-from snugfit.recipes.lm.chat import Chat, Example
-from snugfit.recipes.lm.pretrained import Pretrained
-from snugfit.recipes.lm.settings import TextSettings
-from snugfit.text.chunks import encode_in_pieces
-from snugfit.text.conversations import Conversation, RecordReader
-from snugfit.text.fields import BadRecord
-from snugfit.text.lines import IdPair
-from snugfit.text.rows import read_rows
+from snugfit.atomic import replacing
+from snugfit.recipes.lm.layout import Example, Tokens
 from snugfit.text.spool import Spool
-from snugfit.text.turns import REASONING
-from snugfit.training.display import Display, counted, log
 
-_RECORDS_BETWEEN_NEWS = 500
-_LONGEST_SHOWN = 400  # characters of one stretch of an example
-_FIRST_SHOWN = 3  # records, in a dry run
+_ARRAYS = ("lengths", "keys", "record_keys")
+_SPOOLED = ("ids", "entries")
+_FACTS = "facts.json"
 
 
-class Tokenizing:
-    """How the data sets of one run become examples."""
-
-    def __init__(self, pretrained: Pretrained, length: int, settings: TextSettings, today: date) -> None:
-        self.pretrained, self.length, self.settings, self._today = pretrained, length, settings, today
-
-    @cached_property
-    def chat(self) -> Chat:
-        return Chat(self.pretrained, self._today)
-
-
-@dataclass
-class _Occurrences:
-    count: int = 0
-    first: str = ""  # the place in its file
-
-    def add(self, place: str) -> None:
-        self.count, self.first = self.count + 1, self.first or place
+@dataclass(frozen=True)
+class Facts:
+    fingerprint: str
+    stop_tokens: list[int]  # none if the records are texts
+    markup_tokens: list[int]  # the template's own tokens that occur in the examples
+    closing_tokens: list[int]  # those that end a reply
+    ignored_fields: list[str]  # those of --ignore-field that the data has
+    shown: list[tuple[str, int]]  # the examples that a dry run shows, each after its heading
 
 
+@dataclass(frozen=True)
 class Examples:
-    """The spool has each example's tokens, and the places at which they change between trained and not."""
+    """For each example, the spool has its tokens and a list of places among them.
 
-    def __init__(self, source: str, files: dict[Path, str], tokenizing: Tokenizing, display: Display) -> None:
-        """`files` has each one's format."""
-        self._source, self._tokenizing = source, tokenizing
-        self._reader = RecordReader(tokenizing.settings.fields, tokenizing.settings.ignored_fields)
-        self.ignored = self._reader.ignored
-        self._cut, self._split, self._empty, self._bad, self._beyond = (_Occurrences() for _ in range(5))
-        self._records = self._examples = self._tokens = self._trained = 0
-        self._digest = hashlib.sha256()
-        self._first_of_kind: dict[str, tuple[str, range]] = {}  # a record's place, and its examples
-        self.chat: Chat | None = None  # None if the records are texts
-        self.markup_tokens: set[int] = set()  # the template's own tokens that occur in the examples
-        self.closing_tokens: set[int] = set()  # those that end a reply
-        self.spool = Spool(self._read(files, display))
-        self.fingerprint = self._digest.hexdigest()
-        self._report()
-        self.mean_length = self._tokens // len(self)
+    The first place ends its first sequence. The others start and end its ranges of trained tokens.
+    """
+
+    spool: Spool
+    facts: Facts
+    lengths: NDArray[np.int64]
+    keys: NDArray[np.uint64]  # for each example, a hash of its record's texts
+    record_keys: NDArray[np.uint64]  # the same for each record, even one that is left out
 
     def __len__(self) -> int:
-        return len(self.spool)
+        return len(self.lengths)
 
     def __getitem__(self, number: int) -> Example:
-        ids, changes = self.spool[number]
-        return list(ids), np.searchsorted(changes, np.arange(len(ids)), side="right") % 2 == 1
+        tokens, (first, *changes) = self.spool[number]
+        ids = np.array(tokens, np.int64)
+        trained = np.searchsorted(changes, np.arange(len(ids)), side="right") % 2 == 1
+        parts = (slice(first), slice(first, None))[: 1 + (first < len(ids))]
+        return tuple(Tokens(ids[part], trained[part]) for part in parts)
 
-    def _read(self, files: dict[Path, str], display: Display) -> Iterator[IdPair]:
-        encoding = self._tokenizing.settings.encoding
-        for file, format in files.items():
-            for place, row in read_rows(file, format, encoding, self._reader.is_header):
-                if self._records % _RECORDS_BETWEEN_NEWS == 0:
-                    display.show(f"reading {place}")
-                self._records += 1
-                self._digest.update(json.dumps(row, sort_keys=True, default=str).encode())
-                for ids, trained in self._examples_of(row, place, format):
-                    self._examples += 1
-                    self._tokens, self._trained = self._tokens + len(ids), self._trained + int(trained.sum())
-                    yield ids, np.flatnonzero(np.diff(trained, prepend=False)).tolist()
+    def save(self, path: Path) -> None:
+        with replacing(path) as unfinished, zipfile.ZipFile(unfinished, "w") as archive:
+            archive.writestr(_FACTS, json.dumps(asdict(self.facts)))
+            for name in _ARRAYS:
+                with archive.open(name, "w", force_zip64=True) as member:
+                    np.save(member, getattr(self, name))
+            for name, file in zip(_SPOOLED, self.spool.files_from_start(), strict=True):
+                with archive.open(name, "w", force_zip64=True) as member:
+                    shutil.copyfileobj(file, member)
 
-    def _examples_of(self, row: Any, place: str, format: str) -> list[Example]:
+    @classmethod
+    def load(cls, path: Path) -> Self | None:
+        """None if the file is absent or damaged, since the examples can be made again."""
         try:
-            record = self._reader.read(row, pads_with_nulls=format == "parquet")
-            if not (record.strip() if isinstance(record, str) else record.trained):
-                (self._bad if isinstance(record, Conversation) and record.is_bad else self._empty).add(place)
-                return []
-            found = self._of_text(record, place) if isinstance(record, str) else self._of_turns(record, place)
-        except BadRecord as error:
-            raise InputError(f"{place}: {error}") from error
-        except RecursionError as error:
-            raise InputError(f"{place}: this record is nested too deeply") from error
-        for kind in _kinds_of(record, len(self._first_of_kind)) if found else ():
-            self._first_of_kind.setdefault(kind, (place, range(self._examples, self._examples + len(found))))
-        return found
+            with zipfile.ZipFile(path) as archive:
+                facts = Facts(**json.loads(archive.read(_FACTS)))
+                arrays = [np.load(archive.open(name), allow_pickle=False) for name in _ARRAYS]
+                return cls(Spool.copied_from(*map(archive.open, _SPOOLED)), facts, *arrays)
+        except (zipfile.BadZipFile, EOFError, KeyError, OSError, TypeError, ValueError):
+            return None
 
-    def _of_text(self, text: str, place: str) -> list[Example]:
-        """A long text goes on in further examples, each of which starts with the last token before it."""
-        pretrained, length = self._tokenizing.pretrained, self._tokenizing.length
-        ids = list(itertools.chain(*encode_in_pieces(text, pretrained.encoder.encode)))
-        start, end = pretrained.start_tokens, pretrained.encoder.end_of_text
-        ids = start * (ids[:1] != start) + ids + ([] if end is None or ids[-1:] == [end] else [end])
-        if len(ids) > length:
-            self._split.add(place)
-        parts = (ids[first : first + length] for first in range(0, len(ids) - 1, length - 1))
-        return [(part, np.arange(len(part)) > 0) for part in parts]
 
-    def _of_turns(self, conversation: Conversation, place: str) -> list[Example]:
-        self.chat, length = self._tokenizing.chat, self._tokenizing.length
-        examples, is_cut = [], False
-        for ids, trained in self.chat.encode(conversation):
-            trained[:1] = False  # nothing comes before it to predict it from
-            is_cut |= len(ids) > length
-            self.markup_tokens |= self.chat.markup_tokens.intersection(ids)
-            self.closing_tokens.update(np.array(ids)[trained & ~np.append(trained[1:], False)].tolist())
-            if (kept := np.flatnonzero(trained[:length])).size:
-                examples.append((ids[: kept[-1] + 1], trained[: kept[-1] + 1]))
-        if is_cut:
-            (self._cut if examples else self._beyond).add(place)
-        return examples
-
-    def _report(self) -> None:
-        source, length, reader = self._source, self._tokenizing.length, self._reader
-        if not self._records:
-            raise InputError(f"{source} is empty: it has 0 records")
-        try:
-            reader.require_prompts()
-        except BadRecord as error:
-            raise InputError(f"{source}: {error}") from error
-        template = str(self._tokenizing.pretrained.tokenizer.chat_template)
-        unread = [
-            *reader.unused,
-            *(f"a turn's {name}" for name in reader.other_turn_fields if name not in template),
-        ]
-        unused = f", and not {', '.join(unread)}" if unread else ""
-        log.info(
-            "%s: %s, read by %s%s", source, counted(self._records, "record"), ", ".join(reader.used), unused
-        )
-        remarks = (
-            (self._empty, "left out, with no text or no reply to learn"),
-            (self._bad, "left out, with the label false"),
-            (self._beyond, f"left out, since no reply starts within --seq-len {length}"),
-            (self._cut, f"cut short at --seq-len {length}"),
-        )
-        lines = [
-            f"{counted(each.count, 'record')} {what} (the first is {each.first})"
-            for each, what in remarks
-            if each.count
-        ]
-        if not len(self):
-            raise InputError(f"{source} has nothing to learn: {'; '.join(lines) or 'each text is one token'}")
-        split = f", {counted(self._split.count, 'text')} split at {length:,} tokens" * bool(self._split.count)
-        log.info(
-            "%s: %s, %s of %s, %s cut short%s",
-            *(source, counted(len(self), "example"), counted(self._trained, "trained token")),
-            *(f"{self._tokens:,}", f"{self._cut.count:,}", split),
-        )
-        for line in lines:
-            log.warning("%s", line)
-        for name in self.chat.switches if self.chat else ():
-            log.info(
-                "Replies with reasoning are trained after the prompt that %s=True gives. Pass that to "
-                "apply_chat_template, or give `lm sample --chat` the flag --reasoning.",
-                name,
-            )
-
-    def show_first(self) -> None:
-        log.info(
-            "The first example, with its trained tokens in [[double brackets]]:\n%s",
-            self._marked(0, _LONGEST_SHOWN),
-        )
-
-    def show_each_kind(self) -> None:
-        """The first few records, and the first with several replies, with a call and with reasoning."""
-        for place, numbers in dict(self._first_of_kind.values()).items():
-            for count, number in enumerate(numbers, 1):
-                which = f", example {count} of {len(numbers)}" * (len(numbers) > 1)
-                log.info("======== %s%s ========\n%s", place, which, self._marked(number))
-
-    def _marked(self, number: int, longest: int | None = None) -> str:
-        text = ""
-        for is_trained, pairs in itertools.groupby(zip(*self[number], strict=True), key=lambda pair: pair[1]):
-            stretch = self._tokenizing.pretrained.tokenizer.decode([id for id, _ in pairs])
+def with_brackets(example: Example, tokenizer: Any, longest: int | None = None) -> str:
+    """The example's text, with its trained tokens in double brackets and each stretch cut to `longest`."""
+    texts = []
+    for tokens in example:
+        texts.append("")
+        for is_trained, pairs in itertools.groupby(zip(*tokens, strict=True), key=lambda pair: pair[1]):
+            stretch = tokenizer.decode([id for id, _ in pairs])
             if longest and len(stretch) > longest:
                 stretch = f"{stretch[: longest // 2]} (...) {stretch[-longest // 2 :]}"
-            text += f"[[{stretch}]]" if is_trained else stretch
-        return text
-
-
-def _kinds_of(record: str | Conversation, kinds_seen: int) -> Iterator[str]:
-    if kinds_seen < _FIRST_SHOWN:
-        yield f"record {kinds_seen}"
-    if isinstance(record, Conversation):
-        yield from ["several replies"] * (len(record.trained) > 1)
-        yield from (key for key in ("tool_calls", REASONING) if any(key in each for each in record.messages))
+            texts[-1] += f"[[{stretch}]]" if is_trained else stretch
+    return "Chosen:\n{}\nRejected:\n{}".format(*texts) if len(texts) == 2 else texts[0]

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import (
@@ -23,21 +24,23 @@ from transformers.utils import cached_file
 
 from snugfit.errors import CommandError, InputError
 from snugfit.recipes.hub import save_published
-from snugfit.recipes.lm.adapters import ADAPTER, adapted_layers, save_adapters
+from snugfit.recipes.lm.adapters import adapted_layers, factors_of, save_adapters, scale_of
 from snugfit.recipes.lm.model import TunedModel, fingerprint_of
 from snugfit.recipes.lm.parts import name_in, renaming
-from snugfit.recipes.lm.pretrained import Architecture
+from snugfit.recipes.lm.pretrained import Architecture, Pretrained
+from snugfit.recipes.lm.probes import overflows
 from snugfit.runtime.pytorch.pages import bytes_of
 from snugfit.training.display import log
 from snugfit.training.pieces import pieces, row_pieces
 
 _LEAST_KEPT = 0.95  # of the update, after rounding
-_TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 _PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 
 class _Update(NamedTuple):
-    """What training has added to a matrix is `scale * left @ right`."""
+    """What training has added to a matrix, or to each expert's, is `scale * left[n] @ right[n]`."""
 
     left: Tensor
     right: Tensor
@@ -45,39 +48,73 @@ class _Update(NamedTuple):
 
     def parts(self, weight: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Some rows of the weight in fp32, and their part of the update."""
-        left, right, start = self.left.detach().cpu(), self.right.detach().cpu(), 0
-        for rows in row_pieces(weight):
-            yield rows.float(), left[start : start + len(rows)] @ right * self.scale
-            start += len(rows)
+        matrices = weight.detach().view(-1, *weight.shape[-2:])
+        for matrix, left, right in zip(
+            matrices, self.left.detach().cpu(), self.right.detach().cpu(), strict=True
+        ):
+            start = 0
+            for rows in row_pieces(matrix):
+                yield rows.float(), left[start : start + len(rows)] @ right * self.scale
+                start += len(rows)
 
 
-def export(tuned: TunedModel, architecture: Architecture, stop_tokens: list[int], folder: Path) -> None:
+def export(
+    tuned: TunedModel,
+    pretrained: Pretrained,
+    stop_tokens: list[int],
+    folder: Path,
+    dtype: torch.dtype | None = None,
+) -> None:
     """Writes a model whose `generate` stops on `stop_tokens`. A model with adapters cannot train on."""
     tuned.set_cache(True)
     is_narrow = tuned.tuning.weights != "fp32"
-    model = _unchanged_base(tuned, architecture) if is_narrow else tuned.model
-    whole = _with_towers(model, architecture)
+    model, whole = _models_of(tuned, pretrained)
     if tuned.adapters is not None:
-        tokens = list(tuned.tuning.trained_tokens)
-        rows = {
-            name_in(model, layer): layer.weight.detach()[tokens].cpu() + change.cpu()
-            for layer, change in (tuned.token_rows.changes_to(model) if tuned.token_rows else {}).items()
-        }
-        save_adapters(tuned.adapters, whole, tokens, rows, folder / "adapter")
+        _write_adapters(tuned, pretrained, model, whole, folder / "adapter")
         if not is_narrow:
             tuned.adapters.merge_and_unload()
     if tuned.token_rows is not None and not is_narrow:
         tuned.token_rows.merge_into(model)
     if stop_tokens:
         whole.generation_config.eos_token_id = stop_tokens
-    if whole is tuned.model:
+    if dtype == torch.float16 and overflows(tuned.model, dtype):
+        log.warning("the model's values come near the largest that fp16 holds, so it may fail in that type")
+    with _scratch(folder.parent) as scratch:
+        if is_narrow:
+            _add_updates(tuned, whole, scratch, dtype)
+        elif whole is not tuned.model:
+            _take_weights(tuned, whole, scratch)
+        if dtype and not is_narrow:
+            for weight in filter(Tensor.is_floating_point, whole.parameters()):
+                scratch.rewrite(weight, dtype)
+            _set_configured_dtype(whole, dtype)
         save_published(whole, folder)
-    else:
-        with _scratch(folder.parent) as scratch:
-            (_add_updates if is_narrow else _take_weights)(tuned, whole, scratch)
-            save_published(whole, folder)
+    pretrained.tokenizer.save_pretrained(folder)
     if whole.config.get_text_config() is not whole.config:
-        _copy_processor(architecture.source, folder)
+        _copy_processor(pretrained.source, folder)
+
+
+def export_adapters(tuned: TunedModel, pretrained: Pretrained, folder: Path) -> None:
+    _write_adapters(tuned, pretrained, *_models_of(tuned, pretrained), folder)
+
+
+def _models_of(tuned: TunedModel, architecture: Architecture) -> tuple[PreTrainedModel, PreTrainedModel]:
+    """The language model with weights that are not narrowed, and the whole one that it is a part of."""
+    model = tuned.model if tuned.tuning.weights == "fp32" else _unchanged_base(tuned, architecture)
+    return model, _with_towers(model, architecture)
+
+
+def _write_adapters(
+    tuned: TunedModel, pretrained: Pretrained, model: PreTrainedModel, whole: PreTrainedModel, folder: Path
+) -> None:
+    """The tokenizer goes with them, since it has the chat template that they were trained under."""
+    tokens = list(tuned.tuning.trained_tokens)
+    rows = {
+        name_in(model, layer): layer.weight.detach()[tokens].cpu() + change.cpu()
+        for layer, change in (tuned.token_rows.changes_to(model) if tuned.token_rows else {}).items()
+    }
+    save_adapters(tuned.adapters, whole, tokens, rows, folder)
+    pretrained.tokenizer.save_pretrained(folder)
 
 
 def _with_towers(model: PreTrainedModel, architecture: Architecture) -> PreTrainedModel:
@@ -153,20 +190,27 @@ def _take_weights(tuned: TunedModel, whole: PreTrainedModel, scratch: _Scratch) 
     _set_configured_dtype(whole, torch.float32)
 
 
-def _add_updates(tuned: TunedModel, whole: PreTrainedModel, scratch: _Scratch) -> None:
+def _add_updates(
+    tuned: TunedModel, whole: PreTrainedModel, scratch: _Scratch, dtype: torch.dtype | None
+) -> None:
     rename, of_adapters = renaming(tuned.model, whole), {}
     for name, layer in adapted_layers(tuned.model).items():
-        up, down = layer.lora_B[ADAPTER].weight, layer.lora_A[ADAPTER].weight
-        left, right = (down.t(), up.t()) if layer.fan_in_fan_out else (up, down)
-        of_adapters[whole.get_parameter(rename(f"{name}.weight"))] = _Update(
-            left, right, layer.scaling[ADAPTER]
-        )
+        up, down = factors_of(layer)
+        is_transposed = layer.fan_in_fan_out or getattr(layer.get_base_layer(), "is_transposed", False)
+        left, right = (down.mT, up.mT) if is_transposed else (up, down)
+        # PEFT puts one wrapper inside another where a module has several adapted parameters.
+        name = f"{name.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}"
+        of_adapters[whole.get_parameter(rename(name))] = _Update(left, right, scale_of(layer))
     of_rows = {}
     if (rows := tuned.token_rows) is not None:
         for layer, change in rows.changes_to(whole).items():
-            of_rows[layer.weight] = _Update(rows.spread_over(len(layer.weight)), change)
-    published, updates = whole.dtype, of_adapters | of_rows
-    dtype = _choose_type(tuned, published, [of_adapters, of_rows])
+            of_rows[layer.weight] = _Update(rows.spread_over(len(layer.weight))[None], change[None])
+    published, updates, groups = whole.dtype, of_adapters | of_rows, [of_adapters, of_rows]
+    if dtype and not (kept := _share_kept(groups, dtype)) >= _LEAST_KEPT:
+        log.warning(
+            "%s keeps only %.1f%% of the update. The adapters keep all of it.", _TYPE_NAMES[dtype], 100 * kept
+        )
+    dtype = dtype or (_choose_type(tuned, published, groups) if updates else published)
     for weight in whole.parameters():
         if weight in updates or weight.dtype == published != dtype:
             scratch.rewrite(weight, dtype if weight.dtype == published else weight.dtype, updates.get(weight))
@@ -186,11 +230,11 @@ def _choose_type(
     """The published type if rounding to it keeps the update, and otherwise the narrowest that does."""
     reasons = []
     for dtype in dict.fromkeys((published, torch.float16, torch.float32)):
-        kept = 1.0 if dtype.itemsize >= torch.float32.itemsize else min(_share_kept(g, dtype) for g in groups)
+        kept = _share_kept(groups, dtype)
         name = _TYPE_NAMES.get(dtype, str(dtype))
         if not kept >= _LEAST_KEPT:
             reasons.append(f"{name} would keep {kept:.1%} of the update")
-        elif dtype == torch.float16 != published and tuned.overflows(dtype):
+        elif dtype == torch.float16 != published and overflows(tuned.model, dtype):
             reasons.append(f"the model's values are too large for {name}")
         else:
             break
@@ -203,11 +247,14 @@ def _choose_type(
     return dtype
 
 
-def _share_kept(updates: dict[Tensor, _Update], dtype: torch.dtype) -> float:
-    """How far the rounded weights have moved along the update, as a share of its length."""
-    moved = whole = 0.0
-    for weight, update in updates.items():
-        for rows, change in update.parts(weight):
-            moved += float(((rows + change).to(dtype).float() - rows).mul_(change).sum())
-            whole += float(change.square().sum())
-    return moved / whole if whole else 1.0
+def _share_kept(groups: list[dict[Tensor, _Update]], dtype: torch.dtype) -> float:
+    """How far rounded weights move along the update, as a share of its length, in the worst group."""
+    shares = [1.0]
+    for updates in groups if dtype.itemsize < torch.float32.itemsize else ():
+        moved = whole = 0.0
+        for weight, update in updates.items():
+            for rows, change in update.parts(weight):
+                moved += float(((rows + change).to(dtype).float() - rows).mul_(change).sum())
+                whole += float(change.square().sum())
+        shares += [moved / whole] if whole else []
+    return float(np.min(shares))  # unlike Python's, it passes on the NaN of an overflow

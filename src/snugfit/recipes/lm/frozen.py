@@ -5,7 +5,7 @@ they keep tensors where a budget, offload and FSDP cannot find them, and cannot 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,26 @@ _NF4_BLOCK = 64  # weights that share a scale
 _ELEMENTS_AT_ONCE = 2**20  # while quantizing, which makes several copies in fp32
 
 Widen = Callable[..., Tensor]  # is given a dtype and the stored tensors
+
+
+class Shard(NamedTuple):
+    """The part of each tensor that this process keeps under `--fsdp`, which splits the first dimension."""
+
+    rank: int
+    processes: int
+
+    def rows_of(self, tensor: Tensor) -> range:
+        size = -(-len(tensor) // self.processes)
+        return range(self.rank * size, (self.rank + 1) * size)
+
+
+WHOLE = Shard(0, 1)
+
+
+def held_as(tensor: Tensor, dtype: torch.dtype, shard: Shard) -> Tensor:
+    """Offload reads a weight from its file when it is needed, and FSDP copies only its own part."""
+    may_stay_in_file = active_offloading() is not None or (shard != WHOLE and tensor.is_contiguous())
+    return converted(tensor, dtype, may_stay_in_file)
 
 
 def computing_dtype(inputs: Tensor) -> torch.dtype:
@@ -45,6 +65,8 @@ class _GradientOfInputs(torch.autograd.Function):
 
 def frozen_linear(inputs: Tensor, widen: Widen, stored: list[Tensor], bias: Tensor | None) -> Tensor:
     inputs = inputs.to(computing_dtype(inputs))
+    if stored[0].dtype == inputs.dtype:  # nothing is widened
+        return functional.linear(inputs, stored[0], None if bias is None else bias.to(inputs.dtype))
     # The product is made outside the Function, where a budget can drop and recompute it.
     without_history = [functional.linear(inputs.detach(), widen(inputs.dtype, *stored))]
     product: Tensor = _GradientOfInputs.apply(inputs, without_history, widen, *stored)
@@ -54,18 +76,18 @@ def frozen_linear(inputs: Tensor, widen: Widen, stored: list[Tensor], bias: Tens
 class FrozenLinear(nn.Linear):
     """A linear layer in bf16. Its tensors are plain parameters, with no gradient."""
 
-    def __init__(self, weight: Tensor, bias: nn.Parameter | None) -> None:
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None = None, shard: Shard = WHOLE) -> None:
         """`weight` has a row for each output. It may be on the meta device, or in a mapped file."""
         nn.Module.__init__(self)
         self.out_features, self.in_features = weight.shape
         self.stored = nn.ParameterList(
             each if isinstance(each, nn.Parameter) else nn.Parameter(each, requires_grad=False)
-            for each in self._narrow(weight)
+            for each in self._narrow(weight, shard)
         )
         self.register_parameter("bias", bias)
 
-    def _narrow(self, weight: Tensor) -> list[Tensor]:
-        return [converted(weight, torch.bfloat16, may_stay_in_file=active_offloading() is not None)]
+    def _narrow(self, weight: Tensor, shard: Shard) -> list[Tensor]:
+        return [held_as(weight, torch.bfloat16, shard)]
 
     def widen(self, dtype: torch.dtype, *stored: Tensor) -> Tensor:
         return stored[0].to(dtype)
@@ -79,26 +101,32 @@ class FrozenLinear(nn.Linear):
         return frozen_linear(input, self.widen, list(self.stored), self.bias)
 
 
-def _filled_by_rows(results: list[Tensor], weight: Tensor, quantize: Callable[[Tensor], Any]) -> list[Tensor]:
-    """Quantizes some rows at a time, into the next stretch of each flat result."""
+def _filled_by_rows(
+    results: list[Tensor], weight: Tensor, quantize: Callable[[Tensor], Any], width: int, shard: Shard
+) -> list[Tensor]:
+    """Quantizes some rows at a time. Each row of a result stands for `width` of the weight's elements.
+
+    Rows of other shards are neither read nor written, so they take no memory.
+    """
     rows = max(1, _ELEMENTS_AT_ONCE // weight.shape[1] // _NF4_BLOCK) * _NF4_BLOCK
-    ends = [0] * len(results)
+    own, stop = shard.rows_of(results[0]), 0
     for part in () if weight.is_meta else weight.split(rows):
-        for number, values in enumerate(quantize(part.float().contiguous())[: len(results)]):
-            start, ends[number] = ends[number], ends[number] + values.numel()
-            results[number].view(-1)[start : ends[number]] = values.flatten()
-        release(part)
+        start, stop = stop, stop - (-part.numel() // width)
+        if start < own.stop and stop > own.start:
+            for result, values in zip(results, quantize(part.float().contiguous()), strict=False):
+                result[start:stop] = values.view_as(result[start:stop])
+            release(part)
     return results
 
 
 class Int8Linear(FrozenLinear):
     """Each row is scaled so that its largest magnitude is 127."""
 
-    def _narrow(self, weight: Tensor) -> list[Tensor]:
+    def _narrow(self, weight: Tensor, shard: Shard) -> list[Tensor]:
         from bitsandbytes.functional import int8_vectorwise_quant
 
         results = [weight.new_empty(weight.shape, dtype=torch.int8), weight.new_empty(len(weight), 1)]
-        return _filled_by_rows(results, weight, int8_vectorwise_quant)
+        return _filled_by_rows(results, weight, int8_vectorwise_quant, weight.shape[1], shard)
 
     def widen(self, dtype: torch.dtype, *stored: Tensor) -> Tensor:
         values, largest = stored
@@ -108,7 +136,7 @@ class Int8Linear(FrozenLinear):
 class NF4Linear(FrozenLinear):
     """QLoRA's 4-bit NormalFloat. A block's scale is its largest magnitude, so the weights' type holds it."""
 
-    def _narrow(self, weight: Tensor) -> list[Tensor]:
+    def _narrow(self, weight: Tensor, shard: Shard) -> list[Tensor]:
         import bitsandbytes  # noqa: F401 - it registers its operators
 
         def quantize(rows: Tensor) -> Any:
@@ -117,7 +145,7 @@ class NF4Linear(FrozenLinear):
 
         count = -(-weight.numel() // _NF4_BLOCK)
         results = [weight.new_empty(count, _NF4_BLOCK // 2, dtype=torch.uint8), weight.new_empty(count)]
-        return _filled_by_rows(results, weight, quantize)
+        return _filled_by_rows(results, weight, quantize, _NF4_BLOCK, shard)
 
     def widen(self, dtype: torch.dtype, *stored: Tensor) -> Tensor:
         codes, scales = stored

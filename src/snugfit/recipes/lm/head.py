@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from snugfit.recipes.lm.frozen import FrozenLinear, computing_dtype
+from snugfit.recipes.lm.frozen import FrozenLinear, Shard, computing_dtype
 
-NO_LABEL = -100
 _MOST_ELEMENTS = 2**22  # in a slice of the weight
 
 
 class FrozenHead(FrozenLinear):
     """It keeps the parameter that it is given, which may be the embedding's too."""
 
-    def _narrow(self, weight: Tensor) -> list[Tensor]:
+    def _narrow(self, weight: Tensor, shard: Shard) -> list[Tensor]:
         return [weight]
 
     def forward(self, input: Tensor) -> Tensor:

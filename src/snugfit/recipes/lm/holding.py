@@ -1,16 +1,19 @@
 """Gives a model whose weights are still as their files store them the types that `--weights` asks for."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from snugfit.recipes.lm.frozen import LAYERS
+from snugfit.recipes.lm.adapters import adapters_of_parameters
+from snugfit.recipes.lm.experts import are_fused_experts, split_experts
+from snugfit.recipes.lm.frozen import LAYERS, FrozenLinear, Shard, held_as
 from snugfit.recipes.lm.head import FrozenHead
+from snugfit.recipes.lm.settings import Tuning
 from snugfit.runtime.pytorch.tensors import own_tensors
-from snugfit.training.offloading import active_offloading
-from snugfit.training.pieces import converted
 
 
 class _ToFloat(nn.Module):
@@ -18,34 +21,59 @@ class _ToFloat(nn.Module):
         return weight.float()
 
 
-def hold_frozen_weights(model: PreTrainedModel, weights: str) -> list[Tensor]:
-    """Linear layers get that type, other frozen matrices bf16, and all else fp32. The model computes in fp32.
+def hold_frozen_weights(model: PreTrainedModel, tuning: Tuning, shard: Shard) -> list[Tensor]:
+    """Linear layers and experts get the tuning's type, other frozen matrices bf16, and all else fp32.
 
     Gives the other matrices, apart from embeddings and the head.
     """
     head = model.get_output_embeddings()
-    for name, module in list(model.named_modules()):
-        # A subclass may compute something else, so it counts among the other matrices.
-        if type(module) in (nn.Linear, Conv1D) and module is not head and not module.weight.requires_grad:
-            weight = module.weight.detach()
-            layer = LAYERS[weights](weight.t() if isinstance(module, Conv1D) else weight, module.bias)
-            model.set_submodule(name, layer.train(module.training))
-            del module.weight  # the list would keep it until all are done
-    held = {each for module in model.modules() if type(module) is LAYERS[weights] for each in module.stored}
-    matrices = {each for each in model.parameters() if each.dim() > 1 and not each.requires_grad} - held
+    in_fp32 = _replace_layers(model, tuning, shard)
+    held = {each for module in model.modules() if isinstance(module, FrozenLinear) for each in module.stored}
+    matrices = {each for each in model.parameters() if each.dim() > 1 and not each.requires_grad}
+    matrices -= held | in_fp32
+    norms = _norms_in_bf16(model) if tuning.has_bf16_activations else set()
     for tensor in own_tensors([model]):
         if tensor.is_floating_point() and tensor not in held:
-            dtype = torch.bfloat16 if tensor in matrices else torch.float32
-            tensor.data = converted(tensor, dtype, may_stay_in_file=active_offloading() is not None)
+            is_narrow = tensor in matrices or tensor in norms
+            tensor.data = held_as(tensor, torch.bfloat16 if is_narrow else torch.float32, shard)
     others: list[Tensor] = []
     for name, module in list(model.named_modules()):
         if module is head and type(module) is nn.Linear:
             model.set_submodule(name, FrozenHead(module.weight, module.bias).train(module.training))
         elif isinstance(module, nn.Embedding):
-            module.register_forward_hook(lambda _, __, vectors: vectors.float())
+            module.register_forward_hook(partial(_as_activations, tuning.has_bf16_activations))
         else:
             for own_name, weight in list(module.named_parameters(recurse=False)):
                 if weight in matrices:
                     parametrize.register_parametrization(module, own_name, _ToFloat(), unsafe=True)
                     others.append(weight)
     return others
+
+
+def _replace_layers(model: PreTrainedModel, tuning: Tuning, shard: Shard) -> set[Tensor]:
+    """Gives the matrices that PEFT adds its update to, such as a router's. Those must stay in fp32."""
+    head, make_layer = model.get_output_embeddings(), partial(LAYERS[tuning.weights], shard=shard)
+    adapters = adapters_of_parameters(model)
+    for name, module in list(model.named_modules()):
+        # A subclass may compute something else, so it counts among the other matrices.
+        is_plain = type(module) in (nn.Linear, Conv1D) and module is not head and module not in adapters
+        if is_plain and not module.weight.requires_grad:
+            weight = module.weight.detach()
+            layer = make_layer(weight.t() if isinstance(module, Conv1D) else weight, module.bias)
+            model.set_submodule(name, layer.train(module.training))
+            del module.weight  # the list would keep it until all are done
+        elif are_fused_experts(module):
+            make_expert = make_layer if tuning.quantizes_experts else partial(FrozenLinear, shard=shard)
+            split_experts(module, adapters.pop(module, []), make_expert)
+    return {adapter.get_param() for wrappers in adapters.values() for adapter in wrappers}
+
+
+def _norms_in_bf16(model: PreTrainedModel) -> set[Tensor]:
+    """transformers' RMS norms multiply by their weight last, so one in fp32 would widen their result."""
+    norms = (module for module in model.modules() if type(module).__name__.endswith("RMSNorm"))
+    return {each for norm in norms for each in norm.parameters() if each.dtype == torch.bfloat16}
+
+
+def _as_activations(are_bf16: bool, _: nn.Module, __: object, vectors: Tensor) -> Tensor:
+    """The embeddings' type decides that of the activations. Outside autocast, as in a probe, it is fp32."""
+    return vectors if are_bf16 and torch.is_autocast_enabled(vectors.device.type) else vectors.float()

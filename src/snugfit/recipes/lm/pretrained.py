@@ -6,7 +6,7 @@ from functools import cached_property
 import transformers
 
 from snugfit.errors import InputError
-from snugfit.recipes.hub import Published, absolute_if_local
+from snugfit.recipes.hub import Published, absolute_if_local, loading
 from snugfit.recipes.lm.settings import ModelChoice
 from snugfit.text.chunks import Encoder
 from snugfit.training.display import log
@@ -79,6 +79,7 @@ class Pretrained(Architecture):
         super().__init__(source)
         self.tokenizer = self.load_tokenizer()
         self.tokenizer.chat_template = chat_template or self.tokenizer.chat_template
+        self.tokenizer.encode("")  # it passes its settings on to its backend
         self.encoder = Encoder(self._encode, self.tokenizer.eos_token_id, self.text_config.vocab_size)
 
     @cached_property
@@ -91,7 +92,7 @@ class Pretrained(Architecture):
     def stop_tokens(self) -> list[int]:
         """The tokens on which the published model stops generating."""
         stated = [getattr(each, "eos_token_id", None) for each in (self.config, self.text_config)]
-        with self.loading("generation settings"), suppress(OSError):  # it may have none
+        with loading(self.source, "generation settings"), suppress(OSError):  # it may have none
             stated = [transformers.GenerationConfig.from_pretrained(self.source).eos_token_id]
         lists = (
             each if isinstance(each, list) else [each] for each in (*stated, self.tokenizer.eos_token_id)
@@ -99,7 +100,12 @@ class Pretrained(Architecture):
         return list(dict.fromkeys(id for ids in lists for id in ids if id is not None))
 
     def _encode(self, text: str) -> list[int]:
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        ids: list[int] = (
+            self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            if backend is None
+            else backend.encode_batch_fast([text], add_special_tokens=False)[0].ids  # with no offsets
+        )
         if ids and max(ids) >= self.encoder.vocabulary_size:
             raise InputError(
                 f"the tokenizer of {self.source} gives the id {max(ids)}, but the model has only "

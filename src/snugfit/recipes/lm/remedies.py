@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from snugfit.recipes.lm.data import Data
-from snugfit.recipes.lm.settings import PLAIN_LAYERS, WEIGHTS, Batching, Tuning, Updates
+from snugfit.recipes.lm.settings import WEIGHTS, Batching, Tuning, Updates
 
 _USUAL_RANK = 8
 _HALVINGS = 4  # of --seq-len
@@ -44,14 +44,11 @@ class Variant:
             tuning = replace(self.tuning, lora_rank=_USUAL_RANK, lora_alpha=2 * _USUAL_RANK)
             yield (variant := self._with(f"--lora-rank {_USUAL_RANK}", tuning=tuning))
         for weights in WEIGHTS[WEIGHTS.index(self.tuning.weights) + 1 :]:
-            yield variant._with(
-                f"--weights {weights}",
-                tuning=replace(variant.tuning, weights=weights, lora_scope=PLAIN_LAYERS),
-            )
+            yield variant._with(f"--weights {weights}", tuning=replace(variant.tuning, weights=weights))
 
     def with_shorter_rows(self, data: Data) -> Iterator["Variant"]:
         for halvings in range(1, _HALVINGS + 1):
-            if (length := 2 ** (data.longest - 1).bit_length() >> halvings) >= data.least_length:
+            if (length := 2 ** (len(data.longest[0].ids) - 1).bit_length() >> halvings) >= data.least_length:
                 yield self._with(f"--seq-len {length}", batching=replace(self.batching, seq_len=length))
 
 

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 COMMAND = "lm train"
 COMBINE = 50000  # characters
 FORMATS = ("auto", "text", "json", "csv", "parquet")
 WEIGHTS = ("fp32", "bf16", "int8", "nf4")  # from the largest to the smallest
+SFT, DPO = "sft", "dpo"
 ALL_LINEAR = "all-linear"
 # The values of `Tuning.lora_scope`, which says where adapters may go.
 LANGUAGE_MODEL = "language model"
@@ -40,15 +42,33 @@ class Tuning:
     lora_dropout: float = 0.0
     weights: str = "fp32"
     only_train_transformer_layers: bool = False
+    precision: str = "fp32"
     # No flag sets these. They are settled when a run begins, and it keeps them.
     lora_scope: str | None = None
+    quantizes_experts: bool = True  # otherwise `weights` leaves fused experts in bf16
     trained_tokens: tuple[int, ...] = ()  # their rows of frozen embeddings and of the head are trained too
+
+    @property
+    def has_bf16_activations(self) -> bool:
+        """Whether even the sums between layers are in bf16. Autocast alone leaves them in fp32."""
+        return self.precision == "bf16" and self.weights != "fp32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Goal:
+    """What is learned from the data, and how much of it is kept back."""
+
+    objective: str = SFT
+    beta: float = 0.1  # of DPO
+    val_split: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Updates:
-    optimizer: str
-    learning_rate: float
+    """The defaults here and in `Batching` are those for running text."""
+
+    optimizer: str = "adam"
+    learning_rate: float = 2e-5
     weight_decay: float = 0.0
     schedule: str = "constant"
     warmup_steps: int = 0
@@ -57,12 +77,12 @@ class Updates:
 
 @dataclass(frozen=True, kw_only=True)
 class Batching:
-    seq_len: int | None
-    batch_size: int
-    accumulate_gradients: int
-    pack: bool
-    val_batch_size: int
-    val_batch_count: int
+    seq_len: int | None = None
+    batch_size: int = 1
+    accumulate_gradients: int = 1
+    pack: bool = False
+    val_batch_size: int = 2
+    val_batch_count: int = 40
 
     def rows_in_step(self, processes: int) -> int:
         return self.batch_size * self.accumulate_gradients * processes
@@ -90,9 +110,11 @@ class TrainSettings:
     val_dataset: str | None
     text: TextSettings
     chat_template: str | None  # a file, or a model to borrow it from
-    batching: Batching
-    tuning: dict[str, object]  # the fields of `Tuning` that are given; the others keep the run's values
-    updates: Updates
+    # These have the fields of the classes of those names that are given. The others keep the run's values.
+    goal: dict[str, Any]
+    batching: dict[str, Any]
+    tuning: dict[str, Any]
+    updates: dict[str, Any]
     noise: float
     sampling: Sampling
     sample_num: int
@@ -112,4 +134,17 @@ class StepSettings:
     floor_only: bool
     offload: bool
     offload_dir: Path | None
+    device: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings:
+    dataset: str | None  # None takes the data that the run held out
+    text: TextSettings
+    chat_template: str | None
+    goal: dict[str, Any]
+    seq_len: int | None
+    weights: str | None
+    precision: str | None
+    budget: str | None
     device: str

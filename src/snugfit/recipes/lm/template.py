@@ -9,6 +9,7 @@ import inspect
 import itertools
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
@@ -73,10 +74,10 @@ class Template:
         except BadRecord:
             return ""
 
-    def exchanges(self, conversation: Conversation) -> list[Exchange]:
+    def exchanges(self, conversation: Conversation) -> Iterator[Exchange]:
         """The prompt and the reply of each trained turn."""
         spelled = self._spelled(conversation)
-        return [self._exchange(spelled, place, conversation.messages[place]) for place in spelled.trained]
+        return (self._exchange(spelled, place, conversation.messages[place]) for place in spelled.trained)
 
     def texts_of(self, reply: Message) -> tuple[str, str]:
         """A reply's reasoning and its answer, with the reasoning taken from the content if it is there."""

@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 
 from snugfit.errors import InputError, first_line
 from snugfit.recipes.hub import absolute_if_local
+from snugfit.recipes.lm.published_adapter import PublishedAdapter
 from snugfit.text.decoding import decoded
 from snugfit.training.checkpoints import Checkpoint
 
@@ -15,8 +16,12 @@ STORED_NAME = "chat_template.json"  # in a checkpoint
 _FILE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".json", ".txt")
 
 
-def choose_template(given: str | None, checkpoint: Checkpoint | None) -> ChatTemplate | None:
-    """The template that the flag names, or else the checkpoint's. None means the model's own."""
+def choose_template(
+    given: str | None, checkpoint: Checkpoint | None, adapter: PublishedAdapter | None = None
+) -> ChatTemplate | None:
+    """The template that the flag names, or else the checkpoint's or the adapter's. None means the model's."""
+    if given is None and adapter is not None and adapter.has_tokenizer:
+        return _of_model(adapter.source)
     if given is None:
         stored = checkpoint and checkpoint.files.get(STORED_NAME)
         return json.loads(stored) if stored else None

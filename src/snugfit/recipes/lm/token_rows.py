@@ -5,7 +5,8 @@ below the head can make it choose one. PEFT's layer for such rows copies the who
 computes its whole gradient. This one adds a product of rank `len(ids)`, which a budget can tile.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -74,20 +75,31 @@ class TokenRows(nn.Module):
         if self.of_inputs is not None:
             self._hooks.append(model.get_input_embeddings().register_forward_hook(self._change_vectors))
 
+    def _remove_hooks(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    @contextmanager
+    def detached(self, model: PreTrainedModel) -> Iterator[None]:
+        """Meanwhile the model has the published rows."""
+        self._remove_hooks()
+        try:
+            yield
+        finally:
+            self.attach(model)
+
     def merge_into(self, model: PreTrainedModel) -> None:
         for layer, change in self.changes_to(model).items():
             layer.weight.detach().index_add_(0, self.ids, change)
         delattr(model, _NAME)
-        for hook in self._hooks:
-            hook.remove()
+        self._remove_hooks()
 
     def _change_vectors(self, embedding: nn.Module, inputs: tuple[Tensor], vectors: Tensor) -> Tensor:
         scale: Any = getattr(embedding, "embed_scale", 1)
         matches = inputs[0][..., None] == self.ids
         # Other tokens' gradients stay out, since that of a padding row of zeros can be NaN.
-        return vectors + torch.where(
-            matches.any(-1, keepdim=True), matches.float() @ (self.of_inputs * scale), 0
-        )
+        changes = torch.where(matches.any(-1, keepdim=True), matches.float() @ (self.of_inputs * scale), 0)
+        return vectors + changes.to(vectors.dtype)
 
     def _change_logits(self, head: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
         return logits + functional.linear(functional.linear(inputs[0], self.of_head), self.one_hot)

@@ -1,10 +1,10 @@
-"""The task of `lm train`: next-token prediction on windows of a text, or on the replies in conversations."""
+"""The task of `lm train`: next-token prediction on a text or on replies, or a preference between replies."""
 
 import copy
 import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -16,22 +16,28 @@ from torch.optim import Optimizer
 
 from snugfit.errors import InputError
 from snugfit.recipes.hub import ADAM_COPIES
-from snugfit.recipes.lm import token_rows, updates
+from snugfit.recipes.lm import defaults, reading, token_rows, updates
+from snugfit.recipes.lm.batches import choose_layout, for_each_process, has_dropout, in_pieces, with_noise
 from snugfit.recipes.lm.corpus import Corpus
-from snugfit.recipes.lm.data import Data, ExampleData, WindowData, resized, with_noise
-from snugfit.recipes.lm.examples import Examples, Tokenizing
+from snugfit.recipes.lm.data import Data, ExampleData
 from snugfit.recipes.lm.export import export
 from snugfit.recipes.lm.generation import continue_prompts, sample_length
-from snugfit.recipes.lm.model import TunedModel
+from snugfit.recipes.lm.kept_examples import KeptExamples
+from snugfit.recipes.lm.layout import WHOLE_BATCHES, Example, Layout, cut_to, length_of
+from snugfit.recipes.lm.model import TunedModel, preference_loss
+from snugfit.recipes.lm.preparing import Tokenizing
 from snugfit.recipes.lm.pretrained import Pretrained, window_length
+from snugfit.recipes.lm.published_adapter import PublishedAdapter
 from snugfit.recipes.lm.remedies import Variant, remedies
-from snugfit.recipes.lm.settings import COMBINE, Batching, TrainSettings
+from snugfit.recipes.lm.settings import COMBINE, DPO, Batching, TrainSettings
 from snugfit.recipes.lm.template_choice import STORED_NAME, choose_template
-from snugfit.recipes.lm.tuning import settle_tuning
+from snugfit.recipes.lm.tuning import settle_tuning, stored_fields
 from snugfit.text.epochs import Epochs
+from snugfit.text.packing import RowEpochs
 from snugfit.training.devices import choose_device
 from snugfit.training.display import Display, counted, log
-from snugfit.training.run_folder import Start
+from snugfit.training.ranks import Ranks
+from snugfit.training.run_folder import RunFolder, Start
 from snugfit.training.settings import RunSettings
 from snugfit.training.task import Batch, Remedy, Task
 
@@ -47,63 +53,108 @@ class NextToken(Task):
     def __init__(
         self,
         source: str,
+        adapter: PublishedAdapter | None,
         settings: TrainSettings,
         run: RunSettings,
         start: Start,
         processes: int,
         display: Display,
     ) -> None:
-        checkpoint = start.checkpoint
-        self._settings, self._checkpoint, self._processes = settings, checkpoint, processes
-        self._tuning, self._display = settle_tuning(settings.tuning, checkpoint), display
-        self._updates, self.clip_norm = settings.updates, settings.updates.clip_norm
-        self._device = choose_device(run.device)
-        self._settle_what_is_stored(source, run)
+        """`adapter` is what a new run starts from, on top of the model in `source`."""
+        checkpoint, stored = start.checkpoint, start.resumed.config if start.resumed else {}
+        self._settings, self._checkpoint, self._stored = settings, checkpoint, stored
+        self._adapter, self._processes, self._display = adapter, processes, display
+        self._device, self._offloads = choose_device(run.device), run.offload
+        self._tuning = settle_tuning(settings.tuning, checkpoint, adapter)
+        self._goal = defaults.settle_goal(settings.goal, stored)
+        if self._goal.val_split and settings.val_dataset is not None:
+            raise InputError("the run holds a share of its data out, so it takes no --val_dataset")
         names = [settings.dataset] + ([] if settings.val_dataset is None else [settings.val_dataset])
         corpora = [Corpus(name, settings.text, excluding=run.out) for name in names]
-        _require_flags_to_suit(corpora, settings)
+        self._are_records = corpora[0].has_records
+        batching = defaults.settle_batching(settings.batching, stored, self._are_records)
+        reading.require_flags_to_suit(corpora, settings.text, batching.pack)
+        self._settle_objective(batching)
         display.announce(f"Loading {source}")
-        template = choose_template(settings.chat_template, checkpoint)
+        template = choose_template(settings.chat_template, checkpoint, adapter)
         self.files = {STORED_NAME: json.dumps(template)} if template else {}
         self._pretrained = pretrained = Pretrained(source, template)
-        length = window_length(pretrained, settings.batching.seq_len)
-        self._batching = replace(settings.batching, seq_len=length)
+        self._settle_types(run)
+        self._batching = replace(batching, seq_len=window_length(pretrained, batching.seq_len))
         self._sample_length = sample_length(pretrained, settings.sampling.length, 1, "--sample_length")
-        self._take(TunedModel.without_weights(pretrained, self._tuning))
+        tuned = TunedModel.without_weights(pretrained, self._tuning)
         began = (checkpoint.config if checkpoint else {}).get("began", date.today().isoformat())
-        tokenizing = Tokenizing(pretrained, length, settings.text, date.fromisoformat(began))
-        self._data, *held_out = (self._read(corpus, tokenizing, run.seed) for corpus in corpora)
-        _require_flags_to_apply([self._data, *held_out], settings)
-        self.epochs, self.data_fingerprint = self._data.epochs, self._data.fingerprint
+        self._read(corpora, date.fromisoformat(began), run)
+        self._take(tuned)
         self._choose_token_rows(start)
-        validated = held_out or [self._data] * bool(run.val_every)
-        self.validation_batches: list[Batch] = [
-            batch for data in validated for batch in data.validation_batches()
-        ]
         self.settings = {
             "model": source,
+            "adapter": adapter.source if adapter else stored.get("adapter"),
             "began": began,
             **{name: getattr(settings, name) for name in ("dataset", "val_dataset", "noise", "sample_num")},
             **asdict(settings.text),
             "combine": COMBINE if settings.text.combine is None else settings.text.combine,
+            **asdict(self._goal),
             **asdict(self._batching),
             **asdict(self._tuning),
-            **asdict(self._updates),
+            "stop_tokens": list(self._data.stop_tokens),
             "sample_length": self._sample_length,
             "top_k": settings.sampling.top_k,
             "top_p": settings.sampling.top_p,
         }
 
-    def _settle_what_is_stored(self, source: str, run: RunSettings) -> None:
+    def _settle_objective(self, batching: Batching) -> None:
+        if self._goal.objective != DPO:
+            return
+        self.unit = "pairs"
+        if not self._tuning.lora_rank:
+            raise InputError("--objective dpo needs --lora-rank, since its reference is the frozen model")
+        given = {"--pack": batching.pack, "--noise": self._settings.noise}
+        given["--lora-dropout"] = self._settings.tuning.get("lora_dropout", 0)
+        if idle := [flag for flag, value in given.items() if value]:
+            raise InputError(f"{idle[0]} does not work with --objective dpo")
+        if not self._stored and (self._adapter or self._checkpoint):
+            log.warning(
+                "the reference is the model without any adapter. To make the tuned model the reference, give "
+                "the merged model as --model."
+            )
+
+    def _settle_types(self, run: RunSettings) -> None:
         """Adapters alone are of use only while the weights under them can be loaded again."""
+        source, tuning, checkpoint = self._pretrained.source, self._tuning, self._checkpoint
         is_replaced_by_run = Path(source).is_absolute() and Path(source).is_relative_to(run.out.resolve())
-        if is_replaced_by_run and (run.fsdp or self._tuning.weights != "fp32"):
+        if is_replaced_by_run and (run.fsdp or tuning.weights != "fp32"):
             flag = "--fsdp" if run.fsdp else "--weights"
             raise InputError(f"{flag} reads {source} again at the end, and the run replaces it: change --out")
         self._needs_whole_checkpoints = is_replaced_by_run or bool(
-            self._checkpoint and self._checkpoint.has_frozen_weights
+            checkpoint and checkpoint.has_frozen_weights
         )
-        self.stores_frozen_weights = self._needs_whole_checkpoints or not self._tuning.lora_rank
+        self.stores_frozen_weights = self._needs_whole_checkpoints or not tuning.lora_rank
+        usual = defaults.choose_precision(self._pretrained, self._device)
+        precision = self._settings.tuning.get("precision") or self._stored.get("precision", usual)
+        self._tuning = replace(tuning, precision=precision)
+        if not (self.stores_frozen_weights or checkpoint or "weights" in self._settings.tuning):
+            self._tuning = replace(self._tuning, weights=defaults.choose_weights(self._pretrained, precision))
+
+    def _read(self, corpora: list[Corpus], began: date, run: RunSettings) -> None:
+        settings, length, display = self._settings, self._batching.seq_len or 0, self._display
+        tokenizing = Tokenizing(self._pretrained, length, settings.text, began, self._goal.objective == DPO)
+        self._kept = kept = KeptExamples(RunFolder(run.out).examples)
+        data_sets = reading.read(corpora[0], tokenizing, display, self._goal.val_split, kept)
+        data_sets += [
+            data for corpus in corpora[1:] for data in reading.read(corpus, tokenizing, display, kept=kept)
+        ]
+        reading.require_flags_to_apply(data_sets, settings.dataset, settings.text, settings.chat_template)
+        self._data: Data = data_sets[0]
+        self.epochs = self._data.epochs_for(self._batching, self._processes, run.seed)
+        self.data_fingerprint = self._data.fingerprint
+        self._validated: list[Example] = []
+        if len(data_sets) > 1 or run.val_every:
+            self._validated = data_sets[-1].to_validate(self._batching)
+            self.validates_on_training_set = data_sets[-1].fingerprint == self.data_fingerprint
+
+    def store_data(self) -> None:
+        self._kept.store()
 
     def _choose_token_rows(self, start: Start) -> None:
         """A model that does not stop at the end of a turn has not been trained on the template's tokens."""
@@ -112,21 +163,24 @@ class NextToken(Task):
         if start.resumes or self._tuning.trained_tokens or not freezes_rows:
             return
         if isinstance(self._data, ExampleData):
-            examples, published = self._data.examples, self._pretrained.stop_tokens
-            self._maybe_untrained, self.new_weights = examples.markup_tokens, token_rows.PREFIX
-            if examples.closing_tokens.difference(published):
-                tokens = examples.markup_tokens.difference(published, self._pretrained.start_tokens)
+            facts, published = self._data.examples.facts, self._pretrained.stop_tokens
+            self._maybe_untrained, self.new_weights = set(facts.markup_tokens), token_rows.PREFIX
+            if set(facts.closing_tokens).difference(published):
+                tokens = self._maybe_untrained.difference(published, self._pretrained.start_tokens)
                 self._tuning = replace(self._tuning, trained_tokens=tuple(sorted(tokens)))
                 self._take(TunedModel.without_weights(self._pretrained, self._tuning))
 
     def describe(self, is_dry_run: bool) -> None:
         data, tokenizer = self._data, self._pretrained.tokenizer
         if isinstance(data, ExampleData):
-            data.describe(is_dry_run)
+            data.describe(tokenizer, is_dry_run)
         elif is_dry_run:
-            [first, *_] = data.batches(1, np.random.default_rng(0))
-            log.info("A window, all of which is trained:\n%s", tokenizer.decode(first.tensors["inputs"][0]))
-            log.info("An epoch is %s", counted(data.epochs.steps, "step"))
+            log.info("A window, all of which is trained:\n%s", tokenizer.decode(data.longest[0].ids))
+        if isinstance(self.epochs, RowEpochs):
+            packed = f", packed into {counted(self.epochs.row_count, 'row')}" * self._batching.pack
+            log.info("An epoch is %s%s", counted(self.epochs.steps, "step"), packed)
+        elif is_dry_run:
+            log.info("An epoch is %s", counted(self.epochs.steps, "step"))
         if is_dry_run and data.stop_tokens:
             log.info("The model will stop on %s", self._spelled(data.stop_tokens))
 
@@ -134,26 +188,40 @@ class NextToken(Task):
         return ", ".join(self._pretrained.tokenizer.convert_ids_to_tokens(list(tokens)))
 
     def epochs_under(self, config: Mapping[str, Any]) -> Epochs:
-        batching = Batching(**{each.name: config[each.name] for each in fields(Batching)})
+        batching = Batching(**stored_fields(Batching, config))
         return self._data.epochs_for(batching, config["processes"], config["seed"])
-
-    def _read(self, corpus: Corpus, tokenizing: Tokenizing, seed: int) -> Data:
-        length = tokenizing.length
-        if not corpus.record_files:
-            windows, fingerprint = corpus.windows(length, self._pretrained.encoder, self._display)
-            return WindowData(windows, self._batching, self._processes, fingerprint)
-        examples = Examples(corpus.source, corpus.record_files, tokenizing, self._display)
-        return ExampleData(examples, length, self._batching, self._processes, seed)
 
     def _take(self, tuned: TunedModel) -> None:
         self._tuned, self.model = tuned, tuned.model
+        self._lay_out(choose_layout(tuned, self._data, self._device, self._offloads))
 
-    def load(self) -> None:
+    def _lay_out(self, layout: Layout) -> None:
+        self._layout = layout
+        pieces = in_pieces(layout, [[each] for each in self._validated], self._batching.val_batch_size)
+        self.validation_batches = sorted(pieces, key=lambda each: -each.tensors["inputs"].numel())
+
+    def cut_finer(self, fits: bool) -> bool:
+        """Each piece moves offloaded weights again, and other pieces get other masks from dropout."""
+        finer = self._layout.halved(self._longest())
+        if finer is None or (fits and (self._offloads or has_dropout(self._tuned.model))):
+            return False
+        self._lay_out(finer)
+        return True
+
+    def leave_batches_whole(self) -> None:
+        if self._batching.accumulate_gradients == 1:
+            self._lay_out(WHOLE_BATCHES)
+
+    def load(self, sharded_over: Ranks | None = None) -> None:
         self._display.show("fetching and loading the weights")
         tuning = self._tuning
         trains_all = not (tuning.lora_rank or tuning.only_train_transformer_layers)
         copies = ADAM_COPIES if trains_all and self._updates.optimizer in ("adam", "adamw") else 1
-        self._take(TunedModel.load(self._pretrained, tuning, copies, self._maybe_untrained))
+        self._take(
+            TunedModel.load(
+                self._pretrained, tuning, self._adapter, copies, self._maybe_untrained, sharded_over
+            )
+        )
         self._tuning = self._tuned.tuning
         self.settings["trained_tokens"] = tokens = list(self._tuning.trained_tokens)
         if tokens and self._maybe_untrained:
@@ -163,19 +231,21 @@ class NextToken(Task):
         self._maybe_untrained = set()
         if self._checkpoint is not None:
             self._tuned.require_base_of(self._checkpoint)
-        if self._batching.pack:
-            self._tuned.require_packable()
         if not self.stores_frozen_weights:
             self.settings["fingerprint"] = self._tuned.fingerprint
 
     def in_steps(self, settings: RunSettings) -> RunSettings:
-        settings = super().in_steps(settings)
-        total, warmup = self.last_step, self._updates.warmup_steps
-        if self._updates.schedule != "constant":
-            self.settings["schedule_steps"] = total
-        if total is not None and warmup > total:
-            log.warning("the run ends at step %d, within its %d steps of warm-up", total, warmup)
-        return settings
+        settings = super().in_steps(defaults.settle_length(settings, self._stored, self._are_records))
+        total, tuning = self.last_step, self._tuning
+        self._updates = chosen = defaults.settle_updates(
+            self._settings.updates, self._stored, self._goal, tuning, self._are_records, total
+        )
+        self.clip_norm = chosen.clip_norm
+        self.settings |= asdict(chosen) | ({} if chosen.schedule == "constant" else {"schedule_steps": total})
+        if total is not None and chosen.warmup_steps > total:
+            log.warning("the run ends at step %d, within its %d steps of warm-up", total, chosen.warmup_steps)
+        log.info("%s", defaults.described(self._batching, chosen, tuning))
+        return replace(settings, precision=tuning.precision)
 
     def make_optimizer(self) -> Optimizer:
         return updates.make_optimizer(self.model, self._updates, self._device)
@@ -184,27 +254,39 @@ class NextToken(Task):
         return updates.learning_rate(self._updates, step, self.last_step)
 
     def batches(self, step: int, random: np.random.Generator, processes: int) -> list[Batch]:
-        batches = self._data.batches(step, random)
+        """A step's rows are drawn together, so that an update sees the same text however it is batched."""
+        rows = self._data.rows(self.epochs, step, self._batching.rows_in_step(processes), random)
+        pieces = in_pieces(self._layout, rows, self._batching.batch_size)
         if self._settings.noise:
-            return with_noise(batches, self._settings.noise, self._pretrained.encoder.vocabulary_size, random)
-        return batches
+            pieces = with_noise(
+                pieces, self._settings.noise, self._pretrained.encoder.vocabulary_size, random
+            )
+        return for_each_process(pieces, processes)
+
+    def _longest(self) -> Example:
+        """A remedy may have a lower --seq-len than the data was read with."""
+        return cut_to(self._data.longest, self._batching.seq_len or 0)
 
     def heaviest_batches(self) -> list[Batch]:
-        batching = self._batching
-        heaviest = self._data.heaviest_batch(batching.batch_size, batching.seq_len or self._data.longest)
-        return [heaviest] * batching.accumulate_gradients * self._processes
+        batching, longest = self._batching, self._longest()
+        count = tokens = batching.batch_size
+        if isinstance(self.epochs, RowEpochs):
+            count = tokens = min(count, self.epochs.row_count)
+        tokens *= length_of(longest)
+        if isinstance(self.epochs, RowEpochs) and batching.pack:
+            count, tokens = count * self.epochs.most_in_row, count * (batching.seq_len or 0)
+        pieces = self._layout.heaviest(longest, count, tokens)
+        return pieces * batching.accumulate_gradients * self._processes
 
     def remedies(self) -> Iterator[list[Remedy]]:
         without_weights = functools.cache(functools.partial(TunedModel.without_weights, self._pretrained))
 
         def task_for(variant: Variant) -> NextToken:
             task, batching = copy.copy(self), variant.batching
-            task._take(without_weights(variant.tuning))
             task._updates, task._batching = variant.updates, batching
-            task.validation_batches = [
-                resized(batch, batching.val_batch_size, batching.seq_len or self._data.longest)
-                for batch in self.validation_batches[:1]
-            ]
+            longest = sorted(self._validated, key=length_of)[-batching.val_batch_size :]
+            task._validated = [cut_to(each, batching.seq_len or 0) for each in longest]
+            task._take(without_weights(variant.tuning))
             return task
 
         given = Variant("", self._tuning, self._updates, self._batching)
@@ -212,7 +294,9 @@ class NextToken(Task):
         for kind in remedies(given, self._data, bool(self.validation_batches), may_freeze):
             yield [Remedy(variant.flags, functools.partial(task_for, variant)) for variant in kind]
 
-    def loss(self, tensors: dict[str, Tensor]) -> Tensor:
+    def loss(self, tensors: dict[str, Any]) -> Tensor:
+        if self._goal.objective == DPO:
+            return preference_loss(self._tuned.margins(**tensors), self._goal.beta)
         return self._tuned.loss(**tensors)
 
     def samples(self, random: np.random.Generator, tick: Callable[[], None]) -> list[str]:
@@ -229,27 +313,3 @@ class NextToken(Task):
 
     def export(self, folder: Path) -> None:
         export(self._tuned, self._pretrained, list(self._data.stop_tokens), folder)
-        self._pretrained.tokenizer.save_pretrained(folder)
-
-
-def _require_flags_to_suit(corpora: list[Corpus], settings: TrainSettings) -> None:
-    source, are_records = corpora[0].source, [bool(corpus.record_files) for corpus in corpora]
-    if settings.batching.pack and not are_records[0]:
-        raise InputError(
-            f"--pack is for records, and {source} is read as text, whose windows are always full"
-        )
-    if settings.text.fields and not any(are_records):
-        raise InputError(f"--field is for records, and {source} is read as text: give --format json or csv")
-    if settings.text.combine is not None and all(are_records):
-        raise InputError(f"--combine joins text files, and {source} has records: --pack joins those")
-
-
-def _require_flags_to_apply(data_sets: list[Data], settings: TrainSettings) -> None:
-    read = [data.examples for data in data_sets if isinstance(data, ExampleData)]
-    if settings.chat_template is not None and not any(examples.chat for examples in read):
-        raise InputError(f"--chat-template is for conversations, and {settings.dataset} has none")
-    for name in settings.text.ignored_fields:
-        if not any(examples.ignored.was_found(name) for examples in read):
-            raise InputError(
-                f"--ignore-field names {name}, which no record or turn of {settings.dataset} has"
-            )

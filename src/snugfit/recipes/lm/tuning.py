@@ -1,9 +1,11 @@
 """Settles what is trained, from the flags and the checkpoint that a command starts from."""
 
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
 from snugfit.errors import InputError
+from snugfit.recipes.lm.published_adapter import PublishedAdapter
 from snugfit.recipes.lm.settings import EVERY_PART, LANGUAGE_MODEL, PLAIN_LAYERS, Tuning
 from snugfit.training.checkpoints import Checkpoint
 
@@ -14,20 +16,38 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def stored_fields(settings: Any, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that a stored run has for the fields of a class of settings."""
+    return {each.name: config[each.name] for each in fields(settings) if config.get(each.name) is not None}
+
+
 def _with_alpha(tuning: Tuning) -> Tuning:
     return replace(tuning, lora_alpha=tuning.lora_alpha or 2 * tuning.lora_rank or None)
 
 
-def settle_tuning(given: dict[str, Any], checkpoint: Checkpoint | None) -> Tuning:
-    config = checkpoint.config if checkpoint else {}
-    stored = {each.name: config[each.name] for each in fields(Tuning) if config.get(each.name) is not None}
+def settle_tuning(
+    given: dict[str, Any], checkpoint: Checkpoint | None, adapter: PublishedAdapter | None = None
+) -> Tuning:
+    """What is not given is that of the checkpoint, or else of the adapter that a new run starts from."""
+    config = checkpoint.config if checkpoint else adapter.tuning if adapter else {}
+    stored: dict[str, Any] = {"quantizes_experts": checkpoint is None} | stored_fields(Tuning, config)
     tuning = _with_alpha(Tuning(**stored | given))
-    for name in _LASTING if checkpoint else ():
+    for name in _LASTING if config else ():
         wanted, earlier = getattr(tuning, name), getattr(_with_alpha(Tuning(**stored)), name)
         if wanted != earlier and (tuning.lora_rank or name == "lora_rank"):
+            origin, remedy = (
+                (
+                    "checkpoint",
+                    "To go on from a run with other adapters, give its folder as --model, with a new --out.",
+                )
+                if checkpoint
+                else (
+                    "adapter",
+                    "To train other adapters, merge this one with `lm export`, and give that as --model.",
+                )
+            )
             raise InputError(
-                f"{_flag(name)} is {wanted}, but the checkpoint was trained with {earlier}. "
-                "To go on from a run with other adapters, give its folder as --model, with a new --out."
+                f"{_flag(name)} is {wanted}, but the {origin} was trained with {earlier}. {remedy}"
             )
     if tuning.lora_rank and tuning.only_train_transformer_layers:
         raise InputError("--only_train_transformer_layers has no effect with LoRA, which freezes them all")
@@ -44,8 +64,7 @@ def settle_tuning(given: dict[str, Any], checkpoint: Checkpoint | None) -> Tunin
             f"{checkpoint.path} holds its frozen weights in fp32. For --weights {tuning.weights}, give the "
             "run's folder as --model, with a new --out."
         )
-    # PEFT's adapters for fused experts need them in fp32, and take no dropout.
-    scope = LANGUAGE_MODEL if tuning.weights == "fp32" and not tuning.lora_dropout else PLAIN_LAYERS
+    scope = PLAIN_LAYERS if tuning.lora_dropout else LANGUAGE_MODEL  # adapters of experts take no dropout
     scope = tuning.lora_scope or (EVERY_PART if checkpoint else scope)  # an older checkpoint names none
     return replace(
         tuning, lora_scope=scope if tuning.lora_rank else None, trained_tokens=tuple(tuning.trained_tokens)

@@ -22,8 +22,14 @@ class TileContext:
     """Sets the sizes of tiles, and runs their operators."""
 
     def __init__(
-        self, pool: Pool, overwrites: OverwriteGuard, handles: SavedTensorHooks, interceptor: Interceptor
+        self,
+        pool: Pool,
+        overwrites: OverwriteGuard,
+        handles: SavedTensorHooks,
+        interceptor: Interceptor,
+        most_logits: int,
     ) -> None:
+        self.most_logits = most_logits  # bytes in fp32 that are left whole
         self.pool = pool
         self.overwrites = overwrites
         self.handles = handles
@@ -34,6 +40,7 @@ class TileContext:
 
     def tile_bytes(self, is_large: bool = False) -> int:
         size = self.room * (_LARGE_SHARE if is_large else _TILE_SHARE)
+        size = min(size, self.most_logits)
         return int(size if self.pool.block.staging is None else max(size, self.pool.limit * _OFFLOADED_SHARE))
 
     def owns_saved_tensors(self) -> bool:

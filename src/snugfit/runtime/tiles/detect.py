@@ -64,7 +64,8 @@ class Detector:
 
     def smallest_result(self) -> float:
         """In bytes."""
-        return max(_FEWEST_ELEMENTS - 1, self._context.room * _SMALLEST_SHARE)
+        in_half_precision = self._context.most_logits / 2
+        return max(_FEWEST_ELEMENTS - 1, min(self._context.room * _SMALLEST_SHARE, in_half_precision))
 
     def may_expand(self, operator: Operator, args: Args, size: int) -> bool:
         """A quick test that spares most calls a meta run. `size` is the bytes of the results."""

@@ -86,6 +86,8 @@ class Heads:
         )
         if self._shape_counts[width, classes] > _MOST_HEADS:
             return most > self._context.room
+        if logits > self._context.most_logits:
+            return True
         held, droppable = self._made_in_this_block()
         if shape in self._shapes_seen and held >= logits // 2:
             most = max(most, _MOST_COPIES_OF_A_PAIR * logits)

@@ -1,0 +1,90 @@
+"""Attention for examples that lie end to end in one row, and that may share their first tokens.
+
+The row is a series of segments. A segment's tokens attend to those before them in it, and to the segments
+that it goes on from. Each segment has its own call of the fused kernel, so no work is spent between examples.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from transformers import PreTrainedModel
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+_KERNEL = "sdpa"
+
+
+class Segment(NamedTuple):
+    length: int
+    earlier: tuple[int, ...] = ()  # the numbers of the segments that come before it in its examples
+
+
+class _Masks(list[Tensor | None]):
+    """The model hands this to each layer as its mask. None stands for a segment's plain causal mask."""
+
+
+def may_attend_by_segment(model: PreTrainedModel) -> bool:
+    """A model with chunked attention also scales its queries by their place in the row."""
+    config = model.config.get_text_config()
+    is_chunked = getattr(config, "attention_chunk_size", None) is not None
+    return model.is_backend_compatible() and config._attn_implementation == _KERNEL and not is_chunked
+
+
+@contextmanager
+def attending_by_segment(segments: Sequence[Segment]) -> Iterator[None]:
+    """Replaces transformers' functions for masks and attention, while a model runs on such a row."""
+    make_mask, attend = ALL_MASK_ATTENTION_FUNCTIONS[_KERNEL], ALL_ATTENTION_FUNCTIONS[_KERNEL]
+    try:
+        ALL_MASK_ATTENTION_FUNCTIONS[_KERNEL] = partial(_masks, make_mask, segments)
+        ALL_ATTENTION_FUNCTIONS[_KERNEL] = partial(_attend, attend, segments)
+        yield
+    finally:
+        ALL_MASK_ATTENTION_FUNCTIONS[_KERNEL], ALL_ATTENTION_FUNCTIONS[_KERNEL] = make_mask, attend
+
+
+def _masks(make_mask: Any, segments: Sequence[Segment], **options: Any) -> _Masks:
+    """Asks transformers for each segment's mask, so that a sliding window holds as it does in one example."""
+    masks = _Masks()
+    for length, earlier in segments:
+        before = sum(segments[number].length for number in earlier)
+        # The causal kernel needs a query for each key. After a short start, that costs less than a mask does.
+        queries = length if before > length // 2 else before + length
+        own = {"q_length": queries, "kv_length": before + length, "q_offset": before + length - queries}
+        own["allow_is_causal_skip"] = options["allow_is_causal_skip"] and queries == before + length
+        masks.append(make_mask(**options | own | {"attention_mask": None}))
+    return masks
+
+
+def _attend(
+    attend: Any,
+    segments: Sequence[Segment],
+    module: Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """The tensors have the shape (1, heads, tokens, width), and the result (1, tokens, heads, width)."""
+    if not isinstance(attention_mask, _Masks):
+        raise TypeError("the model makes a mask of its own")
+    lengths = [segment.length for segment in segments]
+    # A rotation may have widened queries and keys, and autocast would narrow them again for each segment.
+    queries, keys, values = (each.to(value.dtype).split(lengths, dim=2) for each in (query, key, value))
+    results = []
+    for number, ((length, earlier), mask) in enumerate(zip(segments, attention_mask, strict=True)):
+        own_query, own_key, own_value = queries[number], keys[number], values[number]
+        if earlier:
+            own_key, own_value = (
+                torch.cat([parts[each] for each in (*earlier, number)], dim=2) for parts in (keys, values)
+            )
+            if mask is None or mask.shape[2] > length:
+                own_query = torch.cat([*(queries[each].detach() for each in earlier), own_query], dim=2)
+        result = attend(module, own_query, own_key, own_value, mask, **options)[0]
+        results.append(result if result.shape[1] == length else result[:, -length:])
+    return (results[0] if len(results) == 1 else torch.cat(results, dim=1)), None

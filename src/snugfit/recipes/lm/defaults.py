@@ -1,0 +1,85 @@
+"""Chooses what `lm train` is not told: as the resumed run had it, or else by the data, model and device."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from snugfit.errors import InputError
+from snugfit.recipes.lm.pretrained import Architecture
+from snugfit.recipes.lm.settings import DPO, SFT, Batching, Goal, Tuning, Updates
+from snugfit.recipes.lm.tuning import stored_fields
+from snugfit.training.precision import is_bf16_fast
+from snugfit.training.settings import RunSettings
+
+_WEIGHT_DECAY = 0.01
+_BATCH_OF_RECORDS = 8
+_WARMUP_SHARE = 0.05
+# By the objective, and by whether LoRA is trained.
+_RATES = {(SFT, True): 5e-4, (SFT, False): 2e-5, (DPO, True): 2e-5}
+
+Config = Mapping[str, Any]  # a resumed run's settings; empty for a new run
+
+
+def settle_goal(given: dict[str, Any], stored: Config) -> Goal:
+    goal = Goal(**stored_fields(Goal, stored) | given)
+    if "beta" in given and goal.objective != DPO:
+        raise InputError("--beta has no effect without --objective dpo")
+    return goal
+
+
+def choose_precision(architecture: Architecture, device: torch.device) -> str:
+    """A model that was published in fp32 may need it, and a device that lacks bf16 emulates it slowly."""
+    is_half = architecture.published_dtype in (torch.bfloat16, torch.float16)
+    return "bf16" if is_half and is_bf16_fast(device) else "fp32"
+
+
+def choose_weights(architecture: Architecture, precision: str) -> str:
+    """Frozen weights are held in bf16 where that loses no bit, and no product has to widen them."""
+    is_exact = architecture.published_dtype == torch.bfloat16 and not architecture.is_quantized
+    return "bf16" if is_exact and precision == "bf16" else "fp32"
+
+
+def settle_batching(given: dict[str, Any], stored: Config, are_records: bool) -> Batching:
+    usual: dict[str, Any] = dict.fromkeys(("batch_size", "val_batch_size"), _BATCH_OF_RECORDS)
+    return Batching(**(usual if are_records and not stored else {}) | stored_fields(Batching, stored) | given)
+
+
+def settle_length(run: RunSettings, stored: Config, are_records: bool) -> RunSettings:
+    """0 epochs stand for no end."""
+    if run.steps is not None or run.epochs is not None:
+        return replace(run, epochs=run.epochs or None)
+    if not are_records and stored.get("schedule", "constant") == "constant":
+        return run
+    epochs = stored.get("epochs") if stored else 1
+    return replace(run, epochs=epochs, steps=None if epochs else stored.get("steps"))
+
+
+def settle_updates(
+    given: dict[str, Any], stored: Config, goal: Goal, tuning: Tuning, are_records: bool, steps: int | None
+) -> Updates:
+    """`steps` is the run's last step."""
+    kept = stored_fields(Updates, stored)
+    if are_records and not stored:
+        kept = {"learning_rate": _RATES[goal.objective, bool(tuning.lora_rank)], "clip_norm": 1.0}
+        kept |= {"schedule": "linear", "warmup_steps": math.ceil(steps * _WARMUP_SHARE)} if steps else {}
+    updates = Updates(**kept | given)
+    decays = updates.optimizer.startswith("adamw")
+    if "weight_decay" not in given and updates.optimizer != stored.get("optimizer"):
+        updates = replace(updates, weight_decay=_WEIGHT_DECAY * decays)
+    if updates.weight_decay and not decays:
+        raise InputError(f"--weight-decay needs --optimizer adamw or adamw8bit, and not {updates.optimizer}")
+    if updates.schedule != "constant" and not steps:
+        raise InputError(f"--schedule {updates.schedule} needs the run's length: give --steps or --epochs")
+    return updates
+
+
+def described(batching: Batching, updates: Updates, tuning: Tuning) -> str:
+    """The flags that would choose the same."""
+    flags = {"batch_size": batching.batch_size, "learning_rate": f"{updates.learning_rate:g}"}
+    flags |= {"schedule": updates.schedule, "warmup-steps": updates.warmup_steps}
+    flags |= {"clip-norm": f"{updates.clip_norm:g}", "precision": tuning.precision}
+    flags |= {"weights": tuning.weights} if tuning.lora_rank else {}
+    return "The run has " + " ".join(f"--{name} {value}" for name, value in flags.items())

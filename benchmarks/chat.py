@@ -10,9 +10,11 @@ dev.target and dev.title. Each run is `snugfit lm train` in a process of its own
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 FIGURES = Path(__file__).parent / "figures" / "fine_tuning.json"
@@ -45,6 +47,25 @@ snugfit.cli.main()
 """
 
 
+def publish(table: str, rows: list[dict[str, object]]) -> None:
+    print(*rows, sep="\n", flush=True)
+    figures = json.loads(FIGURES.read_text(encoding="utf-8")) if FIGURES.exists() else {}
+    FIGURES.write_text(json.dumps(figures | {f"chat_{table}": rows}, indent=1) + "\n", encoding="utf-8")
+
+
+def measured(arguments: list[object], folder: str | Path) -> tuple[float, int]:
+    """Runs Python on Linux. Gives the seconds of the whole command, and its highest resident size in MiB."""
+    started, peak = time.perf_counter(), 0
+    with subprocess.Popen([sys.executable, *map(str, arguments)], cwd=folder) as process:
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peak = max([peak, *map(int, re.findall(r"VmHWM:\s*(\d+)", status))])
+            time.sleep(0.1)
+    if process.returncode:
+        sys.exit(process.returncode)
+    return time.perf_counter() - started, peak // 1024
+
+
 def write_conversations(scitldr: Path, part: str, path: Path) -> None:
     summaries, titles = (
         (scitldr / f"{part}.{kind}").read_text(encoding="utf-8").splitlines() for kind in ("target", "title")
@@ -63,6 +84,7 @@ def train(scitldr: Path, model: str, flags: str, schedule: str) -> dict[str, obj
         for part in ("train", "dev"):
             write_conversations(scitldr, part, Path(scratch, f"{part}.jsonl"))
         fixed = f"--model {model} --dataset train.jsonl --val-dataset dev.jsonl --out run --device cpu"
+        fixed += " --precision fp32 --schedule constant --warmup-steps 0 --clip-norm 0"
         command = [sys.executable, "-c", _MEASURED, "lm", "train", *f"{fixed} {flags} {schedule}".split()]
         said = subprocess.run(command, cwd=scratch, stdout=subprocess.PIPE, text=True)
         print(said.stdout)
@@ -105,15 +127,12 @@ def main() -> None:
     elif options.scitldr is None:
         parser.error(f"{options.table} needs SCITLDR")
     elif options.table == "budgets":
-        schedule = "--steps 10 --batch-size 2 --val-batch-count 10"
+        schedule = "--steps 10 --batch-size 2 --val-batch-size 2 --val-batch-count 10"
         rows = [train(options.scitldr, SMALL, flags, f"{rate} {schedule}") for flags, rate in BUDGETS.items()]
     else:
         schedule = "--learning-rate 5e-4 --steps 12 --batch-size 2 --val-batch-size 4 --val-batch-count 5"
         rows = [train(options.scitldr, LARGEST, "--lora-rank 8 --weights nf4 --budget 2GiB", schedule)]
-    figures = json.loads(FIGURES.read_text(encoding="utf-8")) if FIGURES.exists() else {}
-    FIGURES.write_text(
-        json.dumps(figures | {f"chat_{options.table}": rows}, indent=1) + "\n", encoding="utf-8"
-    )
+    publish(options.table, rows)
 
 
 if __name__ == "__main__":

@@ -115,15 +115,17 @@ def test_the_sample_rule_is_the_real_one():
 @pytest.mark.parametrize(
     "command",
     [
-        *("lm train", "lm encode", "lm sample", "bench", "estimate", "solve"),
+        *("lm train", "lm encode", "lm sample", "lm eval", "lm export", "bench", "estimate", "solve"),
         *("seq2seq train", "seq2seq decode"),
         *("embeddings train", "embeddings neighbors", "embeddings evaluate"),
         *("transformer datagen", "transformer train", "transformer decode"),
     ],
 )
 def test_every_flag_is_documented(command):
-    [page] = DOCS.rglob(f"{command.split()[0]}.md")
-    manual = (read(page) + read("recipes/runs.md") + read("recipes/pairs.md")).replace("_", "-")
+    pages = [*DOCS.rglob(f"{command.split()[0]}.md"), *DOCS.rglob(f"{command.split()[0]}-results.md")]
+    manual = ("".join(map(read, pages)) + read("recipes/runs.md") + read("recipes/pairs.md")).replace(
+        "_", "-"
+    )
     group = typer.main.get_command(app)
     parameters = functools.reduce(lambda group, name: group.commands[name], command.split(), group).params
     flags = {flag for parameter in parameters for flag in parameter.opts if flag.startswith("--")}

@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from snugfit.recipes.lm import defaults, kept_examples
+from snugfit.recipes.lm.settings import Goal, Tuning
 from tests.commands import TEXT, assert_same_run, column, config, metrics
 from tests.recipes.conversations import PAIRS, loss_of_replies, records, save_chat_model, turns, write_jsonl
 
@@ -33,6 +34,8 @@ def chosen(run="run"):
 def test_records_get_one_epoch_with_a_schedule_and_text_the_old_tools_defaults(bare):
     assert "--batch_size 8 --learning_rate 0.0005 --schedule linear" in bare.train("--lora-rank 2").out
     assert chosen() == [8, 5e-4, "linear", 1, 1, 5]
+    assert defaults.rate_for_records(Goal(), Tuning(), 4096) == 2e-5
+    assert "--learning_rate 0.0002 " in bare.train("--dry-run --out whole").out
     bare.train("--dataset text.txt --lora-rank 2 --steps 1 --out text")
     assert chosen("text") == [1, 2e-5, "constant", 0, 0, 1]
     assert "until Ctrl-C" in bare.train("--dataset text.txt --dry-run --out a").out

@@ -8,12 +8,13 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from snugfit.recipes import hub
 from snugfit.recipes.lm.frozen import FrozenLinear
 from snugfit.recipes.lm.model import TunedModel
 from snugfit.recipes.lm.pretrained import Architecture
 from snugfit.recipes.lm.tuning import settle_tuning
 from snugfit.training.run_folder import RunFolder
-from tests.commands import column
+from tests.commands import assert_same_run, column
 from tests.recipes.conversations import save_chat_model, write_jsonl
 from tests.recipes.rounding import rounded_model
 
@@ -91,3 +92,13 @@ def test_a_run_from_before_experts_were_quantized_keeps_them_in_bf16(chat):
     del checkpoint.config["quantizes_experts"]
     tuned = TunedModel.load(Architecture("mixture"), settle_tuning({}, checkpoint))
     assert type(tuned.model.model.layers[0].mlp.experts.down_proj[0]) is FrozenLinear
+
+
+def test_experts_that_exceed_the_free_memory_are_quantized_from_files(chat, monkeypatch):
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [])
+    save_chat_model("mixture", AutoConfig.for_model("mixtral", **SIZES, **MODELS["mixtral"]))
+    flags = "--model mixture --lora-rank 2 --weights nf4 --steps 2 --learning_rate 0.01"
+    chat.train(f"{flags} --out plain")
+    monkeypatch.setattr(hub, "_SHARE_FOR_EXPERTS", 1e-7)
+    assert "wait in" in chat.train(flags).out
+    assert_same_run("run", "plain")

@@ -65,8 +65,10 @@ def assert_exports_what_it_trained(base, kind=AutoModelForCausalLM):
     )
 
 
+@pytest.mark.parametrize("is_end_to_end", [True, False])
 @pytest.mark.parametrize("flags", ["", "--budget 3MiB", "--lora-rank 2 --weights bf16"])
-def test_the_loss_has_the_models_own_term_for_balance(chat, flags):
+def test_the_loss_has_the_models_own_term_for_balance(chat, monkeypatch, flags, is_end_to_end):
+    monkeypatch.setattr("snugfit.recipes.lm.probes.may_attend_by_segment", lambda model: is_end_to_end)
     sizes = SIZES | {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.1}
     save_chat_model("mixture", AutoConfig.for_model("mixtral", **sizes))
     chat.train(

@@ -7,6 +7,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.commands import CONTEXT, END, TEXT, column, config, metrics, weights
@@ -84,6 +85,23 @@ def test_export_writes_the_chosen_type(chat, flags):
         torch.testing.assert_close(
             written.float().state_dict(), exact.state_dict(), rtol=torch.finfo(dtype).eps, atol=1e-6
         )
+
+
+@pytest.mark.parametrize("flags", ["", "--weights nf4"])
+def test_a_run_without_a_merge_writes_the_same_adapters_and_is_merged_later(chat, flags):
+    chat.train(f"{LORA} --steps 2 {flags} --out merged")
+    chat.train(f"{LORA} --steps 2 {flags} --no-merge")
+    assert [path.name for path in Path("run/model").iterdir()] == ["adapter"]
+    chat.succeed("lm export run out")
+    adapters = (
+        load_file(f"{folder}/adapter/adapter_model.safetensors") for folder in ("run/model", "merged/model")
+    )
+    torch.testing.assert_close(*adapters, rtol=0, atol=0)
+    torch.testing.assert_close(
+        weights("out"), weights("merged/model"), check_dtype=False, rtol=2**-8, atol=1e-6
+    )
+    assert "Training 4," in chat.train("--model run --steps 1 --out more").out
+    chat.try_train("--no-merge --out other").assert_refused("--lora-rank")
 
 
 def test_export_says_when_the_chosen_type_loses_the_update(chat):

@@ -98,7 +98,7 @@ def train(
             min=0,
             callback=finite,
             metavar="RATE",
-            help="The highest rate.  [default: 2e-5, or 5e-4 for sft with LoRA on records]",
+            help="The highest rate.  [default: 2e-5 on text; on records 5e-4 with LoRA, else by width]",
         ),
     ] = None,
     schedule: Annotated[
@@ -151,6 +151,9 @@ def train(
     lora_targets: tuning.LoraTargets = None,
     lora_dropout: tuning.LoraDropout = None,
     weights: tuning.Weights = None,
+    no_merge: Annotated[
+        bool, Option("--no-merge", help="End by writing the adapters, and no merged model.")
+    ] = False,
     precision: lm_flags.Precision = None,
     noise: Annotated[
         float,
@@ -250,6 +253,7 @@ def train(
             noise=noise,
             sampling=Sampling(length=sample_length, temperature=1.0, top_k=top_k, top_p=top_p),
             sample_num=sample_num,
+            merges=not no_merge,
         )
         from snugfit.recipes.lm import command
 

@@ -26,7 +26,6 @@ class Trial(NamedTuple):
     peak: int  # if it does not fit, a lower bound on a limit that does
     seconds: float  # by the formula that ranks replays
     final_peak: int = 0  # from the end of backward on, when nothing is left to drop
-    recomputes: bool = False
 
 
 def _on_fake_tensors(kernels: Kernels) -> Callable[[], AbstractContextManager[None]]:
@@ -46,7 +45,6 @@ def _run_trial(engine: Engine, work: Callable[[], object]) -> Trial:
         with engine.block():
             _result = work()  # a loss that the caller keeps is finished when the block ends
             peak, seconds = pool.ledger.peak + pool.future_state_bytes, pool.work
-            recomputes = bool(pool.block.dropped_by_module)
             if engine.offload is not None and engine.updates.optimizers:
                 # The update reads and writes all that does not fit.
                 away, store = max(0, engine.given.lasting_bytes() - pool.limit), engine.offload.store
@@ -56,7 +54,7 @@ def _run_trial(engine: Engine, work: Callable[[], object]) -> Trial:
     finally:
         if engine.in_backward is not None:
             engine.in_backward.forget()
-    return Trial(True, max(peak, final_peak), seconds, final_peak, recomputes)
+    return Trial(True, max(peak, final_peak), seconds, final_peak)
 
 
 class Trials:

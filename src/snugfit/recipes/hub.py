@@ -7,6 +7,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
@@ -16,12 +17,14 @@ from snugfit.errors import CommandError, InputError, first_line
 from snugfit.runtime.pytorch.patches import patched
 from snugfit.runtime.pytorch.tensors import own_tensors
 from snugfit.training.checksums import require_listed_checksums
-from snugfit.training.offloading import Offloading, active_offloading
+from snugfit.training.display import log
+from snugfit.training.offloading import Offloading, active_offloading, between_blocks
 from snugfit.training.pieces import ReleasingFiles, converted
 from snugfit.training.run_folder import RunFolder
 from snugfit.training.tensor_files import save_file
 
 ADAM_COPIES = 3  # a weight and its two averages
+_SHARE_FOR_EXPERTS = 1 / 2  # of the host's free memory
 
 
 def absolute_if_local(model: str) -> str:
@@ -120,7 +123,23 @@ class Published:
             raise InputError(
                 f"{self.source} is quantized already: --weights and --fsdp need a model that is not"
             )
-        return self._load(auto_class, "auto")
+        with between_blocks(self._offloading_for_experts(auto_class)):
+            return self._load(auto_class, "auto")
+
+    def _offloading_for_experts(self, auto_class: Any) -> Offloading | None:
+        """transformers joins the experts' tensors as it loads them, so those cannot stay in their files."""
+        names = (name for name in vars(self.text_config) if not name.startswith("_"))
+        if active_offloading() is not None or not any("expert" in name for name in names):
+            return None
+        shapes = self.without_weights(auto_class, self.published_dtype or torch.float32)
+        room = int(psutil.virtual_memory().available * _SHARE_FOR_EXPERTS)
+        if sum(weight.nbytes for weight in shapes.parameters() if weight.dim() == 3) <= room:
+            return None
+        offloading = Offloading(None, torch.device("cpu"), room // 2)
+        log.info(
+            "The experts exceed the free memory, and wait in %s while they are converted", offloading.location
+        )
+        return offloading
 
     def _load(self, auto_class: Any, dtype: torch.dtype | str) -> PreTrainedModel:
         os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # a function mode does not see what other threads load

@@ -135,11 +135,12 @@ class Preflight:
 
     def _fits_in_some_pieces(self, trials: Trials, limit: int) -> bool:
         """Cuts the task's batches until nothing is recomputed, or as far as it lets them be cut."""
-        trial = trials.run(limit)
-        while (trial.recomputes or not trial.fits) and self.task.cut_finer(trial.fits):
-            trial = trials.run(limit)
-        if trial.fits:
-            return True
+        for replay_share in (0, 1):  # a trial with a share of 0 ends at its first replay
+            while not (fits := trials.run(limit, replay_share).fits):
+                if not self.task.cut_finer(is_optional=not replay_share):
+                    break
+            if fits:
+                return True
         self._make_way_for_updates_in_backward()
         trials.updates_in_backward = self._obstacle() is None
         return trials.updates_in_backward and trials.run(limit).fits

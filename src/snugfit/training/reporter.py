@@ -53,7 +53,8 @@ class Reporter:
     def _figures(self) -> str:
         targets, seconds = map(sum, zip(*self._recent, strict=True))
         epochs = self._epochs.done_after(self._progress.step)
-        figures = [f"epoch {epochs:.2f}", f"{targets / seconds:,.0f} {self._unit}/s"]
+        speed = targets / seconds
+        figures = [f"epoch {epochs:.2f}", f"{speed:,.{2 * (speed < 10)}f} {self._unit}/s"]
         if self._report is None:
             figures.append(describe_peak(self._device))
         else:

@@ -88,10 +88,10 @@ class Task(ABC):
     def store_data(self) -> None:  # noqa: B027
         """Write what lets the run resume sooner into its folder, which is now locked."""
 
-    def cut_finer(self, fits: bool) -> bool:
+    def cut_finer(self, is_optional: bool) -> bool:
         """Divide each update into smaller batches from now on, or give False.
 
-        With `fits`, that would only save the recomputation of tensors.
+        With `is_optional`, that would only save the recomputation of tensors.
         """
         return False
 

@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from snugfit.recipes.lm.data import Data, ExampleData
-from snugfit.recipes.lm.layout import WHOLE_BATCHES, Example, Layout, length_of
+from snugfit.recipes.lm.layout import Example, Layout, length_of
 from snugfit.recipes.lm.model import TunedModel
 from snugfit.training.task import Batch
 
@@ -18,13 +18,12 @@ _MANY_TOKENS = 8192  # for an accelerator, and for weights that each piece must 
 
 
 def choose_layout(tuned: TunedModel, data: Data, device: torch.device, offloads: bool) -> Layout:
+    is_end_to_end = tuned.traits.takes_segments and isinstance(data, ExampleData)
     if tuned.traits.has_own_terms:  # a term such as the balance of experts is one of the whole batch
-        return WHOLE_BATCHES
+        return Layout(is_end_to_end, tokens=None)
     tokens = _MANY_TOKENS
     if device.type == "cpu" and not offloads:
-        width = tuned.model.get_input_embeddings().get_parameter("weight").shape[1]
-        tokens = max(_CPU_TOKENS, _CPU_ACTIVATIONS // width)
-    is_end_to_end = tuned.traits.takes_segments and isinstance(data, ExampleData)
+        tokens = max(_CPU_TOKENS, _CPU_ACTIVATIONS // tuned.width)
     return Layout(is_end_to_end, tokens, tokens + length_of(data.longest))
 
 

@@ -17,8 +17,9 @@ from snugfit.training.settings import RunSettings
 _WEIGHT_DECAY = 0.01
 _BATCH_OF_RECORDS = 8
 _WARMUP_SHARE = 0.05
-# By the objective, and by whether LoRA is trained.
-_RATES = {(SFT, True): 5e-4, (SFT, False): 2e-5, (DPO, True): 2e-5}
+_LORA_RATES = {SFT: 5e-4, DPO: 2e-5}
+# Adam's best rate for whole matrices falls with their width. This gives the usual 2e-5 at a width of 4,096.
+_RATE_TIMES_WIDTH, _HIGHEST_RATE = 0.08, 2e-4
 
 Config = Mapping[str, Any]  # a resumed run's settings; empty for a new run
 
@@ -57,13 +58,17 @@ def settle_length(run: RunSettings, stored: Config, are_records: bool) -> RunSet
     return replace(run, epochs=epochs, steps=None if epochs else stored.get("steps"))
 
 
-def settle_updates(
-    given: dict[str, Any], stored: Config, goal: Goal, tuning: Tuning, are_records: bool, steps: int | None
-) -> Updates:
-    """`steps` is the run's last step."""
+def rate_for_records(goal: Goal, tuning: Tuning, width: int) -> float:
+    if tuning.lora_rank:
+        return _LORA_RATES[goal.objective]
+    return float(f"{min(_HIGHEST_RATE, _RATE_TIMES_WIDTH / width):.2g}")
+
+
+def settle_updates(given: dict[str, Any], stored: Config, rate: float | None, steps: int | None) -> Updates:
+    """`rate` is that for records, and None for running text. `steps` is the run's last step."""
     kept = stored_fields(Updates, stored)
-    if are_records and not stored:
-        kept = {"learning_rate": _RATES[goal.objective, bool(tuning.lora_rank)], "clip_norm": 1.0}
+    if rate is not None and not stored:
+        kept = {"learning_rate": rate, "clip_norm": 1.0}
         kept |= {"schedule": "linear", "warmup_steps": math.ceil(steps * _WARMUP_SHARE)} if steps else {}
     updates = Updates(**kept | given)
     decays = updates.optimizer.startswith("adamw")

@@ -34,6 +34,7 @@ from snugfit.training.display import log
 from snugfit.training.pieces import pieces, row_pieces
 
 _LEAST_KEPT = 0.95  # of the update, after rounding
+_SAMPLED_ROWS = 128  # of each matrix, to find what rounding keeps
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 _PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
@@ -45,16 +46,18 @@ class _Update(NamedTuple):
     left: Tensor
     right: Tensor
     scale: float = 1.0
+    is_even: bool = True  # all rows change alike, so some of them can stand for all
 
-    def parts(self, weight: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def parts(self, weight: Tensor, is_sample: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
         """Some rows of the weight in fp32, and their part of the update."""
         matrices = weight.detach().view(-1, *weight.shape[-2:])
+        stop = _SAMPLED_ROWS if is_sample and self.is_even else None
         for matrix, left, right in zip(
             matrices, self.left.detach().cpu(), self.right.detach().cpu(), strict=True
         ):
             start = 0
-            for rows in row_pieces(matrix):
-                yield rows.float(), left[start : start + len(rows)] @ right * self.scale
+            for rows in row_pieces(matrix[:stop]):
+                yield rows.float(), left[start : start + len(rows)] @ (right * self.scale)
                 start += len(rows)
 
 
@@ -95,7 +98,9 @@ def export(
 
 
 def export_adapters(tuned: TunedModel, pretrained: Pretrained, folder: Path) -> None:
-    _write_adapters(tuned, pretrained, *_models_of(tuned, pretrained), folder)
+    needs_published = tuned.token_rows is not None or pretrained.text_config is not pretrained.config
+    models = _models_of(tuned, pretrained) if needs_published else (tuned.model, tuned.model)
+    _write_adapters(tuned, pretrained, *models, folder)
 
 
 def _models_of(tuned: TunedModel, architecture: Architecture) -> tuple[PreTrainedModel, PreTrainedModel]:
@@ -204,7 +209,9 @@ def _add_updates(
     of_rows = {}
     if (rows := tuned.token_rows) is not None:
         for layer, change in rows.changes_to(whole).items():
-            of_rows[layer.weight] = _Update(rows.spread_over(len(layer.weight))[None], change[None])
+            of_rows[layer.weight] = _Update(
+                rows.spread_over(len(layer.weight))[None], change[None], is_even=False
+            )
     published, updates, groups = whole.dtype, of_adapters | of_rows, [of_adapters, of_rows]
     if dtype and not (kept := _share_kept(groups, dtype)) >= _LEAST_KEPT:
         log.warning(
@@ -253,7 +260,7 @@ def _share_kept(groups: list[dict[Tensor, _Update]], dtype: torch.dtype) -> floa
     for updates in groups if dtype.itemsize < torch.float32.itemsize else ():
         moved = whole = 0.0
         for weight, update in updates.items():
-            for rows, change in update.parts(weight):
+            for rows, change in update.parts(weight, is_sample=True):
                 moved += float(((rows + change).to(dtype).float() - rows).mul_(change).sum())
                 whole += float(change.square().sum())
         shares += [moved / whole] if whole else []

@@ -45,7 +45,7 @@ class Layout:
 
     def pieces(self, examples: Sequence[Example]) -> list[Batch]:
         if self.tokens is None:
-            return [stacked(sorted(examples, key=length_of, reverse=True))]
+            return [end_to_end(examples, is_verbatim=True) if self.is_end_to_end else stacked(examples)]
         if self.is_end_to_end:
             return list(map(end_to_end, self._runs(examples, self.tokens)))
         return list(map(stacked, self._groups(examples, min(self.tokens, self.most_tokens))))
@@ -90,18 +90,16 @@ class Layout:
         It has two if such a batch may be cut, and each needs as much memory as any piece.
         """
         example = _all_trained(longest)
-        if self.tokens is None:
-            return [stacked([example] * count)]
         if not self.is_end_to_end:
+            if self.tokens is None:
+                return [stacked([example] * count)]
             rows = math.ceil(min(self.tokens, self.most_tokens) / (_width([example]) * len(example)))
             return [stacked([example] * min(count, rows))] * min(count, 2)
-        size = length_of(example) - len(example)  # last tokens are not in the row
-        whole, rest = divmod(max(size, min(self.most_tokens, tokens - len(example))), size)
-        parts = [example] * whole + [cut_to(example, math.ceil(rest / len(example)) + 1)] * bool(rest)
-        return [end_to_end(parts, shares=False)] * (1 + (count > 1 and tokens > self.tokens))
-
-
-WHOLE_BATCHES = Layout(is_end_to_end=False, tokens=None)
+        is_cut = self.tokens is not None and count > 1 and tokens > self.tokens
+        most = tokens if self.tokens is None else min(self.most_tokens, tokens)
+        whole, rest = divmod(max(length_of(example), most), length_of(example))
+        parts = [example] * whole + [cut_to(example, max(2, math.ceil(rest / len(example))))] * bool(rest)
+        return [end_to_end(parts, is_verbatim=True)] * (1 + is_cut)
 
 
 def cut_to(example: Example, length: int) -> Example:
@@ -136,15 +134,18 @@ def stacked(examples: Sequence[Example]) -> Batch:
     return _batch(examples, {"inputs": inputs, "labels": labels, "owners": owners})
 
 
-def end_to_end(examples: Sequence[Example], shares: bool = True) -> Batch:
-    """`places` says where in the row each label is predicted. A last token predicts none, and is left out."""
+def end_to_end(examples: Sequence[Example], is_verbatim: bool = False) -> Batch:
+    """`places` says where in the row each label is predicted.
+
+    Unless the row `is_verbatim`, it has shared starts once, and no last tokens, which predict no label.
+    """
     sequences = list(itertools.chain(*examples))
-    read = [each.ids[:-1] for each in sequences]
+    read = [each.ids if is_verbatim else each.ids[:-1] for each in sequences]
     segments: list[Segment] = []
     inputs, positions = [], []
     places = [np.empty_like(ids) for ids in read]
     row_length = 0
-    for members, start, stop, earlier in _tree(read, shares):
+    for members, start, stop, earlier in _tree(read, shares=not is_verbatim):
         segments.append(Segment(stop - start, earlier))
         inputs.append(read[members[0]][start:stop])
         positions.append(np.arange(start, stop))
@@ -155,7 +156,7 @@ def end_to_end(examples: Sequence[Example], shares: bool = True) -> Batch:
         "inputs": np.concatenate(inputs)[None],
         "positions": np.concatenate(positions)[None],
         "places": np.concatenate(
-            [own[each.trained[1:]] for own, each in zip(places, sequences, strict=True)]
+            [own[np.flatnonzero(each.trained[1:])] for own, each in zip(places, sequences, strict=True)]
         ),
         "labels": np.concatenate([ids[1:][trained[1:]] for ids, trained in sequences]),
         "owners": np.repeat(np.arange(len(sequences)), [each.trained[1:].sum() for each in sequences]),

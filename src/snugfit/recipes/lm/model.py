@@ -46,6 +46,7 @@ class TunedModel:
         """`adapter` has the values that the adapters start from."""
         self._architecture, self.model, self.tuning = architecture, model, tuning
         self.parameter_count = model.num_parameters()
+        self.width = model.get_input_embeddings().get_parameter("weight").shape[1]
         self.fingerprint: int | None = None  # of the published weights, where they stay frozen
         if model.device.type != "meta":
             self.fingerprint = fingerprint_of(model)

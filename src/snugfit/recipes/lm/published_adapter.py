@@ -16,6 +16,7 @@ from snugfit.recipes.lm.parts import name_in
 from snugfit.recipes.lm.settings import ALL_LINEAR, LANGUAGE_MODEL, PLAIN_LAYERS
 from snugfit.recipes.lm.token_rows import TokenRows
 from snugfit.training.display import log
+from snugfit.training.run_folder import RunFolder
 from snugfit.training.tensor_files import open_file
 
 # With any of these options, an adapter is more than a product of two matrices.
@@ -61,6 +62,8 @@ class PublishedAdapter:
         if not source:
             return None
         path = Path(source).expanduser()
+        if (run := RunFolder(path)).command() is not None and not (run.model / "config.json").exists():
+            path = run.model / "adapter"  # the run had --no-merge
         source = str(path.resolve()) if path.exists() else source
         try:
             found = find_adapter_config_file(source)

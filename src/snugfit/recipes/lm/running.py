@@ -27,20 +27,15 @@ def run(
     """
     given: dict[str, Any] = {"input_ids": inputs, "use_cache": False}
     if not segments:
-        return model(**given) if labels is None else _with_own_terms(model, labels, **given)
+        return model(**given) if labels is None else _padded_with_own_terms(model, labels, **given)
     # With no mask, transformers would look for examples where the positions start again.
     given |= {"position_ids": positions, "attention_mask": torch.ones_like(inputs), "logits_to_keep": places}
     with attending_by_segment(segments):
-        return model(**given)
+        return model(**given) if labels is None else _without_cross_entropy(model, labels, **given)
 
 
-def _with_own_terms(model: PreTrainedModel, labels: Tensor, **inputs: Any) -> Any:
-    """The balance of experts is such a term. The `loss` is None if the terms cannot be separated."""
-    zeros: list[Tensor] = []
-
-    def no_cross_entropy(*_: Any, **__: Any) -> Tensor:
-        zeros.append(torch.zeros((), device=labels.device))
-        return zeros[-1]
+def _padded_with_own_terms(model: PreTrainedModel, labels: Tensor, **inputs: Any) -> Any:
+    """A term such as the balance of experts must leave out the padding, and so needs a mask."""
 
     def without_mask(_: Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Attention needs no mask for padding at the end, and is faster without one."""
@@ -49,10 +44,21 @@ def _with_own_terms(model: PreTrainedModel, labels: Tensor, **inputs: Any) -> An
     # Each row ends with a trained token, so padding is what follows the place after the last label.
     precedes_label = (labels != NO_LABEL).flip(1).cumsum(1).flip(1) > 0
     mask = functional.pad(precedes_label[:, :-1], (1, 0), value=True).long()
+    with model.get_decoder().register_forward_pre_hook(without_mask, with_kwargs=True):
+        return _without_cross_entropy(model, labels, attention_mask=mask, **inputs)
+
+
+def _without_cross_entropy(model: PreTrainedModel, labels: Tensor, **inputs: Any) -> Any:
+    """The output's `loss` is None if the model's own terms cannot be separated."""
+    zeros: list[Tensor] = []
+
+    def no_cross_entropy(*_: Any, **__: Any) -> Tensor:
+        zeros.append(torch.zeros((), device=labels.device))
+        return zeros[-1]
+
     usual, model.loss_function = model.loss_function, no_cross_entropy
     try:
-        with model.get_decoder().register_forward_pre_hook(without_mask, with_kwargs=True):
-            output = model(labels=labels, attention_mask=mask, **inputs)
+        output = model(labels=labels, **inputs)
     finally:
         model.loss_function = usual
     if not zeros:

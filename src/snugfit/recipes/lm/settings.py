@@ -118,6 +118,7 @@ class TrainSettings:
     noise: float
     sampling: Sampling
     sample_num: int
+    merges: bool  # otherwise `model/` gets only the adapters
 
 
 @dataclass(frozen=True, kw_only=True)

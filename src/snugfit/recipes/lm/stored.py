@@ -33,12 +33,13 @@ class Stored:
         if command != COMMAND:
             raise InputError(f"{run.path} holds a run of `snugfit {command}`, not of `snugfit {COMMAND}`")
         checkpoint = run.latest_checkpoint()
-        if run.model.is_dir() and (checkpoint is None or checkpoint.has_frozen_weights):
+        has_model = (run.model / "config.json").is_file()
+        if has_model and (checkpoint is None or checkpoint.has_frozen_weights):
             return cls(str(run.model), checkpoint)
         if checkpoint is None:
             raise InputError(f"{run.path} has no checkpoint yet")
         base = checkpoint.config["model"]
-        if run.model.is_dir() and Path(base).is_absolute() and not Path(base).exists():
+        if has_model and Path(base).is_absolute() and not Path(base).exists():
             log.warning("%s, which the checkpoint's adapters are for, is gone: this is %s", base, run.model)
             return cls(str(run.model))
         return cls(base, checkpoint)

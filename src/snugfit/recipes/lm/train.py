@@ -20,10 +20,10 @@ from snugfit.recipes.lm import defaults, reading, token_rows, updates
 from snugfit.recipes.lm.batches import choose_layout, for_each_process, has_dropout, in_pieces, with_noise
 from snugfit.recipes.lm.corpus import Corpus
 from snugfit.recipes.lm.data import Data, ExampleData
-from snugfit.recipes.lm.export import export
+from snugfit.recipes.lm.export import export, export_adapters
 from snugfit.recipes.lm.generation import continue_prompts, sample_length
 from snugfit.recipes.lm.kept_examples import KeptExamples
-from snugfit.recipes.lm.layout import WHOLE_BATCHES, Example, Layout, cut_to, length_of
+from snugfit.recipes.lm.layout import Example, Layout, cut_to, length_of
 from snugfit.recipes.lm.model import TunedModel, preference_loss
 from snugfit.recipes.lm.preparing import Tokenizing
 from snugfit.recipes.lm.pretrained import Pretrained, window_length
@@ -130,7 +130,9 @@ class NextToken(Task):
             checkpoint and checkpoint.has_frozen_weights
         )
         self.stores_frozen_weights = self._needs_whole_checkpoints or not tuning.lora_rank
-        usual = defaults.choose_precision(self._pretrained, self._device)
+        if self.stores_frozen_weights and not self._settings.merges:
+            raise InputError("--no-merge needs --lora-rank, on a model that the run does not replace")
+        usual = "fp32" if self._stored else defaults.choose_precision(self._pretrained, self._device)
         precision = self._settings.tuning.get("precision") or self._stored.get("precision", usual)
         self._tuning = replace(tuning, precision=precision)
         if not (self.stores_frozen_weights or checkpoint or "weights" in self._settings.tuning):
@@ -200,17 +202,17 @@ class NextToken(Task):
         pieces = in_pieces(layout, [[each] for each in self._validated], self._batching.val_batch_size)
         self.validation_batches = sorted(pieces, key=lambda each: -each.tensors["inputs"].numel())
 
-    def cut_finer(self, fits: bool) -> bool:
+    def cut_finer(self, is_optional: bool) -> bool:
         """Each piece moves offloaded weights again, and other pieces get other masks from dropout."""
         finer = self._layout.halved(self._longest())
-        if finer is None or (fits and (self._offloads or has_dropout(self._tuned.model))):
+        if finer is None or (is_optional and (self._offloads or has_dropout(self._tuned.model))):
             return False
         self._lay_out(finer)
         return True
 
     def leave_batches_whole(self) -> None:
         if self._batching.accumulate_gradients == 1:
-            self._lay_out(WHOLE_BATCHES)
+            self._lay_out(replace(self._layout, tokens=None))
 
     def load(self, sharded_over: Ranks | None = None) -> None:
         self._display.show("fetching and loading the weights")
@@ -229,6 +231,10 @@ class NextToken(Task):
                 "The model has not learned %s, so their embeddings are trained too", self._spelled(tokens)
             )
         self._maybe_untrained = set()
+        if self._are_records and not self._layout.is_end_to_end:
+            log.info(
+                "This model cannot take examples end to end, so they are padded in groups of like length"
+            )
         if self._checkpoint is not None:
             self._tuned.require_base_of(self._checkpoint)
         if not self.stores_frozen_weights:
@@ -237,9 +243,8 @@ class NextToken(Task):
     def in_steps(self, settings: RunSettings) -> RunSettings:
         settings = super().in_steps(defaults.settle_length(settings, self._stored, self._are_records))
         total, tuning = self.last_step, self._tuning
-        self._updates = chosen = defaults.settle_updates(
-            self._settings.updates, self._stored, self._goal, tuning, self._are_records, total
-        )
+        rate = defaults.rate_for_records(self._goal, tuning, self._tuned.width) if self._are_records else None
+        self._updates = chosen = defaults.settle_updates(self._settings.updates, self._stored, rate, total)
         self.clip_norm = chosen.clip_norm
         self.settings |= asdict(chosen) | ({} if chosen.schedule == "constant" else {"schedule_steps": total})
         if total is not None and chosen.warmup_steps > total:
@@ -312,4 +317,7 @@ class NextToken(Task):
         return samples
 
     def export(self, folder: Path) -> None:
-        export(self._tuned, self._pretrained, list(self._data.stop_tokens), folder)
+        if self._settings.merges:
+            export(self._tuned, self._pretrained, list(self._data.stop_tokens), folder)
+        else:
+            export_adapters(self._tuned, self._pretrained, folder / "adapter")

@@ -37,6 +37,8 @@ class ReplayLimiter:
             raise self._refusal()
 
     def note_replay(self, node: Node) -> None:
+        if not self._per_operator:  # a trial asks whether the step fits with no replay at all
+            raise self._refusal()
         self._replayed += 1
         self._distinct.add(node.position)
         if self._replayed <= _ALLOWANCE:

@@ -13,7 +13,7 @@ from pathlib import Path
 from against_trl import alpaca, gsm8k
 from chat import SMALL, measured, publish
 
-TRAINED, HELD_OUT = 128, 48
+TRAINED, HELD_OUT = 96, 32
 OF_TEXT = "--batch_size 1 --learning_rate 2e-5 --schedule constant --warmup-steps 0 --clip-norm 0"
 TUNINGS = {"LoRA of rank 8": "--lora-rank 8", "All weights": ""}
 

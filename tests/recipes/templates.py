@@ -62,5 +62,5 @@ def marked(chat, tokenizer, record):
     record = {"messages": record} if isinstance(record, list) else record
     return [
         "".join(f"[[{text}]]" if is_trained else text for is_trained, text in stretches(tokenizer, *example))
-        for example in chat.encode(RecordReader({}).read(record))
+        for example in chat.encode(chat.render(RecordReader({}).read(record)))
     ]

@@ -152,7 +152,8 @@ def test_the_prompt_has_the_tokens_that_it_has_at_inference(chat_model, header):
     ).replace("header", repr(header))
     messages = turns("love", "ar love", "love", "ar")
     replies = []
-    for ids, changes in Chat(pretrained, date.today()).encode(Conversation(messages, [1, 3])):
+    chat = Chat(pretrained, date.today())
+    for ids, changes in chat.encode(chat.render(Conversation(messages, [1, 3]))):
         starts = changes[::2]
         replies += [(ids[:start], tokenizer.decode(ids[: ids.index(1, start) + 1])) for start in starts]
     for place, (prompt, text) in zip((1, 3), replies, strict=True):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from snugfit.recipes.lm import defaults, kept_examples
+from snugfit.recipes.lm import defaults, kept_examples, preparing
 from snugfit.recipes.lm.settings import Goal, Tuning
 from tests.commands import TEXT, assert_same_run, column, config, metrics
 from tests.recipes.conversations import PAIRS, loss_of_replies, records, save_chat_model, turns, write_jsonl
@@ -170,6 +170,13 @@ def test_a_run_resumes_from_its_stored_examples_while_nothing_that_made_them_cha
     assert len(list(Path("run/examples").iterdir())) == 1
     write_jsonl("many.jsonl", records())
     bare.try_train("--steps 5").assert_refused("other data")
+
+
+def test_records_keep_their_order_across_blocks_of_tokenizing(bare, monkeypatch):
+    bare.train("--out one")
+    monkeypatch.setattr(preparing, "_RECORDS_AT_ONCE", 3)
+    bare.train("")
+    assert_same_run("run", "one")
 
 
 def test_turns_beyond_the_length_are_not_rendered(bare, monkeypatch):

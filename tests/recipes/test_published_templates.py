@@ -32,7 +32,7 @@ def replies(name, record):
     """For each reply, the ids of its prompt and its own."""
     chat, _ = chat_of(name)
     found = []
-    for ids, edges in chat.encode(RecordReader({}).read(record)):
+    for ids, edges in chat.encode(chat.render(RecordReader({}).read(record))):
         found += [(ids[:start], ids[start:end]) for start, end in zip(edges[::2], edges[1::2], strict=True)]
     return found
 

@@ -136,7 +136,8 @@ class Preflight:
     def _fits_in_some_pieces(self, trials: Trials, limit: int) -> bool:
         """Cuts the task's batches until nothing is recomputed, or as far as it lets them be cut."""
         for replay_share in (0, 1):  # a trial with a share of 0 ends at its first replay
-            while not (fits := trials.run(limit, replay_share).fits):
+            # All processes must cut alike, since each takes its share of the same pieces.
+            while not (fits := all(self.team.gather(trials.run(limit, replay_share).fits))):
                 if not self.task.cut_finer(is_optional=not replay_share):
                     break
             if fits:

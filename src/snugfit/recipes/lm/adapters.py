@@ -44,7 +44,8 @@ def add_adapters(model: PreTrainedModel, tuning: Tuning) -> Any:
             f"PEFT cannot adapt these layers ({first_line(error)}). Name others with --lora-targets."
         ) from error
     for layer in adapted_layers(model).values():
-        if type(layer) is peft.tuners.lora.Linear:
+        # A subclass may need its input's shape.
+        if type(layer) is peft.tuners.lora.Linear and type(layer.base_layer) in (nn.Linear, Conv1D):
             vars(layer)["forward"] = partial(_adapted_forward, layer)
     return wrapper
 

@@ -1,5 +1,6 @@
 """Makes the pieces of a step's batches, in a layout that suits the model and the device."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,6 +16,16 @@ from snugfit.training.task import Batch
 # On a CPU, products reach their speed at 512 rows. A narrow model needs more, to outweigh the time of Python.
 _CPU_TOKENS, _CPU_ACTIVATIONS = 512, 3 * 2**17
 _MANY_TOKENS = 8192  # for an accelerator, and for weights that each piece must fetch
+_CACHED_KERNELS = 256
+
+
+def limit_kernel_caches() -> None:
+    """oneDNN keeps a kernel for each shape, and each piece has new shapes. Call this before any product.
+
+    With room for 1,024 kernels, as by default, the process grows by hundreds of MiB and is no faster.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_CACHED_KERNELS))
 
 
 def choose_layout(tuned: TunedModel, data: Data, device: torch.device, offloads: bool) -> Layout:

@@ -4,6 +4,8 @@ A reply is trained through the token on which the model must stop. Replies share
 next prompt begins with all that came before. Where a template rewrites earlier turns, a new example starts.
 """
 
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
@@ -32,6 +34,20 @@ _DEFAULT_TEMPLATE = (
 class Marked(NamedTuple):
     ids: list[int]
     changes: list[int]  # the start and the end of each range of trained tokens
+
+
+class _Turn(NamedTuple):
+    prompt: str
+    reply: str  # without its stop token
+    stop: str
+    follows_user: bool
+
+
+class Rendered(NamedTuple):
+    """A conversation whose first reply has been rendered. The others are rendered as they are needed."""
+
+    turns: Iterator[_Turn]
+    tokens: dict[str, list[int] | None]  # of that reply's texts, which the caller may tokenize in a batch
 
 
 @dataclass
@@ -92,25 +108,34 @@ class Chat:
             raise InputError(str(error).partition(". --")[0]) from error
         return self._encode(exchange.prompt)
 
-    def encode(self, conversation: Conversation, length: int | None = None) -> list[Marked]:
-        """It may stop after a reply whose prompt fills `length`, since later prompts are longer still."""
-        drafts: list[_Draft] = []
-        earlier = None
+    def render(self, conversation: Conversation) -> Rendered:
+        turns = self._turns(conversation)
+        first = list(itertools.islice(turns, 1))
+        texts = [text for turn in first for text in (turn.prompt, turn.prompt + turn.reply + turn.stop)]
+        return Rendered(itertools.chain(first, turns), dict.fromkeys(texts))
+
+    def _turns(self, conversation: Conversation) -> Iterator[_Turn]:
         exchanges = zip(conversation.trained, self._coverage.checked(conversation), strict=True)
         for place, (prompt, reply, switches) in exchanges:
             self.switches |= switches
             has_calls = "tool_calls" in conversation.messages[place]
             closing = self._closings.of_calls if has_calls else self._closings.of_text
-            if not (drafts and self._lead_into(drafts[-1], prompt)):
+            follows_user = conversation.messages[place - 1]["role"] == "user"
+            yield _Turn(prompt, *closing.close(reply, self._stops), follows_user)
+
+    def encode(self, rendered: Rendered, length: int | None = None) -> list[Marked]:
+        """It may stop after a reply whose prompt fills `length`, since later prompts are longer still."""
+        drafts: list[_Draft] = []
+        earlier = None
+        for turn in rendered.turns:
+            if not (drafts and self._lead_into(drafts[-1], turn.prompt)):
                 drafts.append(_Draft())
-            self._extend(drafts[-1], prompt, *closing.close(reply, self._stops))
+            self._extend(drafts[-1], turn, rendered.tokens)
             # A template may drop the reasoning before calls, but it has done so by the user's next turn.
-            only_grows = (
-                earlier and prompt.startswith(earlier) and conversation.messages[place - 1]["role"] == "user"
-            )
+            only_grows = earlier and turn.follows_user and turn.prompt.startswith(earlier)
             if length and only_grows and drafts[-1].changes[-2] >= length:
                 break
-            earlier = prompt
+            earlier = turn.prompt
         return [Marked(draft.ids, draft.changes) for draft in drafts]
 
     def _lead_into(self, draft: _Draft, prompt: str) -> bool:
@@ -122,10 +147,11 @@ class Chat:
                     return True
         return False
 
-    def _extend(self, draft: _Draft, prompt: str, reply: str, stop: str) -> None:
+    def _extend(self, draft: _Draft, turn: _Turn, known: Mapping[str, list[int] | None]) -> None:
         """A tokenizer never merges across an added token, so only the text from the last stop is encoded."""
+        prompt, reply, stop, _ = turn
         new = prompt[len(draft.text) :]
-        seen, whole = self._encode(new), self._encode(new + reply + stop)
+        seen, whole = (known.get(text) or self._encode(text) for text in (new, new + reply + stop))
         draft.is_open = whole[: len(seen)] == seen and whole[-1] == self._ids[stop]
         written = whole[len(seen) :] if draft.is_open else [*self._continuation(reply), self._ids[stop]]
         seen = seen[1:] if draft.ids else seen

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.errors import InputError
+from snugfit.recipes.lm.batches import limit_kernel_caches
 from snugfit.recipes.lm.pretrained import find_model
 from snugfit.recipes.lm.published_adapter import PublishedAdapter
 from snugfit.recipes.lm.settings import COMMAND, ModelChoice, TextSettings, TrainSettings
@@ -18,6 +19,7 @@ from snugfit.training.settings import RunSettings
 
 
 def train(choice: ModelChoice, settings: TrainSettings, run: RunSettings, display: Display) -> int:
+    limit_kernel_caches()
     return loop.train(COMMAND, functools.partial(_make_task, choice, settings, run, display), run, display)
 
 

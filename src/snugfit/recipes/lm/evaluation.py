@@ -11,7 +11,7 @@ import torch
 
 from snugfit.errors import CommandError, InputError
 from snugfit.recipes.lm import defaults, reading
-from snugfit.recipes.lm.batches import choose_layout
+from snugfit.recipes.lm.batches import choose_layout, limit_kernel_caches
 from snugfit.recipes.lm.command import settle_format
 from snugfit.recipes.lm.corpus import Corpus
 from snugfit.recipes.lm.data import Data
@@ -30,6 +30,7 @@ _EXAMPLES_AT_ONCE = 64  # the layout cuts them into pieces
 
 
 def evaluate(choice: ModelChoice, settings: EvalSettings, display: Display) -> dict[str, float]:
+    limit_kernel_caches()
     device, stored = choose_device(settings.device), Stored.find(choice)
     dataset, goal = _settle_data(stored, settings)
     if goal.objective == DPO and not stored.tuning.lora_rank:

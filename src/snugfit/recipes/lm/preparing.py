@@ -5,15 +5,17 @@ import itertools
 import json
 from array import array
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from snugfit.errors import InputError
-from snugfit.recipes.lm.chat import Chat, Marked
+from snugfit.recipes.lm.chat import Chat, Marked, Rendered
 from snugfit.recipes.lm.corpus import Corpus
 from snugfit.recipes.lm.examples import Examples, Facts
 from snugfit.recipes.lm.pretrained import Pretrained
@@ -27,6 +29,7 @@ from snugfit.text.turns import REASONING
 from snugfit.training.display import Display, counted, log
 
 _RECORDS_BETWEEN_NEWS = 500
+_RECORDS_AT_ONCE = 128
 _FIRST_SHOWN = 3  # records, in a dry run
 
 
@@ -54,6 +57,22 @@ class _Occurrences:
         self.count, self.first = self.count + 1, self.first or place
 
 
+class _Record(NamedTuple):
+    place: str  # in its file
+    sides: Sequence[str | Conversation]  # two of a preference, and otherwise one
+    rendered: list[Rendered]  # those that have a reply to learn
+
+
+@contextmanager
+def _refusing_at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRecord as error:
+        raise InputError(f"{place}: {error}") from error
+    except RecursionError as error:
+        raise InputError(f"{place}: this record is nested too deeply") from error
+
+
 def prepare(corpus: Corpus, tokenizing: Tokenizing, display: Display) -> Examples:
     return _Preparation(corpus, tokenizing).run(display)
 
@@ -75,7 +94,7 @@ class _Preparation:
         return len(self._lengths)
 
     def run(self, display: Display) -> Examples:
-        spool = Spool(self._read(self._corpus, display))
+        spool = Spool(self._read(display))
         self._report()
         facts = Facts(
             fingerprint=self._digest.hexdigest(),
@@ -91,13 +110,14 @@ class _Preparation:
         )
         return Examples(spool, facts, *map(np.array, (self._lengths, self._keys, self._record_keys)))
 
-    def _read(self, corpus: Corpus, display: Display) -> Iterator[IdPair]:
-        for place, row, pads_with_nulls in corpus.rows(self._reader.is_header):
-            if self._records % _RECORDS_BETWEEN_NEWS == 0:
-                display.show(f"reading {place}")
-            self._records += 1
-            self._digest.update(json.dumps(row, sort_keys=True, default=str).encode())
-            for sequences in self._examples_of(row, place, pads_with_nulls):
+    def _read(self, display: Display) -> Iterator[IdPair]:
+        for record in self._tokenized_ahead(self._records_of(display)):
+            with _refusing_at(record.place):
+                found = self._examples_of(record)
+            for kind in _kinds_of(record.sides[0], len(self._first_of_kind)) if found else ():
+                self._first_of_kind.setdefault(kind, (record.place, range(len(self), len(self) + len(found))))
+            self._record_keys.append(_key_of(record.sides[0]))
+            for sequences in found:
                 ids, changes = array("i"), []
                 for own in sequences:
                     changes += [len(ids) + change for change in own.changes]
@@ -107,31 +127,47 @@ class _Preparation:
                 self._trained += sum(changes[1::2]) - sum(changes[::2])
                 yield ids, [len(sequences[0].ids), *changes]
 
-    def _examples_of(self, row: Any, place: str, pads_with_nulls: bool) -> list[Sequence[Marked]]:
-        try:
-            record = self._reader.read(row, pads_with_nulls)
-            shown = record.chosen if isinstance(record, Preference) else record
-            self._record_keys.append(_key_of(shown))
-            found = self._of_record(record, place)
-        except BadRecord as error:
-            raise InputError(f"{place}: {error}") from error
-        except RecursionError as error:
-            raise InputError(f"{place}: this record is nested too deeply") from error
-        for kind in _kinds_of(shown, len(self._first_of_kind)) if found else ():
-            self._first_of_kind.setdefault(kind, (place, range(len(self), len(self) + len(found))))
-        return found
+    def _records_of(self, display: Display) -> Iterator[_Record]:
+        for place, row, pads_with_nulls in self._corpus.rows(self._reader.is_header):
+            if self._records % _RECORDS_BETWEEN_NEWS == 0:
+                display.show(f"reading {place}")
+            self._records += 1
+            self._digest.update(json.dumps(row, sort_keys=True, default=str).encode())
+            with _refusing_at(place):
+                record = self._reader.read(row, pads_with_nulls)
+                sides = record if isinstance(record, Preference) else [record]
+                with_replies = [side for side in sides if isinstance(side, Conversation) and side.trained]
+                rendered = [self._tokenizing.chat.render(side) for side in with_replies]
+            yield _Record(place, sides, rendered)
 
-    def _of_record(self, record: str | Conversation | Preference, place: str) -> list[Sequence[Marked]]:
-        if isinstance(record, str):
-            if not record.strip():
-                self._empty.add(place)
-            return [[each] for each in self._of_text(record, place)] if record.strip() else []
-        sides = record if isinstance(record, Preference) else [record]
-        if not all(side.trained for side in sides):
-            (self._bad if sides[0].is_bad else self._empty).add(place)
+    def _tokenized_ahead(self, records: Iterator[_Record]) -> Iterator[_Record]:
+        """Another thread tokenizes a block's first replies, while this one renders the next block."""
+
+        def tokenized(block: list[_Record]) -> list[_Record]:
+            wanted = [
+                (side.tokens, text) for record in block for side in record.rendered for text in side.tokens
+            ]
+            encoded = self._tokenizing.pretrained.encode_all([text for _, text in wanted])
+            for (tokens, text), ids in zip(wanted, encoded, strict=True):
+                tokens[text] = ids
+            return block
+
+        with ThreadPoolExecutor(1) as other:
+            pending = other.submit(tokenized, [])
+            while block := list(itertools.islice(records, _RECORDS_AT_ONCE)):
+                done, pending = pending, other.submit(tokenized, block)
+                yield from done.result()
+            yield from pending.result()
+
+    def _examples_of(self, record: _Record) -> list[Sequence[Marked]]:
+        place, first = record.place, record.sides[0]
+        if isinstance(first, str) and first.strip():
+            return [[each] for each in self._of_text(first, place)]
+        if len(record.rendered) < len(record.sides):
+            (self._bad if isinstance(first, Conversation) and first.is_bad else self._empty).add(place)
             return []
-        encoded, are_cut = zip(*map(self._of_turns, sides), strict=True)
-        if len(sides) == 2 and max(map(len, encoded)) > 1:
+        encoded, are_cut = zip(*map(self._of_turns, record.rendered), strict=True)
+        if len(encoded) == 2 and max(map(len, encoded)) > 1:
             raise BadRecord("chosen or rejected has several replies, which the chat template cannot join")
         found: list[Sequence[Marked]] = list(zip(*encoded, strict=False))
         if any(are_cut):
@@ -149,7 +185,7 @@ class _Preparation:
         parts = (ids[first : first + length] for first in range(0, len(ids) - 1, length - 1))
         return [Marked(part, [1, len(part)]) for part in parts]
 
-    def _of_turns(self, conversation: Conversation) -> tuple[list[Marked], bool]:
+    def _of_turns(self, conversation: Rendered) -> tuple[list[Marked], bool]:
         """Also says whether the length has cut anything off."""
         self._chat, length = self._tokenizing.chat, self._tokenizing.length
         examples, is_cut = [], False

@@ -100,15 +100,17 @@ class Pretrained(Architecture):
         return list(dict.fromkeys(id for ids in lists for id in ids if id is not None))
 
     def _encode(self, text: str) -> list[int]:
-        backend = getattr(self.tokenizer, "backend_tokenizer", None)
-        ids: list[int] = (
-            self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-            if backend is None
-            else backend.encode_batch_fast([text], add_special_tokens=False)[0].ids  # with no offsets
-        )
-        if ids and max(ids) >= self.encoder.vocabulary_size:
+        return self.encode_all([text])[0]
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        """A tokenizer in Rust takes them on all cores, and lets other threads run meanwhile."""
+        if (backend := getattr(self.tokenizer, "backend_tokenizer", None)) is None:
+            encoded = [self.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
+        else:
+            encoded = [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        if (highest := max((max(ids) for ids in encoded if ids), default=0)) >= self.encoder.vocabulary_size:
             raise InputError(
-                f"the tokenizer of {self.source} gives the id {max(ids)}, but the model has only "
+                f"the tokenizer of {self.source} gives the id {highest}, but the model has only "
                 f"{self.encoder.vocabulary_size} embeddings"
             )
-        return ids
+        return encoded

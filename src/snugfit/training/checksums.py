@@ -49,7 +49,7 @@ def _checksum(entry: re.Match[bytes], rest: BinaryIO) -> bytes:
 
 def list_checksums(folder: Path) -> None:
     """A model's folder gets a list beside its weights, since transformers writes their headers itself."""
-    if lines := [f"{_digest(path)}  {path.name}\n" for path in sorted(folder.glob("*.safetensors"))]:
+    if lines := [f"{sha256_of(path)}  {path.name}\n" for path in sorted(folder.glob("*.safetensors"))]:
         (folder / _FOLDER_LIST).write_text("".join(lines), encoding="utf-8", newline="\n")
 
 
@@ -59,13 +59,13 @@ def require_listed_checksums(folder: Path) -> None:
     words = listing.read_text(encoding="utf-8-sig", errors="replace").split()
     listed = dict(zip(words[1::2], words[::2], strict=False))
     for path in folder.glob("*.safetensors"):
-        if path.name in listed and listed[path.name] != _digest(path):
+        if path.name in listed and listed[path.name] != sha256_of(path):
             raise InputError(
                 f"{path} is damaged: it does not match its checksum. If you changed it on purpose, "
                 f"delete {listing}."
             )
 
 
-def _digest(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -44,7 +44,7 @@ def add_adapters(model: PreTrainedModel, tuning: Tuning) -> Any:
             f"PEFT cannot adapt these layers ({first_line(error)}). Name others with --lora-targets."
         ) from error
     for layer in adapted_layers(model).values():
-        # A subclass may need its input's shape.
+        # `_adapted_forward` flattens its input, which a subclass of these layers may not allow.
         if type(layer) is peft.tuners.lora.Linear and type(layer.base_layer) in (nn.Linear, Conv1D):
             vars(layer)["forward"] = partial(_adapted_forward, layer)
     return wrapper
@@ -78,7 +78,7 @@ def factors_of(layer: Any) -> tuple[Tensor, Tensor]:
 
 @contextmanager
 def scales_at_zero(model: PreTrainedModel) -> Iterator[None]:
-    """Meanwhile the model computes as its base does. PEFT's switch would also freeze the adapters."""
+    """Makes the model compute as its base does. PEFT's `disable_adapter` would also freeze adapters."""
     scales = {layer: scale_of(layer) for layer in adapted_layers(model).values()}
     try:
         for layer in scales:

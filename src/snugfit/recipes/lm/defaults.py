@@ -49,7 +49,7 @@ def settle_batching(given: dict[str, Any], stored: Config, are_records: bool) ->
 
 
 def settle_length(run: RunSettings, stored: Config, are_records: bool) -> RunSettings:
-    """0 epochs stand for no end."""
+    """Gives the settings with the run's steps and epochs. `--epochs 0` means that it has no end."""
     if run.steps is not None or run.epochs is not None:
         return replace(run, epochs=run.epochs or None)
     if not are_records and stored.get("schedule", "constant") == "constant":
@@ -82,7 +82,7 @@ def settle_updates(given: dict[str, Any], stored: Config, rate: float | None, st
 
 
 def described(batching: Batching, updates: Updates, tuning: Tuning) -> str:
-    """The flags that would choose the same."""
+    """A line for the user, with the run's settings written as flags."""
     flags = {"batch_size": batching.batch_size, "learning_rate": f"{updates.learning_rate:g}"}
     flags |= {"schedule": updates.schedule, "warmup-steps": updates.warmup_steps}
     flags |= {"clip-norm": f"{updates.clip_norm:g}", "precision": tuning.precision}

@@ -264,4 +264,4 @@ def _share_kept(groups: list[dict[Tensor, _Update]], dtype: torch.dtype) -> floa
                 moved += float(((rows + change).to(dtype).float() - rows).mul_(change).sum())
                 whole += float(change.square().sum())
         shares += [moved / whole] if whole else []
-    return float(np.min(shares))  # unlike Python's, it passes on the NaN of an overflow
+    return float(np.min(shares))  # Python's `min` could drop the NaN that an overflow gives

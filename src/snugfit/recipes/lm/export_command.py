@@ -43,12 +43,12 @@ def export_to(
 
 def _stop_tokens(stored: Stored, pretrained: Pretrained, choice: ModelChoice) -> list[int]:
     """The tokens that end a turn. It also gives the tokenizer the template that the run had."""
-    tokens: list[int] = stored.config.get("stop_tokens", [])
     written = RunFolder(Path(choice.model or "").expanduser()).model
     if stored.checkpoint and "stop_tokens" not in stored.config and written.is_dir():
         exported = Pretrained(str(written))  # the checkpoint is from a release that stored none
         pretrained.tokenizer.chat_template = exported.tokenizer.chat_template
         return exported.stop_tokens
-    if tokens or (stored.adapter and stored.adapter.has_tokenizer and pretrained.tokenizer.chat_template):
+    has_own_template = stored.adapter and stored.adapter.has_tokenizer and pretrained.tokenizer.chat_template
+    if stored.config.get("stop_tokens") or has_own_template:
         return Chat(pretrained, date.today()).stop_tokens
     return []

@@ -1,6 +1,5 @@
 """Reads the records of a data set on the Hugging Face hub, or of a folder that is laid out as one."""
 
-import glob
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.errors import InputError
+from snugfit.text.files import find_files
 from snugfit.text.rows import format_by_name
 
 _NAME = re.compile(r"(?P<path>.+?)(:(?P<first>[\w.-]+))?(:(?P<second>[\w.-]+))?")
@@ -31,22 +31,21 @@ def _is_saved(folder: Path) -> bool:
 
 
 def is_data_set(source: str) -> bool:
-    """A folder is one if it has a card beside its records. A name is one unless it looks like a file's."""
+    """Whether `datasets` should read this source. A name that looks like a local file's is not the hub's."""
     name, choices = _parts(source)
     path = Path(name).expanduser()
     if name and path.is_dir():
-        files = (Path(each) for each in glob.iglob(f"{glob.escape(str(path))}/**", recursive=True))  # noqa: PTH207
-        return bool(choices) or _is_saved(path) or (_has_card(path) and any(map(format_by_name, files)))
+        return bool(choices) or _is_saved(path) or _has_card_and_records(path)
     is_local = path.parent.exists() or format_by_name(path) or path.suffix.lower() in _FILE_SUFFIXES
     return bool(_HUB_NAME.fullmatch(name)) and not is_local
 
 
-def _has_card(folder: Path) -> bool:
-    return (folder / "README.md").is_file()
+def _has_card_and_records(folder: Path) -> bool:
+    return (folder / "README.md").is_file() and any(map(format_by_name, find_files(str(folder))))
 
 
 class DataSet:
-    """`datasets` fetches it into its cache, and runs no code of its own."""
+    """One split of a data set, which `datasets` fetches into its cache without running any of its code."""
 
     def __init__(self, source: str) -> None:
         import datasets

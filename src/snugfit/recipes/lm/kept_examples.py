@@ -15,6 +15,7 @@ from snugfit.recipes.lm.examples import Examples
 from snugfit.recipes.lm.preparing import Tokenizing, prepare
 from snugfit.text.fields import key_of
 from snugfit.text.files import reading
+from snugfit.training.checksums import sha256_of
 from snugfit.training.display import Display, counted, log
 
 _SECONDS_WORTH_KEEPING = 1.0
@@ -26,9 +27,8 @@ class KeptExamples:
         self._in_use: dict[Path, Examples | None] = {}  # None if the file is there already
 
     def get(self, corpus: Corpus, tokenizing: Tokenizing, display: Display) -> Examples:
-        if not (
-            corpus.files and all(file.is_file() for file in corpus.files)
-        ):  # a pipe can be read only once
+        # A pipe can be read only once, so it cannot be hashed first.
+        if not (corpus.files and all(file.is_file() for file in corpus.files)):
             return prepare(corpus, tokenizing, display)
         path = self._folder / f"{_digest(corpus, tokenizing)}.zip"
         if (examples := Examples.load(path)) is not None:
@@ -69,6 +69,6 @@ def _digest(corpus: Corpus, tokenizing: Tokenizing) -> str:
         tokenizer.get_vocab() if backend is None else backend.to_str(),
     ]
     for path in corpus.files:
-        with reading(path), path.open("rb") as file:
-            described += [path.suffixes, hashlib.file_digest(file, "sha256").hexdigest()]
+        with reading(path):
+            described += [path.suffixes, sha256_of(path)]
     return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()

@@ -150,12 +150,12 @@ class TunedModel:
         return loss if own_terms is None else loss + own_terms
 
     def margins(self, inputs: Tensor, labels: Tensor, owners: Tensor, pairs: int, **layout: Any) -> Tensor:
-        """For each pair, how much the adapters have raised the log-odds of its chosen reply to the other."""
+        """For each pair, how far the adapters have raised the log-odds of chosen against rejected."""
 
         def log_odds() -> Tensor:
             rows = run(self.model, inputs, **layout).logits.flatten(0, 1).float()
             losses = functional.cross_entropy(rows, labels.flatten(), reduction="none")
-            # On a GPU, index_add would add in another order each time.
+            # A mask adds up each reply's losses, since on a GPU `index_add` does not repeat bit for bit.
             is_owner = owners.flatten() == torch.arange(2 * pairs, device=owners.device)[:, None]
             chosen, rejected = (is_owner * losses).sum(1).view(pairs, 2).unbind(1)
             return rejected - chosen

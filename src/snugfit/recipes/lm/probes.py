@@ -65,14 +65,11 @@ def _keeps_apart(model: PreTrainedModel) -> bool:
     sequences = map(np.array, ([*start, 3, 4, 5], [*start, 4, 3, 5], [5, 4, 3, 2]))
     examples = [(Tokens(ids, np.arange(len(ids)) >= len(ids) - 2),) for ids in sequences]
     apart, joined = stacked(examples), end_to_end(examples)
-    given: dict[str, Any] = {
-        name: each.to(model.device) for name, each in joined.tensors.items() if name != "labels"
-    }
+    given, padded = joined.on(model.device), apart.on(model.device)
+    labels = given.pop("labels")
     try:
-        found = run(model, **given, **joined.details).logits[0, joined.tensors["labels"] != NO_LABEL]
-        wanted = run(model, apart.tensors["inputs"].to(model.device)).logits[
-            apart.tensors["labels"] != NO_LABEL
-        ]
+        found = run(model, **given).logits[0, labels != NO_LABEL]
+        wanted = run(model, padded["inputs"]).logits[padded["labels"] != NO_LABEL]
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         log.debug("The model cannot take examples end to end: %r", error)
         return False

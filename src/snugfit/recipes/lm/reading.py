@@ -27,7 +27,7 @@ def read(
     held_out_share: float = 0.0,
     kept: KeptExamples | None = None,
 ) -> list[Data]:
-    """The data, and if a share is held out, what is left and then that share."""
+    """Gives the whole data, or with `held_out_share`, the training part and then the held-out part."""
     if corpus.has_records:
         examples = (prepare if kept is None else kept.get)(corpus, tokenizing, display)
         return _split_records(examples, corpus.source, held_out_share)
@@ -49,7 +49,7 @@ def read(
 
 
 def _split_records(examples: Examples, source: str, share: float) -> list[Data]:
-    """A record's side follows from its texts, under any model or seed, so its copies are on that side too."""
+    """A hash of a record's texts decides if it is held out, so its copies go with it under any seed."""
     if not share:
         return [ExampleData(examples, np.arange(len(examples)), examples.facts.fingerprint)]
     keys = np.unique(examples.record_keys)
@@ -97,7 +97,7 @@ def _windows(name: str, chunks: Sequence[Tokens], length: int) -> Windows:
 
 
 def _fingerprint(chunks: Sequence[Tokens], end_of_text: int | None) -> str:
-    """It is the same however the text's files are joined."""
+    """A hash of the tokens, which is the same however the text's files are joined."""
     digest = hashlib.sha256()
     for chunk in chunks:
         for start in range(0, len(chunk), _TOKENS_HASHED_AT_ONCE):

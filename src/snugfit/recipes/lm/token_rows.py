@@ -81,7 +81,7 @@ class TokenRows(nn.Module):
 
     @contextmanager
     def detached(self, model: PreTrainedModel) -> Iterator[None]:
-        """Meanwhile the model has the published rows."""
+        """Makes the model compute with its published rows until the block ends."""
         self._remove_hooks()
         try:
             yield

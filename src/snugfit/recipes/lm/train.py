@@ -203,7 +203,7 @@ class NextToken(Task):
         self.validation_batches = sorted(pieces, key=lambda each: -each.tensors["inputs"].numel())
 
     def cut_finer(self, is_optional: bool) -> bool:
-        """Each piece moves offloaded weights again, and other pieces get other masks from dropout."""
+        """An optional cut is declined if it would move offloaded weights again, or change dropout's masks."""
         finer = self._layout.halved(self._longest())
         if finer is None or (is_optional and (self._offloads or has_dropout(self._tuned.model))):
             return False

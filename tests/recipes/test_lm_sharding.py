@@ -64,6 +64,8 @@ with joined("cpu") as team:
     architecture = Architecture("deep")
     mapped = [architecture.map_weights(AutoModelForCausalLM) for _ in range(2)]
     architecture.map_weights = lambda _: mapped.pop()  # the profiler would count a mapping as allocated
+    # The probes gather blocks, which gloo's thread may free where the profiler does not see it.
+    model.looks_ahead = model.Traits.by_probing = lambda _: None
     load = lambda tuning: model.TunedModel.load(architecture, tuning, sharded_over=team)
     print("PEAK", allocator_peak(lambda: load(Tuning())))
     frozen._ELEMENTS_AT_ONCE, read = 1, []
@@ -79,4 +81,4 @@ def test_each_process_loads_only_its_own_shard(chat):
     for status, said in finish(start_ranks("-c", _GROWTH_WHILE_LOADING, folders=(".", "."))):
         assert status == 0, said
         figures = dict(re.findall(r"(PEAK|READ) (\d+)", said))
-        assert int(figures["PEAK"]) < 0.75 * 4 * count and int(figures["READ"]) == count // 2
+        assert int(figures["PEAK"]) < 0.55 * 4 * count and int(figures["READ"]) == count // 2

@@ -23,7 +23,8 @@ for arguments in json.loads(sys.argv[1]):
 COMMON = (
     "--learning_rate 1e-2 --optimizer adamw --clip-norm 0.1 --val_every 2 --sample_every 2 --sample_length 3"
 )
-LORA = "--lora-rank 2 --weights nf4"
+SHARDS_INTEGERS = torch.__version__ >= "2.13"
+LORA = f"--lora-rank 2 --weights {'nf4' if SHARDS_INTEGERS else 'bf16'}"
 
 
 def test_two_shards_train_as_one_process_does_and_share_its_checkpoints(chat):
@@ -79,6 +80,9 @@ def test_each_process_loads_only_its_own_shard(chat):
     save_chat_model("deep", tiny_llama(hidden_size=256, intermediate_size=512, num_hidden_layers=16))
     count = 16 * (4 * 256 + 3 * 512) * 256
     for status, said in finish(start_ranks("-c", _GROWTH_WHILE_LOADING, folders=(".", "."))):
-        assert status == 0, said
         figures = dict(re.findall(r"(PEAK|READ) (\d+)", said))
-        assert int(figures["PEAK"]) < 0.55 * 4 * count and int(figures["READ"]) == count // 2
+        assert int(figures["PEAK"]) < 0.55 * 4 * count, said
+        if status and not SHARDS_INTEGERS:
+            assert "cannot shard quantized weights: give --weights bf16" in said
+        else:
+            assert status == 0 and int(figures["READ"]) == count // 2, said

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
@@ -40,8 +41,16 @@ def shard(model: Module, team: Ranks) -> None:
     # Its warning is of writing to a result in place, which no loss here does.
     warnings.filterwarnings("ignore", ".*returned a view tensor")
     mesh = init_device_mesh(team.device.type, (team.size,))
-    for module in (*_blocks_of(model), model):
-        fully_shard(module, mesh=mesh)
+    try:
+        for module in (*_blocks_of(model), model):
+            fully_shard(module, mesh=mesh)
+    except RuntimeError as error:
+        if "only Tensors of floating point" not in str(error):
+            raise
+        raise InputError(
+            f"PyTorch {torch.__version__} cannot shard quantized weights: give --weights bf16, or upgrade to "
+            "PyTorch 2.13"
+        ) from error
 
 
 def is_sharded(item: Module | Tensor) -> bool:

@@ -6,7 +6,7 @@ import torch
 
 from snugfit.errors import InputError
 
-_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def is_bf16_fast(device: torch.device) -> bool:
@@ -22,7 +22,7 @@ def is_bf16_fast(device: torch.device) -> bool:
 
 class Precision:
     def __init__(self, name: str, device: torch.device) -> None:
-        self._device, self._dtype = device, _TYPES.get(name)
+        self._device, self._dtype = device, None if name == "fp32" else TYPES[name]
         if name == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
             raise InputError(f"{device} cannot compute in bf16: use --precision fp16")
         self.scaler = torch.amp.GradScaler(device.type, enabled=name == "fp16")

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from snugfit.recipes.lm.examples import Examples, with_brackets
-from snugfit.recipes.lm.layout import Example, Tokens, length_of
+from snugfit.recipes.lm.layout import Example, all_trained, length_of
 from snugfit.recipes.lm.settings import Batching
 from snugfit.text.epochs import Epochs, Numbers
 from snugfit.text.packing import RowEpochs
@@ -44,29 +43,25 @@ class Data(ABC):
     def prompts(self, count: int, random: np.random.Generator) -> list[list[int]]: ...
 
 
-def _window(ids: NDArray[np.integer]) -> Example:
-    return (Tokens(ids.astype(np.int64), np.arange(len(ids)) > 0),)
-
-
 class WindowData(Data):
     def __init__(self, windows: Windows, fingerprint: str) -> None:
         self._windows, self.fingerprint = windows, fingerprint
-        self.longest = _window(windows.draw(1, np.random.default_rng(0))[0])
+        self.longest = all_trained(windows.draw(1, np.random.default_rng(0))[0])
 
     def epochs_for(self, batching: Batching, processes: int, seed: int) -> Epochs:
         step_tokens = batching.rows_in_step(processes) * (batching.seq_len or self._windows.length)
         return Epochs(math.ceil(sum(map(len, self._windows.chunks)) / step_tokens))
 
     def rows(self, epochs: Epochs, step: int, count: int, random: np.random.Generator) -> list[list[Example]]:
-        return [[_window(ids)] for ids in self._windows.draw(count, random)]
+        return [[all_trained(ids)] for ids in self._windows.draw(count, random)]
 
     def to_validate(self, batching: Batching) -> list[Example]:
         random = np.random.default_rng(_VALIDATION_SEED)
         drawn = (self._windows.draw(batching.val_batch_size, random) for _ in range(batching.val_batch_count))
-        return [_window(ids) for batch in drawn for ids in batch]
+        return [all_trained(ids) for batch in drawn for ids in batch]
 
     def __iter__(self) -> Iterator[Example]:
-        return map(_window, self._windows.in_order())
+        return map(all_trained, self._windows.in_order())
 
     def prompts(self, count: int, random: np.random.Generator) -> list[list[int]]:
         return [[int(random.choice(window))] for window in self._windows.draw(count, random)]

@@ -32,10 +32,10 @@ from snugfit.recipes.lm.probes import overflows
 from snugfit.runtime.pytorch.pages import bytes_of
 from snugfit.training.display import log
 from snugfit.training.pieces import pieces, row_pieces
+from snugfit.training.precision import TYPES
 
 _LEAST_KEPT = 0.95  # of the update, after rounding
 _SAMPLED_ROWS = 128  # of each matrix, to find what rounding keeps
-TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 _PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 

@@ -6,12 +6,13 @@ from pathlib import Path
 from snugfit.atomic import replacing
 from snugfit.errors import InputError
 from snugfit.recipes.lm.chat import Chat
-from snugfit.recipes.lm.export import TYPES, export, export_adapters
+from snugfit.recipes.lm.export import export, export_adapters
 from snugfit.recipes.lm.pretrained import Pretrained
 from snugfit.recipes.lm.settings import ModelChoice
 from snugfit.recipes.lm.stored import Stored
 from snugfit.training.checksums import list_checksums
 from snugfit.training.display import Display, log
+from snugfit.training.precision import TYPES
 from snugfit.training.run_folder import RunFolder
 
 

@@ -89,7 +89,7 @@ class Layout:
 
         It has two if such a batch may be cut, and each needs as much memory as any piece.
         """
-        example = _all_trained(longest)
+        example = all_trained(*(each.ids for each in longest))
         if not self.is_end_to_end:
             if self.tokens is None:
                 return [stacked([example] * count)]
@@ -106,8 +106,9 @@ def cut_to(example: Example, length: int) -> Example:
     return tuple(Tokens(ids[:length], trained[:length]) for ids, trained in example)
 
 
-def _all_trained(example: Example) -> Example:
-    return tuple(Tokens(ids, np.arange(len(ids)) > 0) for ids, _ in example)
+def all_trained(*sequences: NDArray[np.integer]) -> Example:
+    """An example in which every token is trained but the first, which nothing predicts."""
+    return tuple(Tokens(ids.astype(np.int64), np.arange(len(ids)) > 0) for ids in sequences)
 
 
 def _width(examples: Sequence[Example]) -> int:

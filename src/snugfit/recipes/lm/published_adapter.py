@@ -35,9 +35,8 @@ class PublishedAdapter:
             with open_file(self._path) as file:
                 self._names = [name.removeprefix(IN_WRAPPER) for name in file.shapes]
             tokens = config.get("trainable_token_indices") or []
-            self._tokens = (
-                tokens if isinstance(tokens, dict) else {"": tokens}
-            )  # by the end of a layer's name
+            # A layer has the tokens of the key that its name ends with.
+            self._tokens = tokens if isinstance(tokens, dict) else {"": tokens}
             has_experts = bool(config.get("target_parameters"))
             self.tuning: dict[str, Any] = {
                 "lora_rank": config["r"],

@@ -18,10 +18,8 @@ _MOST_TOKENS = 1_000_000  # their labels are really computed
 
 def size_step(choice: ModelChoice, settings: StepSettings) -> tuple[str, Estimate]:
     """A description of the step, and its estimate."""
-    device, tuning = (
-        choose_device(settings.device),
-        settle_tuning(settings.tuning | {"precision": settings.precision}, None),
-    )
+    device = choose_device(settings.device)
+    tuning = settle_tuning(settings.tuning | {"precision": settings.precision}, None)
     store = open_store(settings.offload_dir, device) if settings.offload else None
     architecture = Architecture(find_model(choice))
     length = window_length(architecture, settings.seq_len)

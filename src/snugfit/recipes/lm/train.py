@@ -274,13 +274,12 @@ class NextToken(Task):
 
     def heaviest_batches(self) -> list[Batch]:
         batching, longest = self._batching, self._longest()
-        count = tokens = batching.batch_size
+        rows, examples_in_row, tokens_in_row = batching.batch_size, 1, length_of(longest)
         if isinstance(self.epochs, RowEpochs):
-            count = tokens = min(count, self.epochs.row_count)
-        tokens *= length_of(longest)
-        if isinstance(self.epochs, RowEpochs) and batching.pack:
-            count, tokens = count * self.epochs.most_in_row, count * (batching.seq_len or 0)
-        pieces = self._layout.heaviest(longest, count, tokens)
+            rows = min(rows, self.epochs.row_count)
+            if batching.pack:
+                examples_in_row, tokens_in_row = self.epochs.most_in_row, batching.seq_len or 0
+        pieces = self._layout.heaviest(longest, rows * examples_in_row, rows * tokens_in_row)
         return pieces * batching.accumulate_gradients * self._processes
 
     def remedies(self) -> Iterator[list[Remedy]]:

@@ -10,6 +10,10 @@ from snugfit.recipes.lm.settings import EVERY_PART, LANGUAGE_MODEL, PLAIN_LAYERS
 from snugfit.training.checkpoints import Checkpoint
 
 _LASTING = ("lora_rank", "lora_alpha", "lora_targets")  # these give the stored adapters their meaning
+_REMEDIES = {
+    "checkpoint": "To go on from a run with other adapters, give its folder as --model, with a new --out.",
+    "adapter": "To train other adapters, merge this one with `lm export`, and give that as --model.",
+}
 
 
 def _flag(name: str) -> str:
@@ -35,19 +39,9 @@ def settle_tuning(
     for name in _LASTING if config else ():
         wanted, earlier = getattr(tuning, name), getattr(_with_alpha(Tuning(**stored)), name)
         if wanted != earlier and (tuning.lora_rank or name == "lora_rank"):
-            origin, remedy = (
-                (
-                    "checkpoint",
-                    "To go on from a run with other adapters, give its folder as --model, with a new --out.",
-                )
-                if checkpoint
-                else (
-                    "adapter",
-                    "To train other adapters, merge this one with `lm export`, and give that as --model.",
-                )
-            )
+            origin = "checkpoint" if checkpoint else "adapter"
             raise InputError(
-                f"{_flag(name)} is {wanted}, but the {origin} was trained with {earlier}. {remedy}"
+                f"{_flag(name)} is {wanted}, but the {origin} was trained with {earlier}. {_REMEDIES[origin]}"
             )
     if tuning.lora_rank and tuning.only_train_transformer_layers:
         raise InputError("--only_train_transformer_layers has no effect with LoRA, which freezes them all")

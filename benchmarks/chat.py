@@ -17,7 +17,9 @@ import tempfile
 import time
 from pathlib import Path
 
-FIGURES = Path(__file__).parent / "figures" / "fine_tuning.json"
+import published
+
+FIGURES = published.FOLDER / "fine_tuning.json"
 SMALL, LARGEST = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 BUDGETS = {
     "--lora-rank 8 --weights bf16 --budget 400MiB": "--learning-rate 5e-4",
@@ -48,9 +50,7 @@ snugfit.cli.main()
 
 
 def publish(table: str, rows: list[dict[str, object]]) -> None:
-    print(*rows, sep="\n", flush=True)
-    figures = json.loads(FIGURES.read_text(encoding="utf-8")) if FIGURES.exists() else {}
-    FIGURES.write_text(json.dumps(figures | {f"chat_{table}": rows}, indent=1) + "\n", encoding="utf-8")
+    published.publish(FIGURES.name, f"chat_{table}", rows)
 
 
 def measured(arguments: list[object], folder: str | Path) -> tuple[float, int]:

@@ -17,7 +17,7 @@ from snugfit.runtime.budget import (
 from snugfit.runtime.engine import Engine, Options
 from snugfit.runtime.errors import BudgetError, OffloadError, OwnBudgetError, users_line
 from snugfit.runtime.memory.backend import Backend
-from snugfit.runtime.memory.malloc import glibc
+from snugfit.runtime.memory.malloc import glibc, keep_freed_memory
 from snugfit.runtime.offload.store import Store
 from snugfit.runtime.offload.stores import offload_place, store_for
 from snugfit.runtime.optim.guard import innermost, parameters_of
@@ -47,6 +47,7 @@ __all__ = [
     "glibc",
     "innermost",
     "is_in_block",
+    "keep_freed_memory",
     "models_and_optimizers",
     "offload_place",
     "parameters_of",

@@ -8,6 +8,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+# The length penalty lets a beam's score rise. One that needs more than this many certain tokens to win is
+# nearly always repeating itself, and waiting for such beams would nearly double the time of a search.
+_TOKENS_AHEAD = 10
+
 
 class Decoder(Protocol):
     """A model part of the way through its outputs. Each sentence has equally many rows, side by side."""
@@ -68,7 +72,7 @@ class Search:
     def beams(self, decoder: Decoder, longest: Sequence[int], width: int, alpha: float) -> list[Output]:
         """Ranks outputs by log probability over ((5 + length) / 6) ** alpha, as in Wu et al., 2016.
 
-        A sentence leaves the batch once none of its beams could overtake its best finished output.
+        A sentence leaves the batch once none of its beams could overtake its best finished output soon.
         """
         everyone = open_sentences = [_Beams(length, width, alpha, self.marks.end) for length in longest]
         tokens = self._starts(len(longest))
@@ -131,7 +135,7 @@ class _Beams:
         # A vocabulary smaller than the width leaves places empty, and sentences need equally many rows.
         self.steps = going_on + [going_on[0]._replace(total=-math.inf)] * (self._width - len(going_on))
         self._ids = [[*self._ids[step.beam], step.token] for step in self.steps]
-        hope = self._score(self.steps[0].total, self._longest)
+        hope = self._score(self.steps[0].total, min(self._longest, length + _TOKENS_AHEAD))
         self.is_settled = length >= self._longest or hope <= self._finished_score
 
     def _score(self, total: float, length: int) -> float:

@@ -13,6 +13,7 @@ import torch
 from snugfit.atomic import replacing
 from snugfit.errors import CommandError, LimitNotMet
 from snugfit.packages import require_modules
+from snugfit.runtime import keep_freed_memory
 from snugfit.runtime.pytorch.devices import is_offload_possible
 from snugfit.sizes import format_size
 from snugfit.training.best import BestModel
@@ -186,6 +187,7 @@ class _Run:
         step, limit = self._progress.step + 1, self._progress.limit
         require_same_batches(self._trainer.batches(step), self._team)
         if limit is None:
+            keep_freed_memory()
             return
         if self._offloading is not None:
             self._offloading.make_room(self._task.model, self._optimizer)

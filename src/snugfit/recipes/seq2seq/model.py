@@ -7,8 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from snugfit.recipes.seq2seq.settings import Sizes
+from snugfit.recipes.translation.dropout import Dropout
 from snugfit.recipes.translation.translator import ABSENT, shifted
 from snugfit.text.words import BOS, PAD
+from snugfit.training.precision import is_bf16_fast
 
 
 class AttentionRNN(nn.Module):
@@ -24,9 +26,10 @@ class AttentionRNN(nn.Module):
         self.cell = nn.LSTMCell(embedding + hidden, hidden)
         self.attention = nn.Linear(3 * hidden, hidden, bias=False)
         self.output = nn.Linear(hidden, target_words)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
+        # Xavier's scale shrinks as the vocabulary grows, and such small vectors learn slowly.
         for table in (self.source_embedding, self.target_embedding):
-            nn.init.xavier_uniform_(table.weight)
+            nn.init.normal_(table.weight, std=0.1)
 
     def forward(self, sources: Tensor, targets: Tensor) -> Tensor:
         """The cross-entropy, summed over each sentence and averaged over the batch."""
@@ -47,7 +50,9 @@ class AttentionRNN(nn.Module):
         places = torch.arange(sources.shape[1], device=sources.device)
         # Each sentence is reversed within its own length, so that neither direction reads padding first.
         mirror = torch.where(is_word, is_word.sum(1, keepdim=True) - 1 - places, places)[..., None]
-        with torch.autocast("cpu", enabled=False):  # on many processors, oneDNN has no 16-bit LSTM
+        # oneDNN has no LSTM in fp16, and has one in bf16 only on some processors.
+        is_bf16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+        with torch.autocast("cpu", enabled=is_bf16 and is_bf16_fast(torch.device("cpu"))):
             rightward = self.rightward(words)[0]
             leftward = self.leftward(words.gather(1, mirror.expand_as(words)))[0]
         return torch.cat([rightward, leftward.gather(1, mirror.expand_as(leftward))], -1)
@@ -58,19 +63,32 @@ class RecurrentDecoder:
 
     def __init__(self, model: AttentionRNN, sources: Tensor) -> None:
         self._model = model
-        self._memory = model.dropout(model.encode(sources))  # sentences, words, 2 x hidden
-        self._keys = model.keys(self._memory).mT
-        self._is_padding = (sources == ABSENT)[:, None]
-        self._vector = self._memory.new_zeros(len(sources), model.cell.hidden_size)
-        self._state = (self._vector, self._vector)
+        memory = model.dropout(model.encode(sources))  # sentences, words, 2 x hidden
+        self._keys = model.keys(memory).mT
+        hidden, dtype = model.cell.hidden_size, self._keys.dtype
+        # The attention layer is linear, so its part that reads the context is applied to the memory, once.
+        self._of_output, of_context = model.attention.weight.to(dtype).split([hidden, 2 * hidden], 1)
+        self._values = functional.linear(memory, of_context)
+        # The cell's weights are joined and converted once, where autocast would convert them at every word.
+        cell = model.cell
+        self._of_gates = torch.cat([cell.weight_ih, cell.weight_hh], 1).to(dtype)
+        self._bias = (cell.bias_ih + cell.bias_hh).to(dtype)
+        self._padding = torch.where(sources == ABSENT, -math.inf, 0).to(dtype)[:, None]
+        self._vector = self._output = self._keys.new_zeros(len(sources), hidden)
+        self._cell = self._vector.to(cell.weight_hh.dtype)
 
     def step(self, words: Tensor) -> tuple[Tensor, Tensor]:
-        model = self._model
-        output, _ = self._state = model.cell(torch.cat([words, self._vector], -1), self._state)
-        scores = output.unflatten(0, (len(self._keys), -1)) @ self._keys
-        weights = scores.masked_fill(self._is_padding, -math.inf).softmax(-1)
-        context = (weights @ self._memory).flatten(0, 1)
-        self._vector = model.dropout(model.attention(torch.cat([output, context], -1)))
+        """Gives the attention vector, and the weights of the source's words."""
+        dtype = self._vector.dtype
+        inputs = torch.cat([words.to(dtype), self._vector, self._output], -1)
+        gates = functional.linear(inputs, self._of_gates, self._bias).to(self._cell.dtype)
+        input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
+        self._cell = torch.addcmul(forget_gate.sigmoid() * self._cell, input_gate.sigmoid(), candidate.tanh())
+        self._output = (output_gate.sigmoid() * self._cell.tanh()).to(dtype)
+        queries = self._output.unflatten(0, (len(self._keys), -1))
+        weights = torch.baddbmm(self._padding, queries, self._keys).softmax(-1)
+        context = torch.bmm(weights, self._values).flatten(0, 1)
+        self._vector = self._model.dropout(functional.linear(self._output, self._of_output) + context)
         return self._vector, weights.flatten(0, 1)
 
     def advance(self, tokens: Tensor) -> Tensor:
@@ -78,7 +96,8 @@ class RecurrentDecoder:
         return logits
 
     def keep(self, rows: Tensor, sentences: Tensor | None) -> None:
-        self._vector, self._state = self._vector[rows], (self._state[0][rows], self._state[1][rows])
+        state = self._vector, self._output, self._cell
+        self._vector, self._output, self._cell = (each.index_select(0, rows) for each in state)
         if sentences is not None:
-            self._memory, self._keys = self._memory[sentences], self._keys[sentences]
-            self._is_padding = self._is_padding[sentences]
+            self._keys, self._values = self._keys[sentences], self._values[sentences]
+            self._padding = self._padding[sentences]

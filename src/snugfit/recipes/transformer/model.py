@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from snugfit.recipes.transformer.hparams import PREPENDING, Hparams
+from snugfit.recipes.translation.dropout import Dropout
 from snugfit.recipes.translation.translator import ABSENT, shifted
 from snugfit.text.subwords import PAD
 
@@ -79,10 +80,10 @@ class _Layer(nn.Module):
             _norm(hparams),
             _linear(hparams.hidden_size, hparams.filter_size, bias=True),
             nn.ReLU(),
-            nn.Dropout(hparams.relu_dropout),
+            Dropout(hparams.relu_dropout),
             _linear(hparams.filter_size, hparams.hidden_size, bias=True),
         )
-        self.dropout = nn.Dropout(hparams.layer_prepostprocess_dropout)
+        self.dropout = Dropout(hparams.layer_prepostprocess_dropout)
 
     def forward(
         self,
@@ -115,7 +116,7 @@ class Transformer(nn.Module):
             _Layer(hparams, True) for _ in range(hparams.num_decoder_layers or layers)
         )
         self.encoder_norm, self.decoder_norm = _norm(hparams), _norm(hparams)
-        self.dropout = nn.Dropout(hparams.layer_prepostprocess_dropout)
+        self.dropout = Dropout(hparams.layer_prepostprocess_dropout)
 
     def forward(self, sources: Tensor, targets: Tensor, labels: Tensor) -> Tensor:
         smoothing = self.hparams.label_smoothing if self.training else 0.0

@@ -11,8 +11,10 @@ from snugfit.atomic import replacing
 from snugfit.errors import InputError, WriteError, writing
 from snugfit.packages import require_modules
 from snugfit.recipes.translation.outputs import find_outputs, line_of
+from snugfit.recipes.translation.packed_weights import packing_weights
 from snugfit.recipes.translation.settings import DecodeSettings
 from snugfit.recipes.translation.translator import Translator
+from snugfit.runtime import keep_freed_memory
 from snugfit.text.lines import Extent, read_lines
 from snugfit.text.scores import BLEU_MODULE, ROUGE_MODULE, bleu, rouge
 from snugfit.text.search import Output
@@ -48,7 +50,8 @@ class Decode:
         settings = self._settings
         translator.model.to(self._device).eval()
         torch.manual_seed(settings.seed)
-        with self._writing() as write:
+        keep_freed_memory()
+        with self._writing() as write, packing_weights(translator.model):
             if settings.line_by_line:
                 for line in read_lines(settings.input, settings.encoding):
                     write(self._decode(translator, [line])[1][0])
@@ -65,7 +68,7 @@ class Decode:
     def _decode(self, translator: Translator, lines: Sequence[str]) -> tuple[dict[int, Output], list[str]]:
         places, sources = _encode(translator, lines)
         outputs = {}
-        with torch.no_grad():
+        with torch.inference_mode():
             self._display.show("decoding")
             for index, output in find_outputs(translator, sources, self._settings.decoding, lambda: None):
                 outputs[places[index]] = output

@@ -5,7 +5,8 @@ times its limit. We call `malloc_trim` when the next allocation would go past th
 when they are reused, so we then switch the heap to transparent huge pages, which fault far less often. A
 request of 64 MiB or more also makes that switch, because glibc would otherwise `mmap` it anew at every step.
 
-No option of `malloc` is ever set: `mallopt` would stop it from adapting its thresholds, with no way back.
+A budget sets no option of `malloc`: `mallopt` would stop it from adapting its thresholds, with no way back.
+Only snugfit's own commands do that, when they run without a budget.
 """
 
 import ctypes
@@ -35,6 +36,8 @@ _MOST_GROWTH = 1.5
 # freed, blocks of `_PIECE` come from the heap.
 _LARGEST_ADAPTED, _PIECE = 31 * _MiB, 30 * _MiB
 _MADV_HUGEPAGE, _MADV_NOHUGEPAGE = 14, 15
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MOST_KEPT = 512 * _MiB
 _HUGE_PAGE_MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _USERS_VARIABLES = ("MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TOP_PAD_", "MALLOC_TRIM_THRESHOLD_")
 _USERS_TUNABLES = re.compile(r"glibc\.malloc\.(mmap_max|mmap_threshold|top_pad|trim_threshold|hugetlb)=")
@@ -65,6 +68,13 @@ def _load_glibc() -> ctypes.CDLL | None:
     library.free.argtypes = [ctypes.c_void_p]
     library.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return library
+
+
+def keep_freed_memory() -> None:
+    """Stops malloc from returning one step's tensors to the system, so that the next step does not fault."""
+    if (library := glibc()) is not None:
+        library.mallopt(_M_MMAP_THRESHOLD, _LARGEST_ADAPTED)
+        library.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)
 
 
 def _huge_page_mode() -> str:

@@ -688,3 +688,14 @@ def allocated_bytes(device: torch.device) -> dict[str, int]:
 def convolution_backend(*args: Any) -> str:
     """The name of the kernel that `aten.convolution(*args)` would choose."""
     return str(torch._C._select_conv_backend(*args).name)
+
+
+def packed_weight(weight: Tensor, rows: int) -> Tensor:
+    """A copy of a linear layer's weight in oneDNN's own layout, for inputs of about this many rows."""
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    return packed
+
+
+def packed_linear(input: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(input, packed, bias, "none", [], "")
+    return output

@@ -15,6 +15,7 @@ LAYERS = [
     "atomic",
     "processes",
     "imports",
+    "compiled",
     "plots",
     "planner",
     "runtime",
@@ -117,9 +118,10 @@ def test_the_library_needs_nothing_from_the_train_extra():
 
 def test_the_planner_stands_alone():
     needed = {name for file in (SOURCE / "planner").rglob("*.py") for name in imports_of(file)}
-    assert {name.split(".")[0] for name in needed} - sys.stdlib_module_names == {"snugfit", "numpy", "numba"}
+    assert {name.split(".")[0] for name in needed} - sys.stdlib_module_names <= {"snugfit", "numpy", "numba"}
     assert {name.split(".")[1] for name in needed if name.startswith("snugfit.")} == {
         "planner",
+        "compiled",
         "errors",
         "processes",
     }

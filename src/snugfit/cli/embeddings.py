@@ -1,6 +1,7 @@
 """The flags of `snugfit embeddings`."""
 
 import math
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,15 +13,28 @@ from snugfit.cli import flags
 from snugfit.cli.flags import checked_by, finite, one_of, refuse_both
 from snugfit.cli.running import running
 from snugfit.errors import InputError
-from snugfit.recipes.embeddings.settings import OPTIMIZERS, SHAPE, TrainSettings
+from snugfit.recipes.embeddings.settings import (
+    OPTIMIZERS,
+    RANKING,
+    SHAPES,
+    RankingSettings,
+    Word2VecSettings,
+)
 from snugfit.training.display import counted, log
 from snugfit.training.settings import EACH_EPOCH, LATEST, RunSettings
 
-app = typer.Typer(help="Train word vectors by window ranking, and query them.", no_args_is_help=True)
+app = typer.Typer(help="Train word vectors, and query them.", no_args_is_help=True)
 
 _OFF = -1
 _WIDEST_CONTEXT = 50
 _ALL_CHECKPOINTS = 10**9
+# These parameters of `train` apply only to ranking, and only to the other objectives.
+_OF_RANKING = (
+    *("validation_file", "validation_period", "period_type", "dump_best", "examples_limit"),
+    *("hidden_layers", "disable_padding", "optimizer", "batch_size", "learning_method"),
+    *("budget", "offload", "precision"),
+)
+_OF_WORD2VEC = ("negatives", "subsample", "threads")
 
 
 @checked_by
@@ -40,9 +54,25 @@ def _widths(text: str) -> list[int]:
     return list(map(int, parts))
 
 
-def _context(side: str, default: int) -> Any:
-    help = f"Words to the {side} of the centre.  [default: {default}, or the resumed run's]"
+def _default(of_ranking: object, of_others: object) -> str:
+    return f"[default: {of_ranking} for ranking, {of_others} for the others]"
+
+
+def _context(sides: str) -> Any:
+    help = f"Words on {sides} of the centre.  {_default(2, 5)}"
     return Option(min=0, max=_WIDEST_CONTEXT, metavar="N", help=help)
+
+
+def _require_flags_of(objective: str, context: typer.Context) -> None:
+    for parameter in context.command.params:
+        is_foreign = parameter.name in (_OF_WORD2VEC if objective == RANKING else _OF_RANKING)
+        source = context.get_parameter_source(parameter.name or "")
+        if is_foreign and source is not None and source.name != "DEFAULT":
+            raise InputError(f"{parameter.opts[0]} does not apply to --objective {objective}")
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _whole(number: float | None) -> int | None:
@@ -59,11 +89,15 @@ VectorsPath = Annotated[
 
 @app.command(cls=flags.OffloadCommand)
 def train(
+    context: typer.Context,
     corpus: Annotated[
         str, Argument(help="A tokenised sentence on each line: a file, .gz file, folder or glob.")
     ],
     vocabulary: Annotated[Path | None, Argument(help="A word on each line.  [default: built]")] = None,
     *,
+    objective: Annotated[
+        str, Option(help="ranking is Polyglot's, and the others are word2vec's.", **one_of(*SHAPES))
+    ] = RANKING,
     validation_file: Annotated[
         str | None, Option("--validation-file", "--dev-file", metavar="CORPUS", help="Held-out text.")
     ] = None,
@@ -73,19 +107,22 @@ def train(
         Option(min=1, metavar="N", help="Build a vocabulary of words seen this often.  [default: 5]"),
     ] = None,
     vocab_size: Annotated[
-        int | None, Option(min=1, metavar="N", help="The most words in one that is built.  [default: 100000]")
+        int | None,
+        Option(
+            min=1, metavar="N", help=f"The most words in one that is built.  {_default(100_000, 2_000_000)}"
+        ),
     ] = None,
-    left_context: Annotated[int | None, _context("left", SHAPE.left_context)] = None,
-    right_context: Annotated[int | None, _context("right", SHAPE.right_context)] = None,
+    window: Annotated[int | None, _context("each side")] = None,
+    left_context: Annotated[int | None, _context("the left")] = None,
+    right_context: Annotated[int | None, _context("the right")] = None,
     disable_padding: Annotated[bool, Option("--disable-padding", help="Use only complete windows.")] = False,
     word_embedding_size: Annotated[
-        int | None, Option(min=1, metavar="N", help="[default: 64, or the resumed run's]")
+        int | None,
+        Option("--word-embedding-size", "--vector-size", min=1, metavar="N", help=_default(64, 100)),
     ] = None,
     hidden_layers: Annotated[
         str | None,
-        Option(
-            metavar="N,N", callback=checked_by(_widths), help="Widths.  [default: 32, or the resumed run's]"
-        ),
+        Option(metavar="N,N", callback=checked_by(_widths), help="Widths.  [default: 32]"),
     ] = None,
     optimizer: Annotated[str, Option(help="sgd is the original's.", **one_of(*OPTIMIZERS))] = "adagrad",
     batch_size: Annotated[
@@ -101,17 +138,54 @@ def train(
             help="Draw false centres by count to this power; 0 is uniform.  [default: 0.75, or 0 with sgd]",
         ),
     ] = None,
-    learning_rate: Annotated[float, Option(min=0, callback=finite, metavar="RATE")] = 0.1,
+    negatives: Annotated[
+        int,
+        Option("--negatives", "--negative", min=1, max=1000, metavar="N", help="False centres for a window."),
+    ] = 5,
+    subsample: Annotated[
+        float,
+        Option(
+            "--subsample",
+            "--sample",
+            min=0,
+            max=1,
+            callback=finite,
+            metavar="SHARE",
+            help="Thin out words that are more than this share of the text; 0 keeps all.",
+        ),
+    ] = 1e-3,
+    threads: Annotated[
+        int | None,
+        Option(
+            "--threads",
+            "--workers",
+            min=1,
+            metavar="N",
+            help="1 gives the same bits each time.  [default: all cores]",
+        ),
+    ] = None,
+    learning_rate: Annotated[
+        float | None, Option(min=0, callback=finite, metavar="RATE", help=_default(0.1, 0.025))
+    ] = None,
     learning_method: Annotated[
         str, Option(help="fan_in divides a layer's rate by its inputs.", **one_of("global", "fan_in"))
     ] = "global",
     lr_adaptation: Annotated[
-        str, Option(help="linear falls to 0 at the run's end.", **one_of("constant", "linear"))
-    ] = "constant",
+        str | None,
+        Option(
+            help=f"linear falls to 0 at the run's end.  {_default('constant', 'linear')}",
+            **one_of("constant", "linear"),
+        ),
+    ] = None,
     out: Annotated[Path | None, flags.out_option("--out-dir")] = None,
     run_name: flags.RunName = None,
     epochs: Annotated[
-        int | None, _or_off("--epochs", "--epochs-limit", help="Passes in all, so the same command resumes.")
+        int | None,
+        _or_off(
+            "--epochs",
+            "--epochs-limit",
+            help=f"Passes in all, so the same command resumes.  {_default('until Ctrl-C', 5)}",
+        ),
     ] = None,
     examples_limit: Annotated[float | None, _or_off(help="Windows in all, such as 1e9.")] = None,
     steps: flags.Steps = None,
@@ -138,11 +212,24 @@ def train(
     precision: flags.Precision = None,
     device: flags.Device = "auto",
     seed: flags.Seed = 0,
-    log_every: flags.LogEvery = 500,
+    log_every: Annotated[
+        int | None, Option(min=1, metavar="N", help=f"Steps between logged steps.  {_default(500, 10)}")
+    ] = None,
     log_level: flags.LogLevel = "info",
 ) -> None:
     """Learn a vector for each word of a corpus. Ctrl-C saves, and the same command resumes."""
     with running(sys.stdout, log_level) as display:
+        _require_flags_of(objective, context)
+        is_ranking = objective == RANKING
+        if not is_ranking:
+            if device.lower() not in ("auto", "cpu"):
+                raise InputError(
+                    f"--device {device} does not apply to --objective {objective}: it uses the CPU"
+                )
+            device, precision, lr_adaptation = "cpu", "fp32", lr_adaptation or "linear"
+            epochs = epochs or (None if steps else 5)
+        for name, value in (("--left-context", left_context), ("--right-context", right_context)):
+            refuse_both("--window", window is not None, name, value is not None)
         epochs, examples, period = _whole(epochs), _whole(examples_limit), _whole(validation_period)
         for name, value in (("--min-count", min_count), ("--vocab-size", vocab_size)):
             refuse_both(name, value, "a vocabulary file", vocabulary)
@@ -167,7 +254,7 @@ def train(
             precision=precision or flags.launchers_precision(),
             seed=seed,
             restore_from=load_model or restore_from,
-            log_every=log_every,
+            log_every=log_every or (500 if is_ranking else 10),
             save_every=EACH_EPOCH if dump_each_epoch else save_every,
             save_seconds=max(0, dump_period),
             exports_when_saving=True,
@@ -178,30 +265,41 @@ def train(
             samples_at_end=sample_every is None,
         )
         shape = {
-            "left_context": left_context,
-            "right_context": right_context,
+            "left_context": left_context if window is None else window,
+            "right_context": right_context if window is None else window,
             "word_embedding_size": word_embedding_size,
             "hidden_layers": None if hidden_layers is None else _widths(hidden_layers),
         }
         usual_batch_size, usual_exponent = OPTIMIZERS[optimizer]
-        settings = TrainSettings(
-            corpus=corpus,
-            vocabulary=vocabulary and vocabulary.expanduser(),
-            validation_file=validation_file,
-            encoding=encoding,
-            min_count=min_count or 5,
-            vocab_size=vocab_size or 100_000,
-            shape={name: value for name, value in shape.items() if value is not None},
-            padding=not disable_padding,
-            optimizer=optimizer,
-            batch_size=batch_size or usual_batch_size,
-            learning_rate=learning_rate,
-            noise_exponent=usual_exponent if noise_exponent is None else noise_exponent,
-            fan_in=learning_method == "fan_in",
-            linear_decay=lr_adaptation == "linear",
-            examples_limit=examples,
-            validation_examples=period if period_type == "examples" else None,
-            keeps_best=dump_best,
+        usual_size, usual_rate = (100_000, 0.1) if is_ranking else (2_000_000, 0.025)
+        common: dict[str, Any] = {
+            "objective": objective,
+            "corpus": corpus,
+            "vocabulary": vocabulary and vocabulary.expanduser(),
+            "encoding": encoding,
+            "min_count": min_count or 5,
+            "vocab_size": vocab_size or usual_size,
+            "shape": {name: value for name, value in shape.items() if value is not None},
+            "learning_rate": usual_rate if learning_rate is None else learning_rate,
+            "linear_decay": lr_adaptation == "linear",
+            "noise_exponent": usual_exponent if noise_exponent is None else noise_exponent,
+        }
+        settings = (
+            RankingSettings(
+                **common,
+                validation_file=validation_file,
+                padding=not disable_padding,
+                optimizer=optimizer,
+                batch_size=batch_size or usual_batch_size,
+                fan_in=learning_method == "fan_in",
+                examples_limit=examples,
+                validation_examples=period if period_type == "examples" else None,
+                keeps_best=dump_best,
+            )
+            if is_ranking
+            else Word2VecSettings(
+                **common, negatives=negatives, subsample=subsample, threads=threads or _cores()
+            )
         )
         from snugfit.recipes.embeddings.train import train
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from snugfit.compiled import Integers, entry_point, inner
 from snugfit.planner import moves
-from snugfit.planner.compiled import Integers, entry_point, inner
 from snugfit.planner.graph import Graph
 from snugfit.planner.layout import Layout
 from snugfit.planner.levels import Levels, excess_change, levels_of, raise_by

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from snugfit.planner.compiled import entry_point
+from snugfit.compiled import entry_point
 from snugfit.planner.graph import Graph
 from snugfit.planner.stages import Chain, Stages
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from snugfit.planner.compiled import Integers
+from snugfit.compiled import Integers
 from snugfit.planner.graph import Graph
 from snugfit.planner.timeline import EMPTY, MOST_EDITS, MOST_STEPS, OP, SLOT, TRIAL, VALUE, Timeline
 

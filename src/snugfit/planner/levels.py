@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.planner.compiled import Integers, inner
+from snugfit.compiled import Integers, inner
 
 
 class Levels(NamedTuple):

@@ -1,6 +1,6 @@
 """The random edits that the search tries. Each says whether it came out legal."""
 
-from snugfit.planner.compiled import Integers, inner, integer
+from snugfit.compiled import Integers, inner, integer
 from snugfit.planner.timeline import EMPTY, MOST_EDITS, Timeline, edit, find_event, is_read, random_below
 
 LONGEST_CHAIN = MOST_EDITS // 4

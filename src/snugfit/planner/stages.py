@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.planner.compiled import Floats, Integers
+from snugfit.compiled import Floats, Integers
 from snugfit.planner.graph import Graph
 
 

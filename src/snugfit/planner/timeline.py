@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.planner.compiled import Integers, boolean, inner
+from snugfit.compiled import Integers, boolean, inner
 
 EMPTY = -1
 MOST_EDITS = 256

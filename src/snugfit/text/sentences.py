@@ -8,16 +8,26 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from snugfit.errors import InputError
+from snugfit.text.bulk import as_numpy, split
 from snugfit.text.decoding import Bytes, decoded, require_no_nul
 from snugfit.text.files import reading, require_rereadable
 
-_PIECE_CHARACTERS = 2**16
+_PIECE_CHARACTERS = 2**21
+_LONGEST_WORD = 2**16 - 1
+LINE_END = "\0"  # stands among the words, since no text may have it
 
-# Some words, and whether their sentence ends with them.
-Piece = tuple[list[str], bool]
+
+class Piece(NamedTuple):
+    """A stretch of text. Python meets each of its words once, however often that word occurs."""
+
+    words: list[str]  # in the order of their first occurrence
+    order: NDArray[np.int32]  # the text, as places in `words`
 
 
 @contextmanager
@@ -47,31 +57,35 @@ class Corpus:
                 unzipped(path, file) as data,
                 decoded(data, path, self.encoding) as text,
             ):
-                unreported = 0
                 for piece in _pieces(text, path):
                     yield piece
-                    if (unreported := unreported + len(piece[0]) + 1) > _PIECE_CHARACTERS:
-                        advance(done + file.tell(), total)
-                        unreported = 0
+                    advance(done + file.tell(), total)
                 done += file.tell()
 
 
 def _pieces(text: IO[str], path: Path) -> Iterator[Piece]:
     unfinished = ""
-    while read := require_no_nul(text.readline(_PIECE_CHARACTERS)):
-        words = (unfinished + read).replace("\ufeff", "").split()  # joined files have marks in the middle too
-        unfinished = words.pop() if words and not read[-1].isspace() else ""
-        if len(unfinished) >= _PIECE_CHARACTERS:
-            raise InputError(f"{path} has {_PIECE_CHARACTERS:,} characters with no space: tokenise it first")
-        yield words, read.endswith("\n")
-    yield unfinished.split(), True
+    while read := require_no_nul(text.read(_PIECE_CHARACTERS)):
+        read = unfinished + read.replace("\ufeff", "")  # joined files have marks in the middle too
+        unfinished = read.rsplit(maxsplit=1)[-1] if read[-1:].strip() else ""
+        piece = piece_of(read.removesuffix(unfinished))
+        if max(map(len, [unfinished, *piece.words])) > _LONGEST_WORD:
+            raise InputError(f"{path} has {_LONGEST_WORD + 1:,} characters with no space: tokenise it first")
+        yield piece
+    yield piece_of(f"{unfinished}\n")
+
+
+def piece_of(text: str) -> Piece:
+    encoded = split(text.replace("\n", f" {LINE_END} ")).dictionary_encode()
+    return Piece(encoded.dictionary.to_pylist(), as_numpy(encoded.indices, np.int32))
 
 
 def count_words(pieces: Iterator[Piece], most_held: int) -> Counter[str]:
     """The rarer half is forgotten whenever there are too many, so that memory does not grow with the text."""
     counts: Counter[str] = Counter()
-    for words, _ in pieces:
-        counts.update(words)
+    for words, order in pieces:
+        counts.update(dict(zip(words, np.bincount(order).tolist(), strict=True)))
+        del counts[LINE_END]
         if len(counts) > most_held:
             counts = Counter(dict(counts.most_common(most_held // 2)))
     return counts

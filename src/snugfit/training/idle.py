@@ -1,9 +1,8 @@
 """Reports trainable parameters that the loss does not reach."""
 
-from torch.nn import Module
-
 from snugfit.training.display import counted, log
 from snugfit.training.ranks import Ranks
+from snugfit.training.task import Task
 
 _STEPS_WATCHED = 3
 _NAMES_SHOWN = 5
@@ -12,10 +11,11 @@ _NAMES_SHOWN = 5
 class IdleParameters:
     """Hooks see a gradient even if it is dropped again within backward."""
 
-    def __init__(self, model: Module, team: Ranks) -> None:
+    def __init__(self, task: Task, team: Ranks) -> None:
         self._team = team
         self._steps = 0
-        self._names = {p: name for name, p in model.named_parameters() if p.requires_grad}
+        watched = task.model.named_parameters() if task.uses_autograd else ()
+        self._names = {p: name for name, p in watched if p.requires_grad}
         self._hooks = [parameter.register_post_accumulate_grad_hook(self._note) for parameter in self._names]
 
     def _note(self, parameter: object) -> None:

@@ -139,7 +139,7 @@ class _Run:
         report_findings(task, self._optimizer)
         if not self._is_finished():
             self._prepare_steps(display)
-        self._idle = IdleParameters(task.model, team)
+        self._idle = IdleParameters(task, team)
         self._reporter = Reporter(display, task, self._progress, settings.steps, team.device)
         self._unlogged: dict[str, float] = {}
         self._validated_loss = "train_set_loss" if task.validates_on_training_set else "val_loss"

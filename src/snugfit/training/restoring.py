@@ -23,7 +23,7 @@ from snugfit.training.task import Task
 _BOOKKEEPING = {
     *("out", "steps", "epochs", "restore_from", "keep_checkpoints", "offload_dir"),
     *("log_every", "save_every", "val_every", "sample_every", "samples_at_end"),
-    *("save_seconds", "val_seconds", "examples_limit", "validation_examples"),
+    *("save_seconds", "val_seconds", "examples_limit", "validation_examples", "threads"),
 }
 
 

@@ -53,6 +53,9 @@ class Task(ABC):
     stores_frozen_weights = True  # in its checkpoints
     validates_on_training_set = False
     has_uniform_steps = False  # its batches' shapes decide every call of an update, and every dense size
+    uses_autograd = (
+        True  # otherwise the task has an `update` of its own, and runs in one process with no budget
+    )
 
     def load(self, sharded_over: Ranks | None = None) -> None:  # noqa: B027
         """Give `model` its weights, if it began on the meta device. A sharded run asks again, to export."""
@@ -74,12 +77,16 @@ class Task(ABC):
         """None leaves the optimizer's own. A parameter group may have a `rate_factor` to multiply it by."""
         return None
 
-    @abstractmethod
     def batches(self, step: int, random: np.random.Generator, processes: int) -> Sequence[Batch]:
         """The batches of one update, an equal number for each process, which take them in turn.
 
         They may depend on the arguments and `epochs` alone, or a run would not resume.
         """
+        return []
+
+    def update(self, step: int, random: np.random.Generator, optimizer: Optimizer) -> tuple[float, int]:
+        """Take a step without autograd. Gives its loss, and how many of the task's units it trained on."""
+        raise NotImplementedError
 
     def heaviest_batches(self) -> Sequence[Batch] | None:
         """The update to try a budget on, where they differ in size."""

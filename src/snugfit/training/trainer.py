@@ -101,6 +101,8 @@ class Trainer:
 
     def update(self, step: int, tick: Tick) -> tuple[float, int]:
         """Take one optimizer step. Gives its loss, and the number of targets that this is the mean of."""
+        if not self._task.uses_autograd:
+            return self._update_without_autograd(step, tick)
         team, batches = self._team, self.batches(step)
         targets = sum(batch.targets for batch in batches)
         own, shapes = deque(batches[team.rank :: team.size]), shapes_of(batches)
@@ -124,6 +126,14 @@ class Trainer:
                 self._step(step)
             finally:
                 self._optimizer.zero_grad()
+        self.is_mid_update = False
+        return loss, targets
+
+    def _update_without_autograd(self, step: int, tick: Tick) -> tuple[float, int]:
+        tick(0, 1)
+        self.is_mid_update = True
+        loss, targets = self._task.update(step, self._reseed(step, _Purpose.UPDATE), self._optimizer)
+        _require_finite(loss, step)
         self.is_mid_update = False
         return loss, targets
 

@@ -1,10 +1,11 @@
 """From a corpus to its vocabulary and its windows, with progress shown and the counts checked."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from snugfit.errors import InputError
 from snugfit.recipes.embeddings.settings import Shape, TrainSettings
-from snugfit.recipes.embeddings.vocabulary import MARKS, Vocabulary
+from snugfit.recipes.embeddings.vocabulary import MARKS, UNKNOWN, Vocabulary
 from snugfit.recipes.embeddings.windows import WindowEpochs, Windows
 from snugfit.text.files import find_files
 from snugfit.text.sentences import Corpus, count_words
@@ -13,6 +14,13 @@ from snugfit.training.display import Display, counted, log
 
 # Counting holds this many words for each one that is wanted, and no fewer than the second number.
 _HELD_FOR_EACH, _LEAST_HELD = 4, 100_000
+
+
+class Text(NamedTuple):
+    name: str
+    vocabulary: Vocabulary
+    shape: Shape
+    windows: Windows
 
 
 class Reader:
@@ -35,12 +43,10 @@ class Reader:
         counts = count_words(pieces, max(_LEAST_HELD, _HELD_FOR_EACH * settings.vocab_size))
         return Vocabulary.commonest(counts, settings.min_count, settings.vocab_size)
 
-    def epochs(
-        self, corpus: Corpus, vocabulary: Vocabulary, shape: Shape, size: int, seed: int
-    ) -> WindowEpochs:
+    def encode(self, corpus: Corpus, vocabulary: Vocabulary, shape: Shape) -> Text:
         pieces = corpus.pieces(self._display.stage(f"Encoding {corpus.name}"))
-        windows = Windows(pieces, vocabulary, shape, self._settings.padding)
-        tokens, unknown = windows.tokens, windows.unknown
+        windows = Windows(pieces, vocabulary, shape)
+        tokens, unknown = windows.tokens, int(windows.counts[UNKNOWN])
         if not tokens:
             raise InputError(
                 f"{corpus.name} is empty: it has 0 tokens in {counted(len(corpus.files), 'file')}"
@@ -55,11 +61,14 @@ class Reader:
             )
             raise InputError(f"{corpus.name}: {coverage} ({unknown / tokens:.0%}). {advice}")
         log.info("%s: %s (%.1f%%)", corpus.name, coverage, 100 * unknown / tokens)
-        epochs = WindowEpochs(windows, size, seed, self._display.stage("Counting its windows"))
+        return Text(corpus.name, vocabulary, shape, windows)
+
+    def epochs(self, text: Text, size: int, seed: int, padding: bool) -> WindowEpochs:
+        epochs = WindowEpochs(text.windows, size, seed, padding, self._display.stage("Counting its windows"))
         if not epochs.count:
             raise InputError(
-                f"{corpus.name} has {counted(tokens, 'token')} and 0 complete windows: its sentences are too "
-                "short for --disable-padding"
+                f"{text.name} has {counted(text.windows.tokens, 'token')} and 0 complete windows: its "
+                "sentences are too short for --disable-padding"
             )
-        log.info("%s: %s", corpus.name, counted(epochs.count, "window"))
+        log.info("%s: %s", text.name, counted(epochs.count, "window"))
         return epochs

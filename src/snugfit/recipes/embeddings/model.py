@@ -1,14 +1,33 @@
-"""Scores a window above itself with another centre, as in Collobert and Weston, 2008."""
+"""The weights that each objective trains."""
 
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from snugfit.recipes.embeddings.settings import Shape
+from snugfit.recipes.embeddings.vocabulary import MARKS
+
+
+class WordTables(nn.Module):
+    """The two tables of skip-gram and CBOW, which start as gensim's do."""
+
+    first_trained_row = len(MARKS)
+
+    def __init__(self, words: int, shape: Shape) -> None:
+        super().__init__()
+        width = shape.word_embedding_size
+        start = torch.empty(words, width).uniform_(-1 / width, 1 / width)
+        self.vectors = nn.Embedding.from_pretrained(start, freeze=False)
+        self.outputs = nn.Parameter(torch.zeros(words, width))
 
 
 class WindowRanker(nn.Module):
+    """Scores a window above itself with another centre, as in Collobert and Weston, 2008."""
+
+    first_trained_row = 0
+
     def __init__(self, words: int, shape: Shape) -> None:
         super().__init__()
         self._context = shape.left_context + shape.right_context

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 RECIPE = "embeddings"
+RANKING, SKIPGRAM, CBOW = "ranking", "skipgram", "cbow"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +17,8 @@ class Shape:
 
 
 SHAPE = Shape(left_context=2, right_context=2, word_embedding_size=64, hidden_layers=[32])
+_GENSIMS_SHAPE = Shape(left_context=5, right_context=5, word_embedding_size=100, hidden_layers=[])
+SHAPES = {RANKING: SHAPE, SKIPGRAM: _GENSIMS_SHAPE, CBOW: _GENSIMS_SHAPE}
 
 # The batch size and the noise exponent that go with each optimizer. SGD's are the original's.
 OPTIMIZERS = {"adagrad": (512, 0.75), "sgd": (16, 0.0)}
@@ -23,20 +26,34 @@ OPTIMIZERS = {"adagrad": (512, 0.75), "sgd": (16, 0.0)}
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
+    """What every objective is told."""
+
+    objective: str
     corpus: str
     vocabulary: Path | None
-    validation_file: str | None
     encoding: str
     min_count: int
     vocab_size: int
     shape: dict[str, Any]  # the fields of a Shape that were given
+    learning_rate: float
+    linear_decay: bool
+    noise_exponent: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankingSettings(TrainSettings):
+    validation_file: str | None
     padding: bool
     optimizer: str
     batch_size: int
-    learning_rate: float
-    noise_exponent: float
     fan_in: bool
-    linear_decay: bool
     examples_limit: int | None
     validation_examples: int | None  # between validations
     keeps_best: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Word2VecSettings(TrainSettings):
+    negatives: int
+    subsample: float
+    threads: int

@@ -4,8 +4,8 @@ from dataclasses import fields
 from pathlib import Path
 
 from snugfit.errors import InputError
-from snugfit.recipes.embeddings.model import WindowRanker
-from snugfit.recipes.embeddings.settings import Shape
+from snugfit.recipes.embeddings.model import WindowRanker, WordTables
+from snugfit.recipes.embeddings.settings import RANKING, Shape
 from snugfit.recipes.embeddings.vectors import Vectors
 from snugfit.recipes.embeddings.vocabulary import Vocabulary
 from snugfit.training.checkpoints import Checkpoint
@@ -20,9 +20,16 @@ def vocabulary_and_shape(checkpoint: Checkpoint) -> tuple[Vocabulary, Shape]:
     return Vocabulary(checkpoint.files[VOCABULARY].split()), shape
 
 
+def objective_of(checkpoint: Checkpoint) -> str:
+    return str(checkpoint.config.get("objective", RANKING))
+
+
 def vectors_of_checkpoint(path: Path) -> Vectors:
     checkpoint = Checkpoint.open(path)
     vocabulary, shape = vocabulary_and_shape(checkpoint)
-    model = WindowRanker(len(vocabulary.words), shape)
+    model = (WindowRanker if objective_of(checkpoint) == RANKING else WordTables)(
+        len(vocabulary.words), shape
+    )
     checkpoint.restore_weights(model)
-    return Vectors(vocabulary.words, model.vectors.weight.detach().numpy())
+    first = model.first_trained_row
+    return Vectors(vocabulary.words[first:], model.vectors.weight.detach().numpy()[first:])

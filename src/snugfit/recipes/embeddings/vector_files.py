@@ -1,9 +1,8 @@
 """Reads and writes word2vec's and GloVe's files, and finds the vectors of a run (docs/recipes/formats.md)."""
 
 import re
-from array import array
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO
 
@@ -12,7 +11,8 @@ import numpy as np
 from snugfit.atomic import last_written
 from snugfit.errors import InputError
 from snugfit.recipes.embeddings.pickles import read_archive, read_pickle
-from snugfit.recipes.embeddings.vectors import Vectors
+from snugfit.recipes.embeddings.vectors import Matrix, Vectors
+from snugfit.text.bulk import lines_of_numbers, numbers_in
 from snugfit.text.decoding import Bytes, decoded, require_known_encoding, require_no_nul
 from snugfit.text.files import reading
 from snugfit.text.sentences import unzipped
@@ -20,14 +20,15 @@ from snugfit.text.sentences import unzipped
 FILE_NAME = "vectors.txt"
 _HEADER = re.compile(r"\s*([0-9]{1,12})\s+([0-9]{1,5})\s*")
 _LONGEST_LINE = 2**20
+_NUMBERS_AT_ONCE = 2**18
 _OTHER_KINDS = "A binary word2vec file's name must end in .bin, and a pickle's in .pkl."
 
 
-def write_text(path: Path, words: Sequence[str], width: int, rows: Iterable[list[float]]) -> None:
-    line = "%s" + " %.9g" * width + "\n"  # nine digits give back every float32
+def write_text(path: Path, words: Sequence[str], width: int, parts: Iterable[Matrix]) -> None:
+    lines = chain.from_iterable(map(lines_of_numbers, parts))
     with path.open("w", encoding="utf-8", newline="\n") as file:
         file.write(f"{len(words)} {width}\n")
-        file.writelines(line % (word, *row) for word, row in zip(words, rows, strict=True))
+        file.writelines(f"{word} {numbers}\n" for word, numbers in zip(words, lines, strict=True))
 
 
 def open_vectors(path: Path, encoding: str | None) -> Vectors:
@@ -64,29 +65,40 @@ def _read_text(text: IO[str], path: Path) -> Vectors:
     as_read = iter(lambda: text.readline(_LONGEST_LINE), "")
     lines = (require_no_nul(line).lstrip("\ufeff").rstrip() for line in as_read)
     numbered = ((number, line.replace("\t", " ")) for number, line in enumerate(lines, 1) if line)
-    words: list[str] = []
-    numbers = array("f")
     first = next(numbered, (1, "0 0"))
     header = _HEADER.fullmatch(first[1])
     width = int(header[2]) if header else max(1, first[1].count(" "))
-    for number, line in numbered if header else chain([first], numbered):
-        word, *values = line.rsplit(" ", width)  # some of GloVe's words have spaces
-        is_too_wide = " " in word and (header or _extend(array("f"), word.split(" ")[-1:]))
-        if len(values) < width or is_too_wide or not _extend(numbers, values):
+    numbered = numbered if header else chain([first], numbered)
+    words: list[str] = []
+    numbers = bytearray()
+
+    def add(lines: list[tuple[int, str]]) -> bool:
+        rows = [_word_and_numbers(line, width, has_header=bool(header)) for _, line in lines]
+        values = numbers_in(" ".join(rest for _, rest in rows))
+        if values is None or len(values) != len(rows) * width:
+            return False
+        words.extend(word for word, _ in rows)
+        numbers.extend(values.data)
+        return True
+
+    while part := list(islice(numbered, 1 + _NUMBERS_AT_ONCE // (width + 1))):
+        if not add(part):
+            number = next(line[0] for line in part if not add([line]))
             hint = "" if words else f" {_OTHER_KINDS}"
             raise InputError(f"{path}, line {number}: this is not a word and {width} numbers.{hint}")
-        words.append(word)
     if header:
         _require_count(path, len(words), int(header[1]))
     return Vectors(words, np.frombuffer(numbers, np.float32).reshape(len(words), width))
 
 
-def _extend(numbers: "array[float]", values: list[str]) -> bool:
-    try:
-        numbers.extend(map(float, values))
-    except ValueError:
-        return False
-    return True
+def _word_and_numbers(line: str, width: int, has_header: bool) -> tuple[str, str]:
+    """Some of GloVe's words have spaces. A line that has too many numbers, or too few, gives none."""
+    spaces = line.count(" ")
+    if spaces < width or not width:
+        return line, ""
+    *parts, numbers = line.split(" ", spaces - width + 1)
+    is_too_wide = len(parts) > 1 and (has_header or (parts[-1] and numbers_in(parts[-1]) is not None))
+    return " ".join(parts), "" if is_too_wide else numbers
 
 
 def _read_binary(data: Bytes, path: Path, encoding: str) -> Vectors:

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from snugfit.recipes.embeddings.settings import Shape
-from snugfit.recipes.embeddings.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
+from snugfit.recipes.embeddings.vocabulary import END, PAD, START, UNKNOWN, Ids, Vocabulary
 from snugfit.text.epochs import Numbers, PooledEpochs, Visit
 from snugfit.text.sentences import Piece
 from snugfit.text.temporary import temporary_file, writing_temporary_file
@@ -19,47 +18,58 @@ from snugfit.text.temporary import temporary_file, writing_temporary_file
 _BLOCK_IDS = 512
 _POOL_BLOCKS = 1024
 
-Ids = NDArray[np.int32]
-
 
 class Windows:
     """The ids are read and not mapped, since a mapped page that has been touched counts as resident."""
 
-    def __init__(self, pieces: Iterator[Piece], vocabulary: Vocabulary, shape: Shape, padding: bool) -> None:
-        self._left, self._right, self._padding = shape.left_context, shape.right_context, padding
-        self._file = temporary_file(self)
-        self.tokens = self.unknown = 0
-        self.shape, self.words = shape, len(vocabulary.words)
-        gap, is_in_sentence = [PAD] * max(self._left, self._right), False
+    def __init__(self, pieces: Iterator[Piece], vocabulary: Vocabulary, shape: Shape) -> None:
+        self.shape, self._file = shape, temporary_file(self)
+        self.counts = np.zeros(len(vocabulary.words), np.int64)  # of each word, and of UNKNOWN
         digest = hashlib.sha256()
         with writing_temporary_file():
-            self._file.write(array("i", gap))
-            for words, ends in pieces:
-                ids = vocabulary.encode(words)
-                self.tokens, self.unknown = self.tokens + len(ids), self.unknown + ids.count(UNKNOWN)
-                if ids and not is_in_sentence:
-                    ids, is_in_sentence = [START, *ids], True
-                if ends and is_in_sentence:
-                    ids, is_in_sentence = [*ids, END, *gap], False
-                self._file.write(encoded := array("i", ids))
-                digest.update(encoded)
+            for ids in self._with_marks(map(vocabulary.encode, pieces)):
+                self._file.write(ids.data)
+                digest.update(ids.data)
             self._file.flush()
-        self.fingerprint = digest.hexdigest()
-        self._blocks = math.ceil(self._file.tell() / array("i").itemsize / _BLOCK_IDS)
+        self.fingerprint, self.tokens = digest.hexdigest(), int(self.counts.sum())
+        self._blocks = math.ceil(self._file.tell() / np.int32().itemsize / _BLOCK_IDS)
         self.pools = math.ceil(self._blocks / _POOL_BLOCKS)
 
-    def pool(self, number: int) -> tuple[Ids, NDArray[np.intp]]:
-        """The window at each place of the pool, and the places where one is centred on a word."""
-        blocks, width = range(number, self._blocks, self.pools), self._left + 1 + self._right
-        ids = np.full((len(blocks), _BLOCK_IDS + width - 1), PAD, dtype=np.int32)
+    def _with_marks(self, pieces: Iterator[Ids]) -> Iterator[Ids]:
+        """Counts the words, puts START and END around each sentence, and pads between sentences."""
+        gap = np.full(max(self.shape.left_context, self.shape.right_context), PAD, np.int32)
+        yield gap
+        closing, is_in_sentence = [END, *gap], False
+        for ids in pieces:
+            is_word = ids != END
+            edges = np.flatnonzero(np.diff(is_word, prepend=is_in_sentence))
+            places, opens, words = (is_word.cumsum() - is_word)[edges], is_word[edges], ids[is_word]
+            self.counts += np.bincount(words, minlength=len(self.counts))
+            marks = np.full(opens.sum() + len(closing) * (~opens).sum(), START, np.int32)
+            sizes = np.where(opens, 1, len(closing))
+            marks[~opens.repeat(sizes)] = np.tile(closing, (~opens).sum())
+            yield np.insert(words, places.repeat(sizes), marks)
+            is_in_sentence ^= len(edges) % 2 == 1
+
+    def blocks(self, pool: int) -> Ids:
+        """The pool's blocks, each in a row with the context of its first and last centres."""
+        blocks = range(pool, self._blocks, self.pools)
+        width = self.shape.left_context + _BLOCK_IDS + self.shape.right_context
+        ids = np.full((len(blocks), width), PAD, dtype=np.int32)
         for row, block in zip(ids, blocks, strict=True):
             self._file.seek(block * _BLOCK_IDS * ids.itemsize)
             self._file.readinto(row.data)
+        return ids
+
+    def pool(self, number: int, padding: bool) -> tuple[Ids, NDArray[np.intp]]:
+        """The window at each place of the pool, and the places where one is centred on a word."""
+        ids, left = self.blocks(number), self.shape.left_context
+        width = left + 1 + self.shape.right_context
         is_usable = (ids > PAD) | (ids == UNKNOWN)
-        is_usable[:, : self._left] = is_usable[:, self._left + _BLOCK_IDS :] = False  # other blocks' centres
+        is_usable[:, :left] = is_usable[:, left + _BLOCK_IDS :] = False  # other blocks' centres
         windows = sliding_window_view(ids.ravel(), width)
-        is_usable = is_usable.ravel()[self._left :][: len(windows)]
-        if not self._padding:
+        is_usable = is_usable.ravel()[left:][: len(windows)]
+        if not padding:
             is_usable &= ~sliding_window_view(ids.ravel() == PAD, width).any(1)
         return windows, np.flatnonzero(is_usable)
 
@@ -67,13 +77,15 @@ class Windows:
 class WindowEpochs(PooledEpochs[Numbers]):
     """An epoch has each window once, and a few twice: a pool's last batch is filled up from its first."""
 
-    def __init__(self, windows: Windows, size: int, seed: int, advance: Callable[[int, int], None]) -> None:
-        self.windows, self._size = windows, size
+    def __init__(
+        self, windows: Windows, size: int, seed: int, padding: bool, advance: Callable[[int, int], None]
+    ) -> None:
+        self.windows, self._size, self._padding = windows, size, padding
         counts = []
-        self.occurrences = np.zeros(windows.words, dtype=np.int64)  # of each word, as a centre
+        self.occurrences = np.zeros_like(windows.counts)  # of each word, as a centre
         for pool in range(windows.pools):
             advance(pool, windows.pools)
-            rows, places = windows.pool(pool)
+            rows, places = windows.pool(pool, padding)
             counts.append(len(places))
             np.add.at(self.occurrences, rows[places, windows.shape.left_context], 1)
         self.count = sum(counts)
@@ -84,7 +96,7 @@ class WindowEpochs(PooledEpochs[Numbers]):
         return self._pool[places]
 
     def _deal(self, visit: Visit) -> Sequence[Numbers]:
-        self._pool, order = self.windows.pool(visit.pool)
+        self._pool, order = self.windows.pool(visit.pool, self._padding)
         np.random.default_rng([self._seed, visit.epoch, visit.turn + 1]).shuffle(order)
         left = order[~np.isin(order, visit.done)]
         filled = np.concatenate([left, np.resize(order, -len(left) % self._size)])

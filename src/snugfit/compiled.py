@@ -1,4 +1,4 @@
-"""How the planner's inner loops are compiled."""
+"""How the inner loops of the planner and of word vectors are compiled."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,20 +15,31 @@ Floats = NDArray[np.float64]
 # These loops allocate nothing, so reference counts are off: they would take most of the time.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
 _NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+# Full fast math would also assume that no number is NaN, and so hide a run that has diverged.
+_REORDERING = {"reassoc", "contract", "nsz"}
 
 # Numba compiles a function again for each literal or other type that it is called with. These prevent that.
 integer = cast(Callable[[Any], int], np.int64)
 boolean = cast(Callable[[Any], bool], np.bool_)
 
 
-def entry_point(function: Function) -> Function:
+def entry_point(function: Function, **options: Any) -> Function:
     """Callable from Python, and cached on disk. The cache notices edits to the function's own file only."""
-    compiled = numba.njit(**_OPTIONS)(function)
+    compiled = numba.njit(**_OPTIONS, **options)(function)
     with suppress(RuntimeError):  # nowhere to write, as in some containers
         compiled.enable_caching()
     return cast(Function, compiled)
 
 
-def inner(function: Function) -> Function:
+def inner(function: Function, **options: Any) -> Function:
     """Callable from compiled code alone, which makes it much quicker to compile."""
-    return cast(Function, numba.njit(**_OPTIONS, **_NO_WRAPPERS)(function))
+    return cast(Function, numba.njit(**_OPTIONS, **_NO_WRAPPERS, **options)(function))
+
+
+def kernel(function: Function) -> Function:
+    """An entry point whose sums may be reordered, so that they are vectorised."""
+    return entry_point(function, fastmath=_REORDERING)
+
+
+def inner_kernel(function: Function) -> Function:
+    return inner(function, fastmath=_REORDERING, forceinline=True)

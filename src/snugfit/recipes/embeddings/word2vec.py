@@ -1,0 +1,82 @@
+"""The `skipgram` and `cbow` objectives, whose every step is one pool of the corpus, shared among threads."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.optim import Optimizer
+
+from snugfit.compiled import Floats
+from snugfit.recipes.embeddings.data import Text
+from snugfit.recipes.embeddings.model import WordTables
+from snugfit.recipes.embeddings.optimizers import BareOptimizer
+from snugfit.recipes.embeddings.settings import CBOW, Word2VecSettings
+from snugfit.recipes.embeddings.task import Embeddings
+from snugfit.recipes.embeddings.vocabulary import MARKS, Ids
+from snugfit.recipes.embeddings.word2vec_kernel import Job, Scratch, train_blocks
+from snugfit.text.epochs import Epochs
+
+_LAST_RATE = 1e-4  # gensim's min_alpha
+_GUIDES_FOR_EACH_WORD = 2
+
+
+class Word2Vec(Embeddings):
+    model: WordTables
+    unit = "words"
+    uses_autograd = False
+
+    def __init__(self, settings: Word2VecSettings, text: Text, seed: int) -> None:
+        super().__init__(settings, text)
+        self._negatives, self._threads, self._seed = settings.negatives, settings.threads, seed
+        self._windows, self.epochs = text.windows, Epochs(text.windows.pools)
+        self.model = WordTables(len(text.vocabulary.words), text.shape)
+        counts = text.windows.counts.copy()
+        counts[: len(MARKS)] = 0
+        noise = np.where(counts, counts**settings.noise_exponent, 0).cumsum()
+        noise /= noise[-1]
+        guides = _GUIDES_FOR_EACH_WORD * len(noise)
+        self._job = Job(
+            vectors=self.model.vectors.weight.detach().numpy(),
+            outputs=self.model.outputs.detach().numpy(),
+            is_cbow=settings.objective == CBOW,
+            left=text.shape.left_context,
+            right=text.shape.right_context,
+            chances=chances_of_survival(counts, settings.subsample),
+            noise=noise,
+            guide=noise.searchsorted(np.arange(guides) / guides).astype(np.int32),
+        )
+
+    def make_optimizer(self) -> Optimizer:
+        return BareOptimizer(self.model.parameters(), {})
+
+    def epochs_under(self, config: Mapping[str, Any]) -> Epochs:
+        return self.epochs
+
+    def learning_rate(self, step: int) -> float:
+        last = min(_LAST_RATE, self._settings.learning_rate)
+        return max(last, super().learning_rate(step))
+
+    def update(self, step: int, random: np.random.Generator, optimizer: Optimizer) -> tuple[float, int]:
+        epoch, turn = divmod(step - 1 + self.epochs.offset, self.epochs.steps)
+        pool = np.random.default_rng([self._seed, epoch]).permutation(self.epochs.steps)[turn]
+        blocks = random.permutation(self._windows.blocks(pool))
+        rates = self.learning_rate(step), self.learning_rate(step + 1)
+
+        def train(part: Ids, seed: int) -> Floats:
+            scratch = Scratch.of(self._job, self._negatives, part.shape[1], seed)
+            train_blocks(self._job, scratch, part, *rates)
+            return scratch.losses
+
+        parts = np.array_split(blocks, min(self._threads, len(blocks)))
+        with ThreadPoolExecutor(len(parts)) as threads:
+            loss, count = np.sum(list(threads.map(train, parts, random.integers(2**63, size=len(parts)))), 0)
+        return float(loss / max(1, count)), self._windows.tokens // self.epochs.steps
+
+
+def chances_of_survival(counts: NDArray[np.int64], threshold: float) -> Floats:
+    """word2vec's subsampling, in which a threshold of 0 keeps every word."""
+    ratios = (threshold or 1) * counts.sum() / counts.clip(min=1)
+    chances: Floats = np.sqrt(ratios) + ratios
+    return chances

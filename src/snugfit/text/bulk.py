@@ -1,0 +1,47 @@
+"""Splits text and converts numbers with Arrow, which is many times quicker than a loop in Python.
+
+Arrays are made from buffers, since `pyarrow.array` and `to_numpy` would spend longer on importing pandas.
+"""
+
+from typing import Any
+
+import numpy as np
+import pyarrow
+from numpy.typing import NDArray
+from pyarrow import compute
+
+
+def _one_string(text: str) -> Any:
+    data = text.encode(errors="surrogatepass")
+    offsets = np.array([0, len(data)], np.int32)
+    return pyarrow.StringArray.from_buffers(1, pyarrow.py_buffer(offsets), pyarrow.py_buffer(data))
+
+
+def as_numpy(array: Any, dtype: type[np.generic]) -> NDArray[Any]:
+    """The array must be whole, and have no nulls."""
+    return np.frombuffer(array.buffers()[1], dtype, len(array))
+
+
+def split(text: str) -> Any:
+    """The words of `text.split()`, as an Arrow array."""
+    words = compute.utf8_split_whitespace(_one_string(text := text.strip())).values
+    return words if text else words[:0]
+
+
+def numbers_in(text: str) -> NDArray[np.float32] | None:
+    """The numbers between single spaces, or None if something else is there."""
+    try:
+        return as_numpy(compute.split_pattern(_one_string(text), " ").values.cast("float32"), np.float32)
+    except pyarrow.ArrowInvalid:
+        return None
+
+
+def lines_of_numbers(matrix: NDArray[np.float32]) -> list[str]:
+    """Each number has the fewest digits that give it back."""
+    buffers = [None, pyarrow.py_buffer(np.ascontiguousarray(matrix))]
+    spelled = pyarrow.Array.from_buffers(pyarrow.float32(), matrix.size, buffers).cast("string")
+    starts = np.arange(0, matrix.size + 1, matrix.shape[1], np.int32)
+    offsets = pyarrow.Array.from_buffers(pyarrow.int32(), len(starts), [None, pyarrow.py_buffer(starts)])
+    rows = pyarrow.ListArray.from_arrays(offsets, spelled)
+    lines: list[str] = compute.binary_join(rows, _one_string(" ")[0]).to_pylist()
+    return lines

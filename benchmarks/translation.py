@@ -52,7 +52,7 @@ class Race:
     goal: float  # BLEU on the validation set
 
 
-RACES = {"rnn": Race("rnn", 1500, 35), "transformer": Race("transformer", 2000, 35)}
+RACES = {"rnn": Race("rnn", 1500, 30), "transformer": Race("transformer", 1600, 30)}
 
 
 def lines_of(path):
@@ -145,7 +145,7 @@ class Eole(Tool):
             # Eole splits one width between its encoder's directions. This one gives it as many weights.
             model["hidden_size"] = 304
             model |= {"encoder": {"encoder_type": "brnn"}, "decoder": {"decoder_type": "rnn"}}
-            return model, {"batch_size": 64, "learning_rate": 0.003, "dropout": [0.3], "max_grad_norm": 5}
+            return model, {"batch_size": 64, "learning_rate": 0.0015, "dropout": [0.3], "max_grad_norm": 5}
         model = {"architecture": "transformer", "layers": 2, "heads": 4, "transformer_ff": 4 * WIDTH}
         model |= {"share_embeddings": True, "share_decoder_embeddings": True, "add_ffnbias": True}
         model["embeddings"] = {"word_vec_size": WIDTH, "position_encoding_type": "SinusoidalConcat"}

@@ -6,6 +6,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -15,6 +17,7 @@ Floats = NDArray[np.float64]
 # These loops allocate nothing, so reference counts are off: they would take most of the time.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
 _NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_CACHE_LINE = 64  # bytes
 # Full fast math would also assume that no number is NaN, and so hide a run that has diverged.
 _REORDERING = {"reassoc", "contract", "nsz"}
 
@@ -43,3 +46,21 @@ def kernel(function: Function) -> Function:
 
 def inner_kernel(function: Function) -> Function:
     return inner(function, fastmath=_REORDERING, forceinline=True)
+
+
+@intrinsic
+def _prefetch(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, flag = builder.inttoptr(arguments[0], ir.IntType(8).as_pointer()), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+        builder.call(function, [pointer, flag(1), flag(3), flag(1)])  # for writing, kept near, as data
+
+    return numba.void(address), generate
+
+
+@inner_kernel
+def prefetch(row: NDArray[Any]) -> None:
+    """Asks the processor to fetch an array that will soon be written, and does not wait for it."""
+    for offset in range(0, row.nbytes + _CACHE_LINE - 1, _CACHE_LINE):
+        _prefetch(integer(row.ctypes.data) + offset)

@@ -1,5 +1,7 @@
 """The command line: flags in, recipe called, errors printed. It loads torch only to do work."""
 
+import atexit
+import gc
 import sys
 
 from snugfit.packages import advice_on_missing
@@ -12,6 +14,7 @@ def main() -> None:
 
         return run(sys.argv[2:])
     escape_what_cannot_be_encoded()
+    atexit.register(gc.freeze)  # or Python would spend half a second collecting PyTorch's objects as it exits
     try:
         from snugfit.cli.app import app
 

@@ -14,6 +14,7 @@ from snugfit.cli.flags import checked_by, finite, one_of, refuse_both
 from snugfit.cli.running import running
 from snugfit.errors import InputError
 from snugfit.recipes.embeddings.settings import (
+    DECAY_POWERS,
     OPTIMIZERS,
     RANKING,
     SHAPES,
@@ -173,8 +174,8 @@ def train(
     lr_adaptation: Annotated[
         str | None,
         Option(
-            help=f"linear falls to 0 at the run's end.  {_default('constant', 'linear')}",
-            **one_of("constant", "linear"),
+            help=f"How the rate falls to 0 at the run's end.  {_default('constant', 'quadratic')}",
+            **one_of(*DECAY_POWERS),
         ),
     ] = None,
     out: Annotated[Path | None, flags.out_option("--out-dir")] = None,
@@ -226,7 +227,7 @@ def train(
                 raise InputError(
                     f"--device {device} does not apply to --objective {objective}: it uses the CPU"
                 )
-            device, precision, lr_adaptation = "cpu", "fp32", lr_adaptation or "linear"
+            device, precision = "cpu", "fp32"
             epochs = epochs or (None if steps else 5)
         for name, value in (("--left-context", left_context), ("--right-context", right_context)):
             refuse_both("--window", window is not None, name, value is not None)
@@ -240,10 +241,9 @@ def train(
                 raise InputError(f"{name} has no effect without --validation-file")
         if period_type == "time" and validation_period is None:
             raise InputError("--period-type has no effect without --validation-period")
-        if lr_adaptation == "linear" and not (epochs or examples or steps):
-            raise InputError(
-                "--lr-adaptation linear needs an end: give --epochs, --examples-limit or --steps"
-            )
+        lr_adaptation = lr_adaptation or ("constant" if is_ranking else "quadratic")
+        if DECAY_POWERS[lr_adaptation] and not (epochs or examples or steps):
+            raise InputError(f"--lr-adaptation {lr_adaptation} needs an end: give --epochs or --steps")
         run = RunSettings(
             out=flags.run_folder(out, run_name),
             steps=steps,
@@ -281,7 +281,7 @@ def train(
             "vocab_size": vocab_size or usual_size,
             "shape": {name: value for name, value in shape.items() if value is not None},
             "learning_rate": usual_rate if learning_rate is None else learning_rate,
-            "linear_decay": lr_adaptation == "linear",
+            "lr_adaptation": lr_adaptation,
             "noise_exponent": usual_exponent if noise_exponent is None else noise_exponent,
         }
         settings = (

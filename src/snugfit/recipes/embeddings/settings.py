@@ -20,6 +20,9 @@ SHAPE = Shape(left_context=2, right_context=2, word_embedding_size=64, hidden_la
 _GENSIMS_SHAPE = Shape(left_context=5, right_context=5, word_embedding_size=100, hidden_layers=[])
 SHAPES = {RANKING: SHAPE, SKIPGRAM: _GENSIMS_SHAPE, CBOW: _GENSIMS_SHAPE}
 
+# The rate is multiplied by 1 less the share of the run that is done, with that share raised to this power.
+DECAY_POWERS = {"constant": 0, "linear": 1, "quadratic": 2}
+
 # The batch size and the noise exponent that go with each optimizer. SGD's are the original's.
 OPTIMIZERS = {"adagrad": (512, 0.75), "sgd": (16, 0.0)}
 
@@ -36,7 +39,7 @@ class TrainSettings:
     vocab_size: int
     shape: dict[str, Any]  # the fields of a Shape that were given
     learning_rate: float
-    linear_decay: bool
+    lr_adaptation: str  # a key of DECAY_POWERS
     noise_exponent: float
 
 

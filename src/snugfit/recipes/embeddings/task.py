@@ -1,5 +1,6 @@
 """What the task of every objective does: it shows neighbours, and writes the vectors."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 
 from snugfit.recipes.embeddings.data import Text
 from snugfit.recipes.embeddings.model import WindowRanker, WordTables
-from snugfit.recipes.embeddings.settings import TrainSettings
+from snugfit.recipes.embeddings.settings import DECAY_POWERS, TrainSettings
 from snugfit.recipes.embeddings.stored import VOCABULARY
 from snugfit.recipes.embeddings.vector_files import FILE_NAME, write_text
 from snugfit.recipes.embeddings.vectors import Vectors
@@ -33,8 +34,8 @@ class Embeddings(Task):
         del self.settings["shape"]
 
     def learning_rate(self, step: int) -> float:
-        if self._settings.linear_decay and self.last_step:
-            return self._settings.learning_rate * (1 - (step - 1) / self.last_step)
+        if (power := DECAY_POWERS[self._settings.lr_adaptation]) and self.last_step:
+            return self._settings.learning_rate * (1 - math.pow((step - 1) / self.last_step, power))
         return self._settings.learning_rate
 
     def samples(self, random: np.random.Generator, tick: Callable[[], None]) -> list[str]:

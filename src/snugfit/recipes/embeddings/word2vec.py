@@ -18,7 +18,6 @@ from snugfit.recipes.embeddings.vocabulary import MARKS, Ids
 from snugfit.recipes.embeddings.word2vec_kernel import Job, Scratch, train_blocks
 from snugfit.text.epochs import Epochs
 
-_LAST_RATE = 1e-4  # gensim's min_alpha
 _GUIDES_FOR_EACH_WORD = 2
 
 
@@ -53,10 +52,6 @@ class Word2Vec(Embeddings):
 
     def epochs_under(self, config: Mapping[str, Any]) -> Epochs:
         return self.epochs
-
-    def learning_rate(self, step: int) -> float:
-        last = min(_LAST_RATE, self._settings.learning_rate)
-        return max(last, super().learning_rate(step))
 
     def update(self, step: int, random: np.random.Generator, optimizer: Optimizer) -> tuple[float, int]:
         epoch, turn = divmod(step - 1 + self.epochs.offset, self.epochs.steps)

@@ -5,23 +5,25 @@ et al., 2016, so that its rows are fetched from memory once and then stay in the
 """
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.compiled import Floats, inner_kernel, kernel
+from snugfit.compiled import Floats, inner_kernel, kernel, prefetch
 from snugfit.recipes.embeddings.vectors import Matrix
 from snugfit.recipes.embeddings.vocabulary import PAD, UNKNOWN, Ids
 
-# CBOW has one input where skip-gram has a window of them, so it keeps its negatives for this many centres.
-CENTRES_SHARING_NEGATIVES = 6
+# A wider window of skip-gram is taken in parts, or its summed steps for a target would overshoot.
+WORDS_SHARING_NEGATIVES = 12
 CENTRES_FOR_EACH_LOSS = 16  # logarithms are slow, so the loss is that of a sample
 _ZERO, _ONE, _HALF, _THIRD, _LARGEST_SCORE = (np.float32(each) for each in (0, 1, 1 / 2, 1 / 3, 16))
 _SQUARINGS = 8
 _ROOT = np.float32(2**-_SQUARINGS)
 # These make Knuth's linear congruential generator for 64 bits.
 _MULTIPLIER, _INCREMENT = np.uint64(6364136223846793005), np.uint64(1442695040888963407)
+
+_SixRows = tuple[Matrix, Matrix, Matrix, Matrix, Matrix, Matrix]
 
 
 class Job(NamedTuple):
@@ -38,24 +40,30 @@ class Job(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """One thread's arrays, since compiled code allocates nothing."""
+    """One thread's arrays, since compiled code allocates nothing. Those of rows have room for whole sixes."""
 
+    negatives: int
     random: NDArray[np.uint64]
     words: Ids  # of a block after subsampling, with PAD between sentences
     context: Ids
     targets: Ids  # the centre, and then the negatives
-    inputs: Matrix
-    errors: NDArray[np.float32]  # for each input and target: the label less the prediction, times the rate
+    next_targets: Ids
+    inputs: Matrix  # and a last row for CBOW's change
+    errors: Matrix  # for each input and target: the label less the prediction, times the rate
+    flat_errors: Matrix
     losses: Floats  # their sum, and their number
 
     @classmethod
     def of(cls, job: Job, negatives: int, block_ids: int, seed: int) -> Self:
-        widest = job.left + job.right
+        inputs, targets = (6 * math.ceil(count / 6) for count in (job.left + job.right, 1 + negatives))
+        errors = np.zeros((inputs, targets), np.float32)
         return cls(
+            negatives,
             np.array([seed], np.uint64),
-            *(np.zeros(size, np.int32) for size in (block_ids, widest, 1 + negatives)),
-            np.zeros((widest + 1, job.vectors.shape[1]), np.float32),
-            np.zeros(widest * (1 + negatives), np.float32),
+            *(np.zeros(size, np.int32) for size in (block_ids, inputs, targets, targets)),
+            np.zeros((inputs + 1, job.vectors.shape[1]), np.float32),
+            errors,
+            errors.ravel(),
             np.zeros(2),
         )
 
@@ -64,6 +72,7 @@ class Scratch(NamedTuple):
 def train_blocks(job: Job, scratch: Scratch, blocks: Ids, first_rate: float, last_rate: float) -> None:
     """Each row of `blocks` begins and ends with context, whose words are centres in other rows."""
     words, targets, centres = scratch.words, scratch.targets, 0
+    _draw_negatives(job, scratch)
     for row in range(len(blocks)):
         rate = np.float32(first_rate + (last_rate - first_rate) * row / len(blocks))
         block, margin = blocks[row], blocks.shape[1] - job.right
@@ -71,13 +80,17 @@ def train_blocks(job: Job, scratch: Scratch, blocks: Ids, first_rate: float, las
         last = _subsample(job, scratch, block, job.left, margin, first)
         count = _subsample(job, scratch, block, margin, len(block), last)
         for place in range(first, last):
+            prefetch(job.outputs[words[min(place + 2, count - 1)]])
+            prefetch(job.vectors[words[min(place + 2 + job.right, count - 1)]])
             size = 0 if words[place] == PAD else _find_context(job, scratch, place, count)
             if not size:
                 continue
             targets[0] = words[place]
-            if not job.is_cbow or centres % CENTRES_SHARING_NEGATIVES == 0:
+            parts = 1 if job.is_cbow else math.ceil(size / WORDS_SHARING_NEGATIVES)
+            for part in range(parts):
                 _draw_negatives(job, scratch)
-            _update(job, scratch, size, rate, centres % CENTRES_FOR_EACH_LOSS == 0)
+                context = scratch.context[size * part // parts : size * (part + 1) // parts]
+                _update(job, scratch, context, rate, centres % CENTRES_FOR_EACH_LOSS == 0)
             centres += 1
 
 
@@ -113,12 +126,71 @@ def _find_context(job: Job, scratch: Scratch, centre: int, count: int) -> int:
 
 @inner_kernel
 def _draw_negatives(job: Job, scratch: Scratch) -> None:
-    for place in range(1, len(scratch.targets)):
+    """They are drawn a turn early, so that their rows arrive while the present ones are in use."""
+    for place in range(1, 1 + scratch.negatives):
         share = _uniform(scratch)
         word = job.guide[int(share * len(job.guide))]
         while job.noise[word] <= share:
             word += 1
-        scratch.targets[place] = word
+        scratch.targets[place], scratch.next_targets[place] = scratch.next_targets[place], word
+        prefetch(job.outputs[word])
+
+
+@inner_kernel
+def _update(job: Job, scratch: Scratch, context: Ids, rate: np.float32, notes_loss: bool) -> None:
+    """One step of SGD on a window's summed loss. As in word2vec, CBOW gives each word the mean's gradient."""
+    size, targets, inputs, errors = len(context), scratch.targets, scratch.inputs, scratch.errors
+    rows, change = 1 if job.is_cbow else size, inputs[-1]
+    share = np.float32(rows / size)
+    for place in range(size):
+        if place < rows:
+            _copy(inputs[place], share, job.vectors[context[place]])
+        else:
+            _add(inputs[0], share, job.vectors[context[place]])
+    for first in range(0, len(targets), 6):
+        for row in range(rows):
+            _six_products(errors[row, first:], inputs[row], _six(job.outputs, targets[first:]))
+    _scores_to_errors(scratch, rows, rate, notes_loss)
+    change[: len(change) * job.is_cbow] = 0
+    for first in range(0, len(targets), 6):
+        for row in range(rows):
+            changed = change if job.is_cbow else job.vectors[context[row]]
+            _add_six(changed, errors[row, first:], _six(job.outputs, targets[first:]))
+    for place in range(size * job.is_cbow):
+        _add(job.vectors[context[place]], _ONE, change)
+    for place in range(1 + scratch.negatives):
+        output, whole = job.outputs[targets[place]], rows - rows % 6
+        for first in range(0, whole, 6):
+            _add_six(output, errors[first:, place], _six(inputs[first:], (0, 1, 2, 3, 4, 5)))
+        for row in range(whole, rows):
+            _add(output, errors[row, place], inputs[row])
+
+
+@inner_kernel
+def _scores_to_errors(scratch: Scratch, rows: int, rate: np.float32, notes_loss: bool) -> None:
+    targets, errors, flat = scratch.targets, scratch.errors, scratch.flat_errors
+    for row in range(rows * notes_loss):
+        scratch.losses[0] += np.logaddexp(_ZERO, -errors[row, 0])
+        scratch.losses[1] += 1
+        for place in range(1, 1 + scratch.negatives):
+            scratch.losses[0] += np.logaddexp(_ZERO, errors[row, place]) * (targets[place] != targets[0])
+    for place in range(rows * len(targets)):
+        flat[place] = -rate * _sigmoid(flat[place])
+    for row in range(rows):
+        errors[row, 0] += rate
+    for place in range(1, len(targets)):
+        if place > scratch.negatives or targets[place] == targets[0]:  # the centre is no negative of itself
+            errors[:rows, place] = 0
+
+
+@inner_kernel
+def _sigmoid(score: np.float32) -> np.float32:
+    """Squares a cubic estimate of a root of the exponential. Unlike a call of `exp`, that is vectorised."""
+    small = -_ROOT * min(max(score, -_LARGEST_SCORE), _LARGEST_SCORE)
+    power = _ONE + small * (_ONE + small * _HALF * (_ONE + small * _THIRD))
+    for _ in range(_SQUARINGS):
+        power *= power
+    return _ONE / (_ONE + power)
 
 
 @inner_kernel
@@ -134,54 +206,32 @@ def _copy(row: Matrix, factor: np.float32, other: Matrix) -> None:
 
 
 @inner_kernel
-def _update(job: Job, scratch: Scratch, size: int, rate: np.float32, notes_loss: bool) -> None:
-    """One step of SGD on a window's summed loss. As in word2vec, CBOW gives each word the mean's gradient."""
-    context, targets, inputs, errors = scratch.context, scratch.targets, scratch.inputs, scratch.errors
-    rows, change = 1 if job.is_cbow else size, inputs[-1]
-    share = np.float32(rows / size)
-    for place in range(size):
-        if place < rows:
-            _copy(inputs[place], share, job.vectors[context[place]])
-        else:
-            _add(inputs[0], share, job.vectors[context[place]])
-    _find_errors(job, scratch, rows, rate, notes_loss)
-    for row in range(rows):
-        _copy(change, errors[row * len(targets)], job.outputs[targets[0]])
-        for place in range(1, len(targets)):
-            _add(change, errors[row * len(targets) + place], job.outputs[targets[place]])
-        for place in range(row, size if job.is_cbow else row + 1):
-            _add(job.vectors[context[place]], _ONE, change)
-    for place in range(len(targets)):
-        for row in range(rows):
-            _add(job.outputs[targets[place]], errors[row * len(targets) + place], inputs[row])
+def _six(table: Matrix, rows: Any) -> _SixRows:
+    """A loop over six rows at once reads and writes far less than six loops, and takes half their time."""
+    return table[rows[0]], table[rows[1]], table[rows[2]], table[rows[3]], table[rows[4]], table[rows[5]]
 
 
 @inner_kernel
-def _find_errors(job: Job, scratch: Scratch, rows: int, rate: np.float32, notes_loss: bool) -> None:
-    targets, errors = scratch.targets, scratch.errors
-    for row in range(rows):
-        for place in range(len(targets)):
-            input, output, score = scratch.inputs[row], job.outputs[targets[place]], _ZERO
-            for column in range(len(input)):
-                score += input[column] * output[column]
-            errors[row * len(targets) + place] = score
-            if notes_loss and not (place and targets[place] == targets[0]):
-                scratch.losses[0] += np.logaddexp(_ZERO, score if place else -score)
-    scratch.losses[1] += rows * notes_loss
-    for place in range(rows * len(targets)):
-        errors[place] = -rate * _sigmoid(errors[place])
-    for row in range(rows):
-        errors[row * len(targets)] += rate
-        for place in range(1, len(targets)):
-            if targets[place] == targets[0]:  # the centre is no negative of itself
-                errors[row * len(targets) + place] = 0
+def _six_products(products: Matrix, row: Matrix, others: _SixRows) -> None:
+    a, b, c, d, e, f = others
+    of_a = of_b = of_c = of_d = of_e = of_f = _ZERO
+    for at in range(len(row)):
+        of_a, of_b, of_c = of_a + row[at] * a[at], of_b + row[at] * b[at], of_c + row[at] * c[at]
+        of_d, of_e, of_f = of_d + row[at] * d[at], of_e + row[at] * e[at], of_f + row[at] * f[at]
+    products[0], products[1], products[2] = of_a, of_b, of_c
+    products[3], products[4], products[5] = of_d, of_e, of_f
 
 
 @inner_kernel
-def _sigmoid(score: np.float32) -> np.float32:
-    """Squares a cubic estimate of a root of the exponential. Unlike a call of `exp`, that is vectorised."""
-    small = -_ROOT * min(max(score, -_LARGEST_SCORE), _LARGEST_SCORE)
-    power = _ONE + small * (_ONE + small * _HALF * (_ONE + small * _THIRD))
-    for _ in range(_SQUARINGS):
-        power *= power
-    return _ONE / (_ONE + power)
+def _add_six(row: Matrix, factors: Matrix, others: _SixRows) -> None:
+    a, b, c, d, e, f = others
+    of_a, of_b, of_c, of_d, of_e, of_f = (
+        factors[0],
+        factors[1],
+        factors[2],
+        factors[3],
+        factors[4],
+        factors[5],
+    )
+    for at in range(len(row)):
+        row[at] += of_a * a[at] + of_b * b[at] + of_c * c[at] + of_d * d[at] + of_e * e[at] + of_f * f[at]

@@ -9,7 +9,6 @@ in an environment of its own. The figures go to `figures/results.json`.
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 from published import publish
+from whole_commands import snugfit, timed
 
 from snugfit.text.scores import bleu
 from snugfit.text.subwords import Subwords
@@ -62,18 +62,6 @@ def lines_of(path):
 def written(path, lines):
     path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
     return path
-
-
-def timed(*command):
-    started = time.perf_counter()
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stdout + done.stderr)
-    return time.perf_counter() - started
-
-
-def snugfit(words, *arguments):
-    return timed(sys.executable, "-m", "snugfit", *words.split(), *arguments)
 
 
 class Tool(ABC):

@@ -73,6 +73,7 @@ WINDOWS = Tier(
         "test_lm_weights.py": ["both_forms", "are_offloaded"],
         "test_lm_conversations.py": ["epochs_resume"],
         "test_embeddings_train.py": ["become_neighbours", "resuming", "globs"],
+        "test_word2vec.py": ["become_neighbours", "bit_for_bit"],
         "test_embeddings_queries.py": ["each_format"],
         "test_seq2seq.py": ["it_learns", "resuming"],
         "test_transformer.py": ["from_text_to_shards", "pretrained"],

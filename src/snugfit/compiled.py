@@ -63,4 +63,4 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
 def prefetch(row: NDArray[Any]) -> None:
     """Asks the processor to fetch an array that will soon be written, and does not wait for it."""
     for offset in range(0, row.nbytes + _CACHE_LINE - 1, _CACHE_LINE):
-        _prefetch(integer(row.ctypes.data) + offset)
+        _prefetch(integer(row.ctypes.data) + offset)  # type: ignore[call-arg]

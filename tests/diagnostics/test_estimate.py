@@ -168,8 +168,7 @@ def test_terabytes_are_sized_and_what_the_step_keeps_is_harmless():
     [
         lambda y: y if y.sum() > 0 else -y,
         lambda y: y * y.max().item(),
-        lambda y: y[y > 0],
-        lambda y: y[y[:, 0].nonzero()],
+        lambda y: y.repeat_interleave(y[:, 0].long(), 0),
         lambda y: y * y.tolist()[0][0],
         lambda y: y * y.detach().numpy().max(),
     ],
@@ -182,6 +181,48 @@ def test_a_step_that_needs_values_is_told_so_with_its_line(use):
         snugfit.estimate(lambda: use(model(torch.ones(2, 4))).sum().backward(), model)
     model(torch.ones(4)).sum().backward()
     assert model.bias.grad.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda y, least: y[y > least],
+        lambda y, least: y[y[:, 0] > least],
+        lambda y, least: y[torch.where(y[:, 0] > least)[0]],
+        lambda y, least: y.masked_select(y[:, :1] > least),
+        lambda y, least: y[y[:, 0].clamp(min=least).argsort().unique()],
+        lambda y, least: y[y[:, 0].argsort()[:, None].unique(dim=0, return_inverse=True)[1]],
+    ],
+)
+def test_a_selection_by_computed_values_is_bounded_by_keeping_everything(select):
+    model, inputs = nn.Sequential(nn.Linear(8, 256), nn.GELU(), nn.Linear(256, 256)), torch.randn(1024, 8)
+
+    def step_above(least):
+        return backward_of(lambda model: select(model(inputs), least).tanh().sin().sum())
+
+    found = snugfit.estimate(lambda: step_above(0)(model), model, adamw(model))
+    assert found.is_bound and "upper bounds" in str(found)
+    assert found.plain_peak == pytest.approx(train(model, step_above(-1e9), steps=2).peak, rel=0.1)
+    for least in (0, -1e9):
+        assert train(model, step_above(least), found.floor, steps=2, exact=False).peak <= found.floor
+
+
+def test_anchors_that_are_matched_without_the_weights_are_sized_exactly():
+    model, inputs, boxes = nn.Linear(8, 512), torch.randn(4096, 8), torch.randn(8, 64)
+
+    def loss(model):
+        is_matched = (inputs @ boxes).amax(1) > 6
+        return model(inputs)[is_matched].tanh().sum() / max(1, is_matched.sum())
+
+    assert not checked_estimate(model, loss).is_bound
+
+
+@pytest.mark.parametrize("lengths_as", [torch.tensor, tuple])
+def test_ctc_is_sized_by_its_longest_target(lengths_as):
+    model, inputs, targets = nn.Linear(8, 16), torch.randn(400, 4, 8), torch.randint(1, 16, (4, 150))
+    lengths = lengths_as([400] * 4), lengths_as([80, 20, 100, 5])
+    found = checked_estimate(model, lambda model: F.ctc_loss(model(inputs).log_softmax(2), targets, *lengths))
+    assert not found.is_bound and found.plain_peak > 2 * 4 * 400 * 201 * 4
 
 
 def test_misuse_is_named():

@@ -1,14 +1,18 @@
+import hashlib
 import random
 import tracemalloc
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 
+import numpy as np
 import pytest
 
 from snugfit.recipes.embeddings import windows
 from snugfit.recipes.embeddings.settings import SHAPE
 from snugfit.recipes.embeddings.vocabulary import Vocabulary
 from snugfit.recipes.embeddings.windows import WindowEpochs, Windows
+from snugfit.text.sentences import piece_of
 
 VOCABULARY = Vocabulary(map(str, range(90)))
 _chance = random.Random(0)
@@ -22,8 +26,9 @@ def small_pools(monkeypatch):
 
 
 def epochs_of(sentences, size, shape=SHAPE, padding=True, seed=0):
-    pieces = (piece for words in sentences for piece in ((words[:3], False), (words[3:], True)))
-    return WindowEpochs(Windows(pieces, VOCABULARY, shape, padding), size, seed, lambda done, total: None)
+    parts = (part for words in sentences for part in (words[:3], [*words[3:], "\n"]))
+    pieces = (piece_of(" ".join(part)) for part in parts)
+    return WindowEpochs(Windows(pieces, VOCABULARY, shape), size, seed, padding, lambda done, total: None)
 
 
 def spelled(epochs, steps):
@@ -62,12 +67,20 @@ def test_marks_that_the_text_spells_out_are_not_doubled():
     assert spelled(plain, [1]) == spelled(marked, [1]) and marked.count == 2
 
 
+def test_the_fingerprint_is_that_of_the_marked_ids_however_the_text_is_cut():
+    """Checkpoints store it, and a run resumes only where it is the same."""
+    ids = np.array([3, 3, 1, 5, 0, 2, 3, 3, 1, 6, 2, 3, 3], np.int32)
+    for texts in (["\n1 x\n\n</S>\n2\n"], ["1", "", "x", "\n", "\n2", "\n"]):
+        found = Windows(map(piece_of, texts), VOCABULARY, SHAPE)
+        assert found.fingerprint == hashlib.sha256(ids).hexdigest() and found.tokens == 3
+
+
 def test_ten_times_the_text_takes_no_more_memory(monkeypatch):
     monkeypatch.setattr(windows, "_POOL_BLOCKS", 256)
 
     def peak(copies):
         tracemalloc.start()
-        epochs = epochs_of((words for _ in range(copies) for words in SENTENCES), 512)
+        epochs = epochs_of(([*chain(*SENTENCES)] for _ in range(copies)), 512)
         assert sum(len(epochs.batch(step + 1)) for step in range(epochs.steps)) > 300 * copies
         highest = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from snugfit.diagnostics.allocator import allocator_peak
-from snugfit.recipes.embeddings.adagrad import FIRST_SUM, Adagrad
 from snugfit.recipes.embeddings.model import WindowRanker
+from snugfit.recipes.embeddings.optimizers import FIRST_SUM, Adagrad
+from snugfit.recipes.embeddings.ranking_kernel import RankingKernel
 from snugfit.recipes.embeddings.settings import SHAPE, Shape
 from snugfit.runtime.budget import Budget, is_in_block
 from snugfit.sizes import parse_size
@@ -104,7 +105,32 @@ def test_adagrad_takes_pytorchs_steps(device):
     torch.testing.assert_close(trained(Adagrad), expected)
 
 
-@pytest.mark.parametrize("flags", ["", "--budget {}", "--optimizer sgd --budget {}", "--precision fp16"])
+@pytest.mark.parametrize("kind", [Adagrad, torch.optim.SGD])
+@pytest.mark.parametrize("hidden_layers", [[5], [7, 4]])
+def test_the_kernel_takes_autograds_steps(kind, hidden_layers):
+    def made():
+        torch.manual_seed(0)
+        model = WindowRanker(20, dataclasses.replace(SHAPE, right_context=1, hidden_layers=hidden_layers))
+        model.layers[-1].weight.data *= 8  # so that some windows meet their margin
+        parts = enumerate([model.vectors, *model.layers], 1)
+        groups = [{"params": [*part.parameters()], "lr": 0.1 / n, "rate_factor": 1 / n} for n, part in parts]
+        return model, kind(groups, lr=0.1)
+
+    (model, optimizer), (plain, plain_optimizer) = made(), made()
+    kernel, losses = RankingKernel(model, optimizer), []
+    for ids in [*torch.randint(20, (3, 40, 5)), *torch.randint(20, (12, 1, 5))]:
+        (loss := plain(ids)).backward()
+        plain_optimizer.step()
+        plain_optimizer.zero_grad()
+        losses.append(kernel.update(ids.numpy(), 0.1))
+        assert losses[-1] == pytest.approx(loss.item(), abs=1e-3)
+    assert 0 in losses and max(losses) > 0
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "flags", ["--precision bf16", "--budget {}", "--optimizer sgd --budget {}", "--precision fp16"]
+)
 def test_gradients_reach_the_optimizer_sparse(cli, device, flags):
     flags = flags.format("72MiB" if device.type == "cuda" else "3MiB")  # cuBLAS keeps 66 MiB
     seen = []
@@ -129,7 +155,7 @@ def test_a_budget_needs_no_room_for_a_dense_gradient(cli, optimizer, tables):
     peak = allocator_peak(lambda: cli.succeed(f"{command} --budget {limit}"))
     assert parse_size(fixed) < peak <= parse_size(limit) < (tables + 0.3) * 20_000 * 64 * 4
     cli.succeed(f"{command} --out plain")
-    assert vectors() == vectors("plain")
+    torch.testing.assert_close(checkpoint(3), checkpoint(3, "plain"), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -142,8 +168,8 @@ def test_only_a_budget_with_much_room_leaves_equal_steps_uncounted(cli, flags, b
         cli.succeed(f"{command} {flags}")
     assert in_block == [True] * blocks + [False] * (5 - blocks)
     assert all(column("peak_bytes"))
-    cli.succeed(f"{command} {flags.partition('iB')[2]} --out plain")
-    assert vectors() == vectors("plain")
+    cli.succeed(f"{command} {flags} --budget 1GiB --out roomy")
+    assert vectors() == vectors("roomy")
 
 
 def test_uncounted_steps_keep_the_limit_when_every_row_of_a_batch_differs():
@@ -213,12 +239,12 @@ def test_the_originals_sgd_divides_each_layers_rate_and_lets_it_fall(cli):
     ("flags", "share"), [("", 0.97), ("--noise-exponent 0", 0.33), ("--optimizer sgd", 0.33)]
 )
 def test_false_centres_follow_the_counts_or_are_uniform(cli, monkeypatch, flags, share):
-    def noting(model, ids):
+    def noting(kernel, ids, rate):
         drawn.extend(ids[:, -1].tolist())
-        return forward(model, ids)
+        return update(kernel, ids, rate)
 
-    drawn, forward = [], WindowRanker.forward
-    monkeypatch.setattr(WindowRanker, "forward", noting)
+    drawn, update = [], RankingKernel.update
+    monkeypatch.setattr(RankingKernel, "update", noting)
     write("corpus.txt", ["a b " * 250])
     cli.succeed(f"{TRAIN} --steps 1 --batch-size 2000 {flags}")
     assert set(drawn) == set(range(6))

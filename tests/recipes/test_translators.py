@@ -6,18 +6,21 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from snugfit.recipes.seq2seq.model import AttentionRNN
 from snugfit.recipes.seq2seq.settings import Sizes
 from snugfit.recipes.seq2seq.translator import WordTranslator
 from snugfit.recipes.transformer.hparams import PREPENDING, SETS, Hparams
 from snugfit.recipes.transformer.model import Transformer, smoothed_loss
 from snugfit.recipes.transformer.pretrained import PretrainedTranslator
 from snugfit.recipes.transformer.translator import SubwordTranslator
+from snugfit.recipes.translation.dropout import Dropout
 from snugfit.recipes.translation.outputs import find_outputs, line_of
+from snugfit.recipes.translation.packed_weights import packing_weights
 from snugfit.recipes.translation.settings import Decoding
 from snugfit.recipes.translation.translator import ABSENT, padded
 from snugfit.text.search import Output
 from snugfit.text.subword_learning import learn_subwords
-from snugfit.text.words import Words
+from snugfit.text.words import BOS, Words
 from tests.recipes.corpus import DICTIONARY, save_tiny_t5
 from tests.recipes.elsewhere import OffDevice, second_device
 
@@ -104,6 +107,37 @@ def test_a_batch_decodes_as_its_lines_do_alone(translator, decoding):
     sources = sources_of(translator)
     alone = [decode(translator, [source], decoding)[0][1] for source in sources]
     assert [output for _, output in decode(translator, sources, decoding)] == alone
+
+
+@pytest.mark.parametrize("decoding", SEARCHES)
+def test_packed_weights_change_no_output(translator, decoding):
+    expected = decode(translator, sources_of(translator), decoding)
+    with packing_weights(translator.model):
+        assert decode(translator, sources_of(translator), decoding) == expected
+
+
+def test_the_recurrent_decoder_is_pytorchs_cell_with_luongs_attention():
+    model = AttentionRNN(Sizes(embedding_size=5, hidden_size=7), 20, 20, dropout=0).double()
+    sources, targets = torch.randint(4, 20, (2, 3, 6))
+    memory, vector, state, expected = model.encode(sources), torch.zeros(3, 7).double(), None, []
+    for words in [torch.full([3], BOS), *targets.T[:-1]]:
+        output, _ = state = model.cell(torch.cat([model.target_embedding(words), vector], 1), state)
+        weights = (model.keys(memory) @ output[..., None]).softmax(1)
+        expected.append(vector := model.attention(torch.cat([output, (weights * memory).sum(1)], 1)))
+    torch.testing.assert_close(model.follow(sources, targets)[0], torch.stack(expected, 1))
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(share):
+    dropout, ones = Dropout(share), torch.ones(4, 250, 1000)
+    first, second = (dropout(ones).flatten(0, 1) for _ in range(2))
+    assert first.unique().tolist() == pytest.approx([0, 1 / (1 - share)])
+    assert (first == 0).double().mean() == pytest.approx(share, abs=0.002)
+    for is_dropped in (first == 0, first.T == 0):  # by row and by column, the spread is that of chance
+        assert is_dropped.double().sum(1).var() == pytest.approx(1000 * share * (1 - share), rel=0.2)
+        assert torch.corrcoef(is_dropped.double()).triu(1).abs().max() < 0.2
+    assert ((first == 0) & (second == 0)).double().mean() == pytest.approx(share**2, abs=0.002)
+    assert torch.equal(dropout.eval()(ones), ones)
 
 
 def test_nothing_is_made_off_the_models_device(translator):

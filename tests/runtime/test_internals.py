@@ -2,6 +2,7 @@
 
 import ast
 import gc
+import os
 import sys
 import threading
 import weakref
@@ -16,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from snugfit.recipes.translation.packed_weights import can_pack_weights
 from snugfit.runtime.pytorch import hooks, internals
 from snugfit.runtime.pytorch.patches import patched
 
@@ -756,3 +758,15 @@ def test_the_batch_size_is_that_of_the_outermost_modules_input():
     model[1].register_forward_hook(lambda *_: seen.append(internals.running_batch_size()))
     model(input=torch.ones(3, 5, 2))
     assert seen == [3] and internals.running_batch_size() is None
+
+
+@pytest.mark.skipif(not can_pack_weights(), reason="oneDNN packs weights only on x86")
+def test_a_packed_weight_gives_a_linear_layers_output():
+    inputs, weight, bias = torch.randn(3, 5, 24), torch.randn(70, 24), torch.randn(70)
+    found = internals.packed_linear(inputs, internals.packed_weight(weight, 128), bias)
+    torch.testing.assert_close(found, inputs @ weight.T + bias)
+
+
+def test_onednn_has_no_bf16_when_it_is_kept_to_avx2():
+    is_kept = os.environ["ONEDNN_MAX_CPU_ISA"] == "AVX2" and can_pack_weights()
+    assert internals.onednn_has_bf16() in ([False] if is_kept else [False, True])

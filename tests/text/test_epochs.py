@@ -11,6 +11,7 @@ from snugfit.recipes.embeddings.settings import SHAPE
 from snugfit.recipes.embeddings.vocabulary import Vocabulary
 from snugfit.text import batching, packing
 from snugfit.text.epochs import Epochs
+from snugfit.text.sentences import piece_of
 from snugfit.text.spool import Spool
 
 COUNT = 120
@@ -37,9 +38,9 @@ def pairs(size, seed):
 
 def centres(size, seed):
     vocabulary = Vocabulary(WORDS)
-    [first] = vocabulary.encode(WORDS[:1])
-    corpus = windows.Windows(iter([(WORDS, True)]), vocabulary, SHAPE, padding=True)
-    epochs = windows.WindowEpochs(corpus, size, seed, lambda done, total: None)
+    first = vocabulary.words.index(WORDS[0])
+    corpus = windows.Windows(iter([piece_of(" ".join([*WORDS, "\n"]))]), vocabulary, SHAPE)
+    epochs = windows.WindowEpochs(corpus, size, seed, True, lambda done, total: None)
     return epochs, lambda step: (epochs.batch(step)[:, SHAPE.left_context] - first).tolist()
 
 

@@ -48,6 +48,22 @@ def test_a_wide_beam_finds_the_best_of_all_outputs(alpha):
     assert SEARCH.beams(Chance(range(8)), longest, 27, alpha) == expected
 
 
+@pytest.mark.parametrize(("words", "wins"), [(9, True), (60, False)])
+def test_a_losing_beam_is_followed_only_while_it_could_win_soon(words, wins):
+    class Repeating(Chance):
+        """It ends at once, or else writes one word many times with certainty."""
+
+        def advance(self, tokens):
+            super().advance(tokens)
+            written = len(self.rows[0][1]) - 1
+            start = [0, 0.9, 0.1, 0, 0] if words > 9 else [0, 0.6, 0.4, 0, 0]
+            odds = [0, written == words, written < words, 0, 0] if written else start
+            return torch.tensor([odds] * len(tokens), dtype=torch.float32).log()
+
+    found = SEARCH.beams(Repeating([0]), [100], 2, alpha=2)
+    assert found == [Output([2] * words * wins, True)]
+
+
 def test_greedy_takes_the_likeliest_allowed_token_up_to_each_length():
     longest = [6, 1, 9, 3, 12, 12]
     outputs = SEARCH.one_by_one(Chance(range(6)), longest, temperature=0)

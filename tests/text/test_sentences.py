@@ -6,17 +6,15 @@ import pytest
 
 from snugfit.errors import InputError
 from snugfit.text import sentences
-from snugfit.text.sentences import Corpus, count_words
+from snugfit.text.sentences import LINE_END, Corpus, count_words, piece_of
 
 CLEAN = "the café opens\nat nine\n"
 
 
 def sentences_of(*files, encoding="utf-8", advance=lambda done, total: None):
-    found = [[]]
-    for words, ends in Corpus("corpus", files, encoding).pieces(advance):
-        found[-1] += words
-        found += [[]] * ends
-    return [" ".join(words) for words in found if words]
+    pieces = Corpus("corpus", files, encoding).pieces(advance)
+    text = " ".join(piece.words[place] for piece in pieces for place in piece.order)
+    return [line.strip() for line in text.split(LINE_END) if line.strip()]
 
 
 @pytest.mark.parametrize(
@@ -60,10 +58,18 @@ def test_what_is_not_a_corpus_is_refused_by_name(tmp_path, name, data, cause):
         sentences_of(tmp_path / name)
 
 
+def test_words_part_where_pythons_own_split_parts_them():
+    text = "x".join(map(chr, range(11, 0x3100)))
+    piece = piece_of(text)
+    assert [piece.words[place] for place in piece.order] == text.split()
+
+
 def test_counting_keeps_the_common_words_in_bounded_memory():
     def peak(lines):
         rare = map(str, count())
-        pieces = chain([(["the"], True)] * 2, ((["the", next(rare), next(rare)], True) for _ in range(lines)))
+        pieces = map(
+            piece_of, chain(["the the\n"], (f"the {next(rare)} {next(rare)}\n" for _ in range(lines)))
+        )
         tracemalloc.start()
         assert count_words(pieces, 500)["the"] == lines + 2
         highest = tracemalloc.get_traced_memory()[1]

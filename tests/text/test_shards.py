@@ -101,6 +101,11 @@ def test_a_number_that_is_no_character_is_marked():
         assert subwords.decode(map(subwords.subwords.index, f"\\{number};_")) == "\u3013"
 
 
+def test_a_chosen_subword_takes_its_count_from_its_prefixes():
+    learned = learn_subwords(["the cat sat on the mat", "the cats sat at that", "hat"] * 2, 38).subwords
+    assert learned[2:13] == ["the_", "_", "sat_", "hat_", "cat", "at_", "t", "s", "o", "n", "m"]
+
+
 def test_a_vocabulary_comes_near_its_size():
     chance = random.Random(0)
     words = ["".join(chance.choices("abcdefgh", k=chance.randint(2, 6))) for _ in range(300)]

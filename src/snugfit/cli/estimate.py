@@ -44,9 +44,7 @@ def estimate(
         bool, Option("--floor-only", help="Leave out the curve, which takes minutes for a large model.")
     ] = False,
     plot: flags.Plot = None,
-    as_json: Annotated[
-        bool, Option("--json", help="Print plain_peak, floor and curve as JSON, in bytes.")
-    ] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON, in bytes.")] = False,
     device: flags.Device = "auto",
     log_level: flags.LogLevel = "info",
 ) -> None:

@@ -10,6 +10,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from snugfit.diagnostics.isolation import off_the_meta_device
+from snugfit.diagnostics.kernels import NeedsValues
 from snugfit.diagnostics.trials import UNLIMITED, Trial, Trials
 from snugfit.runtime import device_of, is_in_block, models_and_optimizers
 from snugfit.runtime.pytorch.tensors import own_tensors
@@ -20,6 +21,7 @@ _POINTS = 6
 _PRECISION = 1 / 200
 # Trials allow this share of the usual replays, so that a real step at the floor is far from giving up.
 REPLAY_SHARE = 1 / 8
+_BOUND = "These are upper bounds, since some shapes depend on what the weights compute."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,11 +31,13 @@ class Estimate:
     plain_peak: int
     floor: int
     curve: list[tuple[int, float]]
+    is_bound: bool = False  # a selection by what the weights compute was taken to keep every element
 
     def __str__(self) -> str:
         rows = [("plain peak", format_size(self.plain_peak)), ("floor", format_size(self.floor)), ("", "")]
         rows.append(("limit", "extra time"))
         rows += [(format_size(limit), f"{extra:.0%}") for limit, extra in reversed(self.curve)]
+        rows += [("", ""), (_BOUND, "")] * self.is_bound
         return "\n".join(f"{left:<14}{right:>12}".rstrip() for left, right in rows)
 
 
@@ -56,7 +60,12 @@ def estimate(
 
 def estimate_from(trials: Trials, has_curve: bool = True) -> Estimate:
     """Without `has_curve`, the floor is the curve's only point."""
-    plain = trials.run(UNLIMITED)
+    try:
+        plain = trials.run(UNLIMITED)
+    except NeedsValues:
+        trials.kernels.tries_harder = True
+    if trials.kernels.tries_harder:
+        plain = trials.run(UNLIMITED)
     floor, at_floor = find_floor(trials, plain)
     points = {floor: at_floor}
     # The limits are closer together near the floor, where the curve bends.
@@ -67,7 +76,7 @@ def estimate_from(trials: Trials, has_curve: bool = True) -> Estimate:
         if trial.fits:
             least = min(least, trial.seconds)  # a plan for a lower limit serves a higher one
             curve.append((limit, max(0.0, least / plain.seconds - 1) if plain.seconds else 0.0))
-    return Estimate(plain.peak, floor, curve)
+    return Estimate(plain.peak, floor, curve, trials.kernels.has_bounded)
 
 
 @contextmanager

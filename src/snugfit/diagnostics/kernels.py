@@ -1,7 +1,8 @@
 """Replaces PyTorch's kernels during an estimate.
 
 Small results of known tensors are really computed, since models branch on masks, positions and labels.
-Whatever depends on a weight is a fake tensor, so a step that needs its values cannot be estimated.
+Whatever depends on a weight is a fake tensor, so a step that branches on its values cannot be estimated, and
+one whose shapes depend on them can only be bounded.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, UntypedStorage
 
+from snugfit.diagnostics.bounds import LARGEST_RESULTS
 from snugfit.diagnostics.fake import FakeStorage, fake_like
 from snugfit.runtime import users_line
 from snugfit.runtime.pytorch import internals
@@ -22,6 +24,7 @@ from snugfit.runtime.pytorch.tensors import (
     has_own_dispatch,
     is_dense,
     map_items,
+    meta_twin,
     storages_of,
     tensors_in,
 )
@@ -30,6 +33,7 @@ from snugfit.runtime.sizing.meta import meta_call, meta_result
 
 LARGEST_INDICES = 16 * 2**20  # bytes of integers or booleans that are really computed
 _LARGEST_FLOATS = 2**18  # the same for floats, since some masks are floats
+_LARGEST_IF_NEEDED = 128 * 2**20  # of either, for a step that needs more, as in matching anchors to boxes
 # These operators read and write only metadata, so they run as they are.
 _METADATA_ONLY = {
     "set_",
@@ -62,6 +66,8 @@ class Kernels(DispatchMode):
         self.unknown: WeakSet[UntypedStorage] = WeakSet()  # real storages whose values count as unknown
         self._results: dict[tuple[Any, ...], Any] = {}
         self.is_after_backward = False
+        self.tries_harder = False  # computes larger results, and bounds the shapes that remain unknown
+        self.has_bounded = False
 
     def is_known(self, tensor: Tensor) -> bool:
         """Whether the tensor holds the values that it would in a real step."""
@@ -102,6 +108,8 @@ class Kernels(DispatchMode):
             raise NeedsValues("reading a tensor as a number or a truth value")
         if operator.name == "_pack_padded_sequence" and self.is_known(args[1]):
             return self._packed(operator, *args)
+        if operator.name.startswith("_ctc_loss") and not may_run:
+            return map_items(self._ctc_shapes(operator, args), Tensor, lambda like: fake_like(like, device))
         if operator.name == "clone" and args[0].is_sparse and not is_known:  # an embedding's gradient
             indices, values = internals.sparse_coo_parts(args[0])
             parts = fake_like(indices, device), fake_like(values, device)
@@ -113,11 +121,17 @@ class Kernels(DispatchMode):
         except Exception as error:
             if may_run:
                 return self._run_for_real(operator, args, kwargs)
-            if isinstance(error, NotImplementedError) or "meta" in str(error).lower():
+            if not (
+                operator.name in LARGEST_RESULTS
+                or isinstance(error, NotImplementedError)
+                or "meta" in str(error).lower()
+            ):
+                error.add_note(f"This was in {operator.name}, on the fake tensors of an estimate.")
+                raise
+            if not (self.tries_harder and operator.name in LARGEST_RESULTS):
                 raise NeedsValues(f"the operator {operator.name}") from error
-            error.add_note(f"This was in {operator.name}, on the fake tensors of an estimate.")
-            raise
-        if device == META or (may_run and all(map(_is_small, tensors_in(shapes)))):
+            shapes, self.has_bounded = LARGEST_RESULTS[operator.name](meta_call(operator, args, kwargs)), True
+        if device == META or (may_run and all(map(self._is_small, tensors_in(shapes)))):
             return self._run_for_real(operator, args, kwargs)
         self.unknown.update(storage for storage in written if storage in self._own)
         result = map_items(shapes, Tensor, lambda like: fake_like(like, device))
@@ -135,6 +149,22 @@ class Kernels(DispatchMode):
         rows, batch_sizes = operator.func(torch.empty(padded.shape[:2], device="cpu"), lengths, *rest)
         like = torch.empty(len(rows), *padded.shape[2:], dtype=padded.dtype, device=META)
         return fake_like(like, padded.device), batch_sizes
+
+    def _ctc_shapes(self, operator: Operator, args: Args) -> Tensor | tuple[Tensor, Tensor]:
+        """PyTorch has no meta kernels for these. The forward keeps a table of paths through each target."""
+        if operator.name.endswith("backward"):
+            return meta_twin(args[1]).new_empty(args[1].shape)
+        log_probs, lengths = args[0], args[3]
+        if isinstance(lengths, Tensor) and not self.is_known(lengths):
+            raise NeedsValues("ctc_loss, for the lengths of its targets,")
+        steps, batch = log_probs.shape[:2]
+        like = meta_twin(log_probs)
+        return like.new_empty(batch), like.new_empty(batch, steps, 2 * int(max(lengths, default=0)) + 1)
+
+    def _is_small(self, tensor: Tensor) -> bool:
+        is_float = tensor.is_floating_point() or tensor.is_complex()
+        usual = _LARGEST_FLOATS if is_float else LARGEST_INDICES
+        return tensor.untyped_storage().nbytes() <= (_LARGEST_IF_NEEDED if self.tries_harder else usual)
 
     def _without_masks(self, args: Args, key: Any) -> tuple[Args, Any]:
         """Replaces known masks with integer indices, from which a meta kernel can tell the result's size."""
@@ -167,8 +197,3 @@ class _InputRef:
             storage = fake_like(self._like, tensor.device).untyped_storage()
             tensor.set_(storage, 0, self._like.shape, self._like.stride())
         return tensor
-
-
-def _is_small(tensor: Tensor) -> bool:
-    is_float = tensor.is_floating_point() or tensor.is_complex()
-    return tensor.untyped_storage().nbytes() <= (_LARGEST_FLOATS if is_float else LARGEST_INDICES)

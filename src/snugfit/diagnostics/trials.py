@@ -72,14 +72,15 @@ class Trials:
     ) -> None:
         self._step, self._models, self._optimizers, self._exact = step, models, optimizers, exact
         self._device, self._replaces_meta = device, replaces_meta
-        self._footprints = Footprints(device, are_of_real_calls=False)
         self._isolation = Isolation(models, device)
+        self.kernels = self._isolation.kernels
+        self._footprints = Footprints(device, are_of_real_calls=False, is_known=self.kernels.is_known)
         self.updates_in_backward = False
         self.offloads = offloads
 
     def run(self, limit: int, replay_share: float = 1.0) -> Trial:
         """Tries a limit. It is not met if the step needs over `replay_share` of the usual replays."""
-        kernels = self._isolation.kernels
+        kernels = self.kernels
 
         def work() -> object:
             with Functions(kernels, self._device if self._replaces_meta else None):

@@ -40,7 +40,7 @@ def lines_of_numbers(matrix: NDArray[np.float32]) -> list[str]:
     """Each number has the fewest digits that give it back."""
     buffers = [None, pyarrow.py_buffer(np.ascontiguousarray(matrix))]
     spelled = pyarrow.Array.from_buffers(pyarrow.float32(), matrix.size, buffers).cast("string")
-    starts = np.arange(0, matrix.size + 1, matrix.shape[1], np.int32)
+    starts = np.arange(0, matrix.size + 1, matrix.shape[1], dtype=np.int32)
     offsets = pyarrow.Array.from_buffers(pyarrow.int32(), len(starts), [None, pyarrow.py_buffer(starts)])
     rows = pyarrow.ListArray.from_arrays(offsets, spelled)
     lines: list[str] = compute.binary_join(rows, _one_string(" ")[0]).to_pylist()

@@ -1,7 +1,12 @@
 """Learns a subword vocabulary of about a given size, by Tensor2Tensor's method."""
 
-from collections import Counter, defaultdict
+import sys
+from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from snugfit.text.subwords import ESCAPE_CHARACTERS, RESERVED, Subwords, escape, split_words
 
@@ -10,47 +15,85 @@ _TOLERANCE = 0.01
 _PASSES = 4
 _LONGEST_SUBWORD = 64  # or a long run, such as encoded data, would cost the square of its length
 
+_Numbers = NDArray[np.int64]
+_Counts = list[NDArray[np.float64]]  # for each length from 1, the count of each substring
+
 
 def learn_subwords(texts: Iterable[str], size: int) -> Subwords:
     """Bisects the count that a subword needs. A small text has too few subwords to reach `size`."""
-    counts = Counter(word for text in texts for word in split_words(text))
+    counts: Counter[str] = Counter()
+    for text in texts:
+        counts.update(split_words(text))
     alphabet = ESCAPE_CHARACTERS.union(*counts, *RESERVED) - {"\n"}
-    words = {escape(word, alphabet): count for word, count in counts.items()}
-    letters = Subwords([*RESERVED, *alphabet])
-    first_counts = _count_substrings(words, letters)
-    best, (low, high) = letters, _LEAST_COUNTS
-    while low <= high:
+    substrings = _Substrings({escape(word, alphabet): count for word, count in counts.items()})
+    best, best_miss, (low, high) = {}, sys.maxsize, _LEAST_COUNTS
+    while low <= high and best_miss >= size * _TOLERANCE:
         least_count = (low + high) // 2
-        trial = _choose(first_counts.copy(), alphabet, least_count)
-        for _ in range(_PASSES - 1):
-            trial = _choose(_count_substrings(words, trial), alphabet, least_count)
-        if best is letters or abs(len(trial) - size) < abs(len(best) - size):
-            best = trial
-        if abs(len(trial) - size) < size * _TOLERANCE:
-            break
-        low, high = (least_count + 1, high) if len(trial) > size else (low, least_count - 1)
-    return best
+        left: _Counts = []
+        for _ in range(_PASSES):
+            left = substrings.count(substrings.starts(left, least_count), least_count)
+        trial = dict.fromkeys(alphabet, 0.0) | substrings.chosen(left, least_count)
+        excess = len(RESERVED) + len(trial) - size
+        if abs(excess) < best_miss:
+            best, best_miss = trial, abs(excess)
+        low, high = (least_count + 1, high) if excess > 0 else (low, least_count - 1)
+    return Subwords([*RESERVED, *sorted(best, key=lambda text: (best[text], text), reverse=True)])
 
 
-def _count_substrings(words: dict[str, int], present: Subwords) -> defaultdict[str, int]:
-    """Only those that start where a present subword does."""
-    counts: defaultdict[str, int] = defaultdict(int)
-    for word, count in words.items():
-        start = 0
-        for piece in present.pieces(word):
-            for end in range(start + 1, min(len(word), start + _LONGEST_SUBWORD) + 1):
-                counts[word[start:end]] += count
-            start += len(piece)
-    return counts
+class _OfLength(NamedTuple):
+    """The substrings of one length, each of which has a number."""
+
+    places: _Numbers  # where one starts, in the joined words
+    numbers: _Numbers  # for each of those places
+    examples: _Numbers  # for each substring, one of its places
+    prefixes: _Numbers  # for each substring, the number of the one that lacks its last character
 
 
-def _choose(counts: defaultdict[str, int], alphabet: frozenset[str], least_count: int) -> Subwords:
-    """Longest first, and what a chosen subword covers no longer counts for its prefixes."""
-    candidates = [text for text, count in counts.items() if count >= least_count and len(text) > 1]
-    chosen = list(alphabet)
-    for text in sorted(candidates, key=len, reverse=True):
-        if (count := counts[text]) >= least_count:
-            chosen.append(text)
-            for end in range(1, len(text)):
-                counts[text[:end]] -= count
-    return Subwords([*RESERVED, *sorted(chosen, key=lambda text: (counts[text], text), reverse=True)])
+class _Substrings:
+    """Numbers the substrings of the distinct words once, so that each pass over them is array arithmetic."""
+
+    def __init__(self, words: dict[str, int]) -> None:
+        self._text = "".join(words)
+        codes = np.fromiter(map(ord, self._text), np.int64)
+        sizes = np.fromiter(map(len, words), np.int64)
+        self._word_starts, self._word_ends = sizes.cumsum() - sizes, sizes.cumsum().repeat(sizes)
+        self._weights = np.fromiter(words.values(), np.int64).repeat(sizes)
+        self._lengths: list[_OfLength] = []
+        places, numbers = np.arange(len(codes)), np.zeros_like(codes)
+        for length in range(1, min(_LONGEST_SUBWORD, sizes.max(initial=0)) + 1):
+            fits = places + length <= self._word_ends[places]
+            places, prefixes = places[fits], numbers[fits]
+            keys = prefixes * (sys.maxunicode + 1) + codes[places + length - 1]
+            _, first, numbers = np.unique(keys, return_index=True, return_inverse=True)
+            self._lengths.append(_OfLength(places, numbers, places[first], prefixes[first]))
+
+    def starts(self, counts: _Counts, least_count: int) -> NDArray[np.bool_]:
+        """Where subwords start, if each is the longest that has the least count, or else one character."""
+        longest = np.ones(len(self._text), np.int64)
+        for length, (each, own) in enumerate(zip(self._lengths, counts, strict=False), 1):
+            longest[each.places[(own >= least_count)[each.numbers]]] = length
+        is_start, places = np.zeros(len(self._text), np.bool_), self._word_starts
+        while len(places):
+            is_start[places] = True
+            following = places + longest[places]
+            places = following[following < self._word_ends[places]]
+        return is_start
+
+    def count(self, is_start: NDArray[np.bool_], least_count: int) -> _Counts:
+        """Longest first, and what a chosen subword covers no longer counts for its prefixes."""
+        weights, counts = self._weights * is_start, []
+        prefixes, passed_on = np.zeros(0, np.int64), np.zeros(0)
+        for each in reversed(self._lengths):
+            covered = np.bincount(prefixes, passed_on, len(each.examples))
+            counts.append(own := np.bincount(each.numbers, weights[each.places]) - covered)
+            prefixes, passed_on = each.prefixes, covered + own * (own >= least_count)
+        return counts[::-1]
+
+    def chosen(self, counts: _Counts, least_count: int) -> dict[str, float]:
+        """Every character and the longer substrings that have the least count, each with its count."""
+        found = {}
+        for length, (each, own) in enumerate(zip(self._lengths, counts, strict=True), 1):
+            is_chosen = (own >= least_count) | (length == 1)
+            for place, count in zip(each.examples[is_chosen].tolist(), own[is_chosen].tolist(), strict=True):
+                found[self._text[place : place + length]] = count
+        return found

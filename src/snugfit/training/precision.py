@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from snugfit.errors import InputError
+from snugfit.runtime.pytorch.internals import onednn_has_bf16
 
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -13,9 +14,7 @@ def is_bf16_fast(device: torch.device) -> bool:
     """Whether the device has instructions for products in bf16. Emulating them is slower than fp32."""
     if device.type == "cpu":
         capabilities = torch.cpu.get_capabilities()
-        return torch.backends.mkldnn.is_available() and any(
-            map(capabilities.get, ("avx512_bf16", "amx_bf16"))
-        )
+        return onednn_has_bf16() and any(map(capabilities.get, ("avx512_bf16", "amx_bf16")))
     is_supported = getattr(torch.get_device_module(device), "is_bf16_supported", None)
     return device.type in ("cuda", "xpu") and bool(is_supported and is_supported(including_emulation=False))
 

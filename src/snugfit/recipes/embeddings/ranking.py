@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
+from snugfit.compiled import Integers
 from snugfit.recipes.embeddings.data import Reader, Text
 from snugfit.recipes.embeddings.model import WindowRanker
 from snugfit.recipes.embeddings.optimizers import Adagrad
@@ -96,7 +97,7 @@ class Ranking(Embeddings):
         ids = self._with_false_centres(self.epochs.batch(step), random)
         return self._kernel.update(ids, self.learning_rate(step)), len(ids)
 
-    def _with_false_centres(self, windows: Ids, random: np.random.Generator) -> Ids:
+    def _with_false_centres(self, windows: Ids, random: np.random.Generator) -> Integers:
         false_centres = self._noise.searchsorted(random.uniform(0, self._noise[-1], (len(windows), 1)))
         return np.ascontiguousarray(np.concatenate([windows[:, self._columns], false_centres], 1))
 

@@ -7,11 +7,10 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from snugfit.compiled import kernel
+from snugfit.compiled import Integers, kernel
 from snugfit.recipes.embeddings.model import WindowRanker
 from snugfit.recipes.embeddings.optimizers import Adagrad
 from snugfit.recipes.embeddings.vectors import Matrix
-from snugfit.recipes.embeddings.vocabulary import Ids
 
 
 class RankingKernel:
@@ -25,9 +24,9 @@ class RankingKernel:
             return optimizer.sums(weight).numpy() if is_adaptive else np.zeros((0, 0), np.float32)  # type: ignore[attr-defined]
 
         self._sums = [list(map(sums, group["params"])) for group in self._groups]
-        self._slots = np.full(model.vectors.num_embeddings, -1, np.int32)
+        self._slots = np.full(model.vectors.num_embeddings, -1, np.int64)
 
-    def update(self, ids: Ids, rate: float) -> float:
+    def update(self, ids: Integers, rate: float) -> float:
         """A row of `ids` has the context, the true centre and the false one. Gives the mean loss."""
         [table], (first, bias), *others = self._weights
         width = table.shape[1]
@@ -66,7 +65,7 @@ class RankingKernel:
 
 
 @kernel
-def _coalesce(rows: Ids, gradients: Matrix, slots: Ids) -> int:
+def _coalesce(rows: Integers, gradients: Matrix, slots: Integers) -> int:
     """Moves each distinct row and its summed gradient to the front, and gives their number.
 
     `slots` has -1 for every word, before and after.
@@ -88,7 +87,7 @@ def _coalesce(rows: Ids, gradients: Matrix, slots: Ids) -> int:
 
 
 @kernel
-def _descend(weight: Matrix, sums: Matrix, rows: Ids, gradients: Matrix, rate: float) -> None:
+def _descend(weight: Matrix, sums: Matrix, rows: Integers, gradients: Matrix, rate: float) -> None:
     """Takes Adagrad's step for these rows, or SGD's if `sums` is empty."""
     factor = np.float32(rate)
     for place in range(len(rows)):

@@ -54,6 +54,7 @@ class Embeddings(Task):
         folder.mkdir()
         first = self.model.first_trained_row
         words, table = self._words[first:], self.model.vectors.weight.detach()[first:]
-        parts = (rows.to("cpu", copy=True).numpy() for rows in row_pieces(table))
+        # Unlike `numpy()`, DLPack leaves the table resizable, which offload needs.
+        parts = (np.from_dlpack(rows.cpu()) for rows in row_pieces(table))
         write_text(folder / FILE_NAME, words, table.shape[1], parts)
         (folder / VOCABULARY).write_text("\n".join(words) + "\n", encoding="utf-8", newline="\n")

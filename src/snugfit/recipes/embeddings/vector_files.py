@@ -68,7 +68,7 @@ def _read_text(text: IO[str], path: Path) -> Vectors:
     first = next(numbered, (1, "0 0"))
     header = _HEADER.fullmatch(first[1])
     width = int(header[2]) if header else max(1, first[1].count(" "))
-    numbered = numbered if header else chain([first], numbered)
+    unread = chain([] if header else [first], numbered)
     words: list[str] = []
     numbers = bytearray()
 
@@ -81,7 +81,7 @@ def _read_text(text: IO[str], path: Path) -> Vectors:
         numbers.extend(values.data)
         return True
 
-    while part := list(islice(numbered, 1 + _NUMBERS_AT_ONCE // (width + 1))):
+    while part := list(islice(unread, 1 + _NUMBERS_AT_ONCE // (width + 1))):
         if not add(part):
             number = next(line[0] for line in part if not add([line]))
             hint = "" if words else f" {_OTHER_KINDS}"

@@ -32,7 +32,7 @@ class Vocabulary:
         """END stands for a line's end. Boundaries that the text spells out are skipped."""
         distinct = map(self._ids.get, piece.words, repeat(UNKNOWN))
         ids: Ids = np.fromiter(distinct, np.int32, len(piece.words))[piece.order]
-        return ids[ids != _SKIPPED]
+        return ids.compress(ids != _SKIPPED)
 
     def as_text(self) -> str:
         return "\n".join(self.words) + "\n"

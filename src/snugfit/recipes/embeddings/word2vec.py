@@ -33,9 +33,7 @@ class Word2Vec(Embeddings):
         self.model = WordTables(len(text.vocabulary.words), text.shape)
         counts = text.windows.counts.copy()
         counts[: len(MARKS)] = 0
-        noise = np.where(counts, counts**settings.noise_exponent, 0).cumsum()
-        noise /= noise[-1]
-        guides = _GUIDES_FOR_EACH_WORD * len(noise)
+        noise, guide = noise_and_guide(counts, settings.noise_exponent)
         self._job = Job(
             vectors=self.model.vectors.weight.detach().numpy(),
             outputs=self.model.outputs.detach().numpy(),
@@ -44,7 +42,7 @@ class Word2Vec(Embeddings):
             right=text.shape.right_context,
             chances=chances_of_survival(counts, settings.subsample),
             noise=noise,
-            guide=noise.searchsorted(np.arange(guides) / guides).astype(np.int32),
+            guide=guide,
         )
 
     def make_optimizer(self) -> Optimizer:
@@ -68,6 +66,14 @@ class Word2Vec(Embeddings):
         with ThreadPoolExecutor(len(parts)) as threads:
             loss, count = np.sum(list(threads.map(train, parts, random.integers(2**63, size=len(parts)))), 0)
         return float(loss / max(1, count)), self._windows.tokens // self.epochs.steps
+
+
+def noise_and_guide(counts: NDArray[np.int64], exponent: float) -> tuple[Floats, Ids]:
+    """The fields of a `Job` with these names. A word that never occurs is never drawn."""
+    noise = np.where(counts, counts.astype(float) ** exponent, 0).cumsum()
+    noise /= noise[-1]
+    guides = _GUIDES_FOR_EACH_WORD * len(noise)
+    return noise, noise.searchsorted(np.arange(guides) / guides).astype(np.int32)
 
 
 def chances_of_survival(counts: NDArray[np.int64], threshold: float) -> Floats:

@@ -58,13 +58,16 @@ class Scratch(NamedTuple):
         inputs, targets = (6 * math.ceil(count / 6) for count in (job.left + job.right, 1 + negatives))
         errors = np.zeros((inputs, targets), np.float32)
         return cls(
-            negatives,
-            np.array([seed], np.uint64),
-            *(np.zeros(size, np.int32) for size in (block_ids, inputs, targets, targets)),
-            np.zeros((inputs + 1, job.vectors.shape[1]), np.float32),
-            errors,
-            errors.ravel(),
-            np.zeros(2),
+            negatives=negatives,
+            random=np.array([seed], np.uint64),
+            words=np.zeros(block_ids, np.int32),
+            context=np.zeros(inputs, np.int32),
+            targets=np.zeros(targets, np.int32),
+            next_targets=np.zeros(targets, np.int32),
+            inputs=np.zeros((inputs + 1, job.vectors.shape[1]), np.float32),
+            errors=errors,
+            flat_errors=errors.ravel(),
+            losses=np.zeros(2),
         )
 
 
@@ -97,7 +100,7 @@ def train_blocks(job: Job, scratch: Scratch, blocks: Ids, first_rate: float, las
 @inner_kernel
 def _uniform(scratch: Scratch) -> float:
     scratch.random[0] = scratch.random[0] * _MULTIPLIER + _INCREMENT
-    return np.int64(scratch.random[0] >> np.uint64(11)) * 2.0**-53  # type: ignore[no-any-return]
+    return np.int64(scratch.random[0] >> np.uint64(11)) * 2.0**-53
 
 
 @inner_kernel

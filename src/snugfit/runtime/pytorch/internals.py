@@ -699,3 +699,8 @@ def packed_weight(weight: Tensor, rows: int) -> Tensor:
 def packed_linear(input: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     output: Tensor = torch.ops.mkldnn._linear_pointwise(input, packed, bias, "none", [], "")
     return output
+
+
+def onednn_has_bf16() -> bool:
+    """False also where `ONEDNN_MAX_CPU_ISA` forbids the instructions that the processor has."""
+    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())

@@ -14,6 +14,10 @@ from snugfit.runtime.pytorch.tensors import meta_twin, size_in_bytes
 INDEX = 8  # bytes of an int64 index
 
 
+def is_always_known(tensor: Tensor) -> bool:
+    return True
+
+
 @dataclass
 class Call:
     """An operator with its arguments, as the sizing rules see it. `call[name]` gives an argument."""
@@ -24,9 +28,13 @@ class Call:
     inputs: list[Tensor]
     outputs: list[Tensor]  # on the meta device
     device: torch.device
+    is_known: Callable[[Tensor], bool] = is_always_known  # False for the fake tensors of an estimate
 
     def __getitem__(self, name: str) -> Any:
         return self.operator.argument(name, self.args, self.kwargs)
+
+    def true_count(self, mask: Tensor) -> int:
+        return int(torch.count_nonzero(mask)) if self.is_known(mask) else mask.numel()
 
     @property
     def input_bytes(self) -> int:

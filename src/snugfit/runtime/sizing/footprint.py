@@ -5,6 +5,7 @@ a rule for the operator. A measurement of the first call then corrects it.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from snugfit.runtime.pytorch.tensors import (
     tensors_in,
     unobserved,
 )
-from snugfit.runtime.sizing.call import Call
+from snugfit.runtime.sizing.call import Call, is_always_known
 from snugfit.runtime.sizing.cpu import rules as cpu_rules
 from snugfit.runtime.sizing.cuda import rules as cuda_rules
 from snugfit.runtime.sizing.cuda.shapes import ESTIMATED
@@ -123,8 +124,13 @@ def scan(items: Any, signature: list[Any], tensors: list[Tensor], keep_numbers: 
 class Footprints:
     """Footprints on one device, cached by the signature of the call."""
 
-    def __init__(self, device: torch.device, are_of_real_calls: bool = True) -> None:
-        self.device = device
+    def __init__(
+        self,
+        device: torch.device,
+        are_of_real_calls: bool = True,
+        is_known: Callable[[Tensor], bool] = is_always_known,
+    ) -> None:
+        self.device, self._is_known = device, is_known
         self.are_of_real_calls = are_of_real_calls  # False in an estimate, where nothing can be measured
         self._measurements = Measurements()
         self._known: dict[tuple[Any, ...], Footprint] = {}
@@ -167,7 +173,7 @@ class Footprints:
         self, operator: Operator, args: Args, kwargs: Kwargs, inputs: list[Tensor]
     ) -> tuple[Footprint, bool]:
         """A new footprint, and whether it may depend on the inputs' values and so must not be cached."""
-        call = Call(operator, args, kwargs, inputs, [], self.device)
+        call = Call(operator, args, kwargs, inputs, [], self.device, self._is_known)
         sizes = cpu_rules.without_meta_run(call) if self.device.type == "cpu" else None
         if sizes is None and (rule := UNKNOWN_SHAPES.get(operator.family)):
             sizes = rule(call)

@@ -31,19 +31,15 @@ def sparse_bound(call: Call) -> tuple[int, int]:
     return stored + dense, 3 * stored + (0 if name == "add" else dense)
 
 
-def true_count(mask: Tensor) -> int:
-    return int(torch.count_nonzero(mask))
-
-
 def _nonzero(call: Call) -> tuple[int, int]:
-    return INDEX * call.args[0].dim() * true_count(call.args[0]), 0
+    return INDEX * call.args[0].dim() * call.true_count(call.args[0]), 0
 
 
 def _to_sparse(call: Call) -> tuple[int, int] | None:
     source = call.args[0]
     if not is_dense(source):
         return None
-    indices = INDEX * max(2, source.dim()) * true_count(source)
+    indices = INDEX * max(2, source.dim()) * call.true_count(source)
     return indices + call.input_bytes, 2 * indices + 2 * call.input_bytes
 
 
@@ -56,7 +52,7 @@ def _masked_index(call: Call) -> tuple[int, int] | None:
         if index is None:
             expanded.append(None)
         elif index.dtype in (torch.bool, torch.uint8):
-            expanded += [torch.empty(true_count(index), dtype=torch.long, device="meta")] * index.dim()
+            expanded += [torch.empty(call.true_count(index), dtype=torch.long, device="meta")] * index.dim()
         else:
             expanded.append(index.to("meta"))
     result = call.operator.func(source.to("meta"), expanded)

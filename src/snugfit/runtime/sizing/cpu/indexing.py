@@ -6,7 +6,6 @@ import torch
 
 from snugfit.runtime.pytorch.tensors import tensors_in
 from snugfit.runtime.sizing.call import INDEX, Bound, Call, Rule, by_family, compact_copies, wide
-from snugfit.runtime.sizing.unknown_shapes import true_count
 from snugfit.runtime.sizing.workspace import index_casts, scatter
 
 _MASKS = (torch.bool, torch.uint8)
@@ -78,7 +77,7 @@ def _masked_select(call: Call) -> tuple[int, int]:
     """The mask is converted to integers, and summed up to each element."""
     source, mask = call.inputs[:2]
     count = math.prod(torch.broadcast_shapes(source.shape, mask.shape))
-    selected = true_count(mask) * (count // max(1, mask.numel()))
+    selected = call.true_count(mask) * (count // max(1, mask.numel()))
     return selected * source.element_size(), 2 * INDEX * count
 
 

@@ -1,0 +1,42 @@
+"""The largest results of operators whose shapes depend on values. The results are meta tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.runtime.sizing.call import Call
+
+
+def _indices(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.long)
+
+
+def _index(call: Call) -> Tensor:
+    indices: list[Tensor | None] = []
+    for index in call.args[1]:
+        is_mask = index is not None and index.dtype is torch.bool
+        indices += [_indices(index, index.numel())] * index.dim() if is_mask else [index]
+    selected: Tensor = call.operator.func(call.args[0], indices)
+    return selected
+
+
+def _unique(call: Call) -> tuple[Tensor, ...]:
+    """The values, their places in the input and their counts. One overload gives only the first two."""
+    source = call.args[0]
+    dim = call["dim"] if "dim" in call.operator.positions else None
+    values = source.new_empty(source.numel() if dim is None else source.shape)
+    counts = _indices(source, values.shape[dim or 0])
+    results = values, _indices(source, *(source if dim is None else counts).shape), counts
+    return results[: 2 if call.operator.name == "_unique" else 3]
+
+
+# Each takes a selection to keep every element.
+LARGEST_RESULTS: dict[str, Callable[[Call], Any]] = {
+    "index": _index,
+    "masked_select": lambda call: call.args[0].new_empty(torch.broadcast_tensors(*call.args)[0].numel()),
+    "nonzero": lambda call: _indices(call.args[0], call.args[0].numel(), call.args[0].dim()),
+    "torchvision::nms": lambda call: _indices(call.args[0], len(call.args[0])),
+    **dict.fromkeys(("_unique", "_unique2", "unique_consecutive", "unique_dim"), _unique),
+}

@@ -80,8 +80,8 @@ class Jobs:
         graph = residual_network(operators // 15)
         lines = ["p remat2\n", f"memlimit {simulate(graph, range(len(graph.ops))).peak // 4}\n"]
         for number, op in enumerate(graph.ops):
-            inputs, output = " ".join(map(str, op.inputs)), " output" * (number in graph.targets)
-            lines.append(f"node {number} deps {inputs} cpu {op.cost} mem {graph.sizes[number]}{output}\n")
+            inputs, target = " ".join(map(str, op.inputs)), " target" * (number in graph.targets)
+            lines.append(f"node {number} deps {inputs} cpu {op.cost} mem {graph.sizes[number]}{target}\n")
         return snugfit("solve", self._written("graph", lines), self._scratch / "schedule")
 
     def estimate(self, layers):

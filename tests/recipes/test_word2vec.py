@@ -162,6 +162,11 @@ def test_a_killed_run_of_several_threads_resumes_and_ctrl_c_saves(cli):
     assert said.startswith(f"step {last + 1} ") and status == 0 and saved_steps()[-1] > last
 
 
+def test_a_list_of_words_is_refused(cli):
+    write("corpus.txt", TOPICS[0] * 9)
+    cli.attempt(f"{TRAIN} cbow").assert_refused("one word on each line")
+
+
 def test_a_run_that_diverges_says_so_and_saves_nothing(cli):
     cli.attempt(f"{TRAIN} skipgram --learning-rate 1e30").assert_refused("not finite", status=1)
     assert not saved_steps()

@@ -1,7 +1,9 @@
 """Turns files into chunks of tokens."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from snugfit.text.archives import Tokens, is_archive, read_archive
 from snugfit.text.files import read_text
 
 # Tokenizers need some hundred bytes for each character, so long texts go through in pieces.
-_PIECE_CHARACTERS = 2**18
+_PIECE_CHARACTERS = 2**16
 _WORD_END = re.compile(r"(?<=\w)\s")
 _CONTEXT_CHARACTERS = 64
 
@@ -57,11 +59,16 @@ def read_chunks(
 
 
 def encode_in_pieces(text: str, encode: Callable[[str], list[int]]) -> Iterator[list[int]]:
-    start = 0
-    while start < len(text):
-        word_end = _WORD_END.search(text, start + _PIECE_CHARACTERS)
-        end = word_end.start() if word_end else len(text)
+    """Several threads take the pieces, since a tokenizer in Rust lets other threads run."""
+    ends = [0]
+    while ends[-1] < len(text):
+        word_end = _WORD_END.search(text, ends[-1] + _PIECE_CHARACTERS)
+        ends.append(word_end.start() if word_end else len(text))
+
+    def encode_piece(start: int, end: int) -> list[int]:
         # Some tokenizers treat the start of a text specially. A run-up takes that, and is dropped.
         run_up = text[max(0, start - _CONTEXT_CHARACTERS) : start]
-        yield encode(run_up + text[start:end])[len(encode(run_up)) :]
-        start = end
+        return encode(run_up + text[start:end])[len(encode(run_up)) :]
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        yield from (threads.map if len(ends) > 2 else map)(encode_piece, ends, ends[1:])

@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ _PASSES = 4
 _LONGEST_SUBWORD = 64  # or a long run, such as encoded data, would cost the square of its length
 
 _Numbers = NDArray[np.int64]
-_Counts = list[NDArray[np.float64]]  # for each length from 1, the count of each substring
+_Counts = list[NDArray[Any]]  # for each length from 1, the count of each substring
 
 
 def learn_subwords(texts: Iterable[str], size: int) -> Subwords:
@@ -82,7 +82,7 @@ class _Substrings:
     def count(self, is_start: NDArray[np.bool_], least_count: int) -> _Counts:
         """Longest first, and what a chosen subword covers no longer counts for its prefixes."""
         weights, counts = self._weights * is_start, []
-        prefixes, passed_on = np.zeros(0, np.int64), np.zeros(0)
+        prefixes = passed_on = np.zeros(0, np.int64)
         for each in reversed(self._lengths):
             covered = np.bincount(prefixes, passed_on, len(each.examples))
             counts.append(own := np.bincount(each.numbers, weights[each.places]) - covered)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from snugfit.errors import InputError
 from snugfit.recipes.embeddings.vectors import Vectors, caseless
 
-_COSINES_AT_ONCE = 2**24
+_QUESTIONS_AT_ONCE, _WORDS_AT_ONCE = 1024, 4096  # their cosines stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -72,13 +72,20 @@ def _answers(
 ) -> NDArray[np.intp]:
     """For each question, the word nearest to b - a + c that is none of those three, in any case."""
     spellings = np.array([vectors.caseless_rows[caseless(word)] for word in vectors.words])
-    answers, at_once = [], max(1, _COSINES_AT_ONCE // len(spellings))
-    for start in range(0, len(asked), at_once):
-        advance(start, len(asked))
-        given = asked[start : start + at_once, :3].T
-        a, b, c = vectors.directions(given)
-        cosines = (b - a + c) @ vectors.matrix.T / vectors.lengths
-        for word in given:
-            cosines[word[:, None] == spellings] = -np.inf
-        answers.append(spellings[cosines.argmax(1)])
-    return np.concatenate(answers)
+    a, b, c = vectors.directions(asked[:, :3].T)
+    goals, answers, highest = b - a + c, np.full(len(asked), -1), np.full(len(asked), -np.inf)
+    for start in range(0, len(spellings), _WORDS_AT_ONCE):
+        advance(start, len(spellings))
+        rows = np.arange(start, min(start + _WORDS_AT_ONCE, len(spellings)))
+        directions, words = vectors.directions(rows), spellings[rows]
+        are_given = np.isin(asked[:, :3], words)
+        for first in range(0, len(asked), _QUESTIONS_AT_ONCE):
+            part = slice(first, first + _QUESTIONS_AT_ONCE)
+            cosines = goals[part] @ directions.T
+            for given in asked[part, :3].T[are_given[part].any(0)]:
+                cosines[given[:, None] == words] = -np.inf
+            nearest = cosines.argmax(1)
+            found = cosines[np.arange(len(nearest)), nearest]
+            answers[part] = np.where(found > highest[part], words[nearest], answers[part])
+            highest[part] = np.maximum(found, highest[part])
+    return answers

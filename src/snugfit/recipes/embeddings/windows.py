@@ -23,7 +23,7 @@ class Windows:
     """The ids are read and not mapped, since a mapped page that has been touched counts as resident."""
 
     def __init__(self, pieces: Iterator[Piece], vocabulary: Vocabulary, shape: Shape) -> None:
-        self.shape, self._file = shape, temporary_file(self)
+        self.shape, self._file, self.sentences = shape, temporary_file(self), 0
         self.counts = np.zeros(len(vocabulary.words), np.int64)  # of each word, and of UNKNOWN
         digest = hashlib.sha256()
         with writing_temporary_file():
@@ -45,6 +45,7 @@ class Windows:
             edges = np.flatnonzero(np.diff(is_word, prepend=is_in_sentence))
             places, opens, words = (is_word.cumsum() - is_word)[edges], is_word[edges], ids[is_word]
             self.counts += np.bincount(words, minlength=len(self.counts))
+            self.sentences += int(opens.sum())
             marks = np.full(opens.sum() + len(closing) * (~opens).sum(), START, np.int32)
             sizes = np.where(opens, 1, len(closing))
             marks[~opens.repeat(sizes)] = np.tile(closing, (~opens).sum())

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch.optim import Optimizer
 
 from snugfit.compiled import Floats
+from snugfit.errors import InputError
 from snugfit.recipes.embeddings.data import Text
 from snugfit.recipes.embeddings.model import WordTables
 from snugfit.recipes.embeddings.optimizers import BareOptimizer
@@ -28,6 +29,8 @@ class Word2Vec(Embeddings):
 
     def __init__(self, settings: Word2VecSettings, text: Text, seed: int) -> None:
         super().__init__(settings, text)
+        if text.windows.tokens == text.windows.sentences:
+            raise InputError(f"{text.name} has one word on each line, and so no contexts: give it sentences")
         self._negatives, self._threads, self._seed = settings.negatives, settings.threads, seed
         self._windows, self.epochs = text.windows, Epochs(text.windows.pools)
         self.model = WordTables(len(text.vocabulary.words), text.shape)

@@ -26,8 +26,10 @@ class Windows:
         self.shape, self._file, self.sentences = shape, temporary_file(self), 0
         self.counts = np.zeros(len(vocabulary.words), np.int64)  # of each word, and of UNKNOWN
         digest = hashlib.sha256()
+        gap = np.full(max(shape.left_context, shape.right_context), PAD, np.int32)
         with writing_temporary_file():
-            for ids in self._with_marks(map(vocabulary.encode, pieces)):
+            self._file.write(gap.data)
+            for ids in self._with_marks(map(vocabulary.encode, pieces), gap):
                 self._file.write(ids.data)
                 digest.update(ids.data)
             self._file.flush()
@@ -35,10 +37,8 @@ class Windows:
         self._blocks = math.ceil(self._file.tell() / np.int32().itemsize / _BLOCK_IDS)
         self.pools = math.ceil(self._blocks / _POOL_BLOCKS)
 
-    def _with_marks(self, pieces: Iterator[Ids]) -> Iterator[Ids]:
+    def _with_marks(self, pieces: Iterator[Ids], gap: Ids) -> Iterator[Ids]:
         """Counts the words, puts START and END around each sentence, and pads between sentences."""
-        gap = np.full(max(self.shape.left_context, self.shape.right_context), PAD, np.int32)
-        yield gap
         closing, is_in_sentence = [END, *gap], False
         for ids in pieces:
             is_word = ids != END

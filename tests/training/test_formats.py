@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from snugfit.recipes.embeddings.model import WindowRanker
+from snugfit.recipes.embeddings.ranking_kernel import RankingKernel
 from snugfit.recipes.seq2seq.translator import WordTranslator
 from snugfit.recipes.transformer.choice import choose
 from snugfit.recipes.transformer.decode import load_translator
@@ -127,8 +127,8 @@ def test_a_version_1_embeddings_run_resumes_whole(cli, monkeypatch):
     config |= {"word_embedding_size": 2, "hidden_layers": [3]}
     write_run(tensors, "Adagrad", config)
     Path("corpus.txt").write_text("a b c")
-    seen, forward = [], WindowRanker.forward
-    monkeypatch.setattr(WindowRanker, "forward", lambda model, ids: seen.append(ids) or forward(model, ids))
+    seen, update = [], RankingKernel.update
+    monkeypatch.setattr(RankingKernel, "update", lambda *given: seen.append(given[1]) or update(*given))
     cli.succeed("embeddings train corpus.txt --steps 8 --learning-rate 0 --device cpu --out run")
 
     def score(window):
@@ -137,7 +137,7 @@ def test_a_version_1_embeddings_run_resumes_whole(cli, monkeypatch):
             "layers.1.weight"
         ].T
 
-    [ids] = seen
+    [ids] = map(torch.tensor, seen)
     assert ids[:, :3].unique(dim=0).tolist() == [[1, 5, 6], [5, 2, 4], [6, 4, 5]]
     loss = (1 - score(ids[:, :3]) + score(ids[:, [0, 1, 3]])).relu().mean()
     assert column("loss") == [5, pytest.approx(loss.item())]

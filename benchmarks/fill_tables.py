@@ -55,6 +55,20 @@ CHAT_RUN = {
     "Step, s": "{step_seconds}",
 }
 # The tables that show every row of their list: each column's heading, and the format of its cells.
+TRANSLATION_RACE = {
+    "Tool": "{tool}",
+    "To BLEU 30, s": "{to_goal:.0f}",
+    "All steps, s": "{training:.0f}",
+    "Last BLEU on test2016": "{bleu:.1f}",
+    "Sentences a second, of 1,000": "{small:.0f}",
+    "Of 5,000": "{large:.0f}",
+}
+AGAINST_GENSIM = {
+    "Objective": "`{objective}`",
+    "Dimensions": "{size}",
+    "Seconds": "{seconds[0]:.1f}, {seconds[1]:.1f}",
+    "Times as fast": "{ratio[0]:.1f}",
+}
 COLUMNS = {
     "gpu_race": {
         "Tokens": "{tokens:,}",
@@ -185,13 +199,33 @@ COLUMNS = {
         "Minutes": "{minutes}",
         "Cores": "{cores}",
     },
-    "embedding_budget": {"No budget": "{plain:,}", "`--budget 1GiB`": "{budget:,}", "Ratio": "{ratio:.2f}"},
-    "embedding_costs": {"Measure": "{measure}", "Without a budget": "{result}"},
-    "embedding_scores": {
-        "Test": "{test}",
-        "Covered": "{covered}",
-        "snugfit": "{snugfit}",
-        "Skip-gram": "{skip_gram}",
+    "rnn_race": TRANSLATION_RACE,
+    "transformer_race": TRANSLATION_RACE,
+    "t5_race": {
+        "Tool": "{tool}",
+        "100 sentences": "{small:.1f}",
+        "1,000": "{large:.1f}",
+        "BLEU": "{bleu:.1f}",
+    },
+    "against_gensim": AGAINST_GENSIM
+    | {
+        "Seeds": "{seeds}",
+        "WordSim-353": "{scores[0][0]:.3f}, {scores[0][1]:.3f}",
+        "SimLex-999": "{scores[1][0]:.3f}, {scores[1][1]:.3f}",
+        "Analogies, %": "{scores[2][0]:.1f}, {scores[2][1]:.1f}",
+    },
+    "many_words": AGAINST_GENSIM,
+    "ranking": {"Steps by": "{way}", "Windows a second": "{rate:,.0f}", "Whole command, s": "{seconds:.1f}"},
+    "embedding_memory": {
+        "Copies of the text": "{copies}",
+        "`ranking`": "{ranking}",
+        "`skipgram`": "{skipgram}",
+    },
+    "growth": {
+        "Job": "{job}",
+        "Size": "{size}",
+        "Seconds": "{small:.2f}",
+        "At ten times that": "{large:.2f}",
     },
 }
 

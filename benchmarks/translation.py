@@ -65,11 +65,10 @@ def written(path, lines):
 
 
 class Tool(ABC):
-    """Both tools have the same vocabulary, batches, optimizer, schedule, dropout and beams."""
+    """Both tools have the same vocabulary, batch size, optimizer, dropout and beams."""
 
     def __init__(self, race, data, scratch):
         self.race, self.data, self.scratch = race, data, scratch
-        self.name = type(self).__name__
         self.run, self.vocabulary = scratch / self.name, scratch / f"vocab.multi30k.{SUBWORDS}.subwords"
 
     @abstractmethod
@@ -86,6 +85,8 @@ class Tool(ABC):
 
 
 class Snugfit(Tool):
+    name = "snugfit"
+
     def train(self, precision):
         if self.race.kind == "rnn":
             words = "seq2seq train --min-count 2 --dropout 0.3 --batch-size 64 --learning-rate 0.003"
@@ -116,6 +117,8 @@ class Snugfit(Tool):
 class Eole(Tool):
     """It reads the Transformer's text as the numbers of snugfit's subwords, and that work is not timed."""
 
+    name = "Eole"
+
     def __init__(self, race, data, scratch, program):
         super().__init__(race, data, scratch)
         self._program = program
@@ -133,6 +136,7 @@ class Eole(Tool):
             # Eole splits one width between its encoder's directions. This one gives it as many weights.
             model["hidden_size"] = 304
             model |= {"encoder": {"encoder_type": "brnn"}, "decoder": {"decoder_type": "rnn"}}
+            # At snugfit's rate of 0.003, Eole's BLEU stays below 29.
             return model, {"batch_size": 64, "learning_rate": 0.0015, "dropout": [0.3], "max_grad_norm": 5}
         model = {"architecture": "transformer", "layers": 2, "heads": 4, "transformer_ff": 4 * WIDTH}
         model |= {"share_embeddings": True, "share_decoder_embeddings": True, "add_ffnbias": True}
@@ -196,7 +200,7 @@ def against_generate(data, scratch):
         f"transformer train --model {T5} --steps 1 --batch_size 64 --hparams learning_rate_constant=0", *texts
     )
     commands = {
-        "Snugfit": lambda: snugfit(
+        "snugfit": lambda: snugfit(
             "transformer decode", run / "model", "--input", source, "--output", output
         ),
         "`generate`": lambda: timed(sys.executable, "-c", GENERATE, source, output),

@@ -207,6 +207,18 @@ def test_a_selection_by_computed_values_is_bounded_by_keeping_everything(select)
         assert train(model, step_above(least), found.floor, steps=2, exact=False).peak <= found.floor
 
 
+def test_labels_that_are_picked_by_score_are_no_more_distinct_than_their_source():
+    model, levels, counts = nn.Linear(8, 1), torch.arange(900) % 3, set()
+
+    def step():
+        scores = model(torch.ones(900, 8))[:, 0]
+        picked = levels[scores.argsort()][scores > 0]
+        counts.add((len(picked.unique()), len(picked.add_(scores.long()).unique())))
+        scores.sum().backward()
+
+    assert snugfit.estimate(step, model).is_bound and counts == {(3, 900)}
+
+
 def test_anchors_that_are_matched_without_the_weights_are_sized_exactly():
     model, inputs, boxes = nn.Linear(8, 512), torch.randn(4096, 8), torch.randn(8, 64)
 

@@ -1,7 +1,6 @@
 """The flags of `snugfit embeddings`."""
 
 import math
-import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +20,7 @@ from snugfit.recipes.embeddings.settings import (
     RankingSettings,
     Word2VecSettings,
 )
+from snugfit.text.threads import cores
 from snugfit.training.display import counted, log
 from snugfit.training.settings import EACH_EPOCH, LATEST, RunSettings
 
@@ -70,10 +70,6 @@ def _require_flags_of(objective: str, context: typer.Context) -> None:
         source = context.get_parameter_source(parameter.name or "")
         if is_foreign and source is not None and source.name != "DEFAULT":
             raise InputError(f"{parameter.opts[0]} does not apply to --objective {objective}")
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _whole(number: float | None) -> int | None:
@@ -298,7 +294,7 @@ def train(
             )
             if is_ranking
             else Word2VecSettings(
-                **common, negatives=negatives, subsample=subsample, threads=threads or _cores()
+                **common, negatives=negatives, subsample=subsample, threads=threads or cores()
             )
         )
         from snugfit.recipes.embeddings.train import train

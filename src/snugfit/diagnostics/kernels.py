@@ -7,7 +7,7 @@ one whose shapes depend on them can only be bounded.
 
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -68,6 +68,8 @@ class Kernels(DispatchMode):
         self.is_after_backward = False
         self.tries_harder = False  # computes larger results, and bounds the shapes that remain unknown
         self.has_bounded = False
+        # How many distinct values a fake storage can have, where they were picked from known ones.
+        self._most_labels: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
 
     def is_known(self, tensor: Tensor) -> bool:
         """Whether the tensor holds the values that it would in a real step."""
@@ -130,12 +132,30 @@ class Kernels(DispatchMode):
                 raise
             if not (self.tries_harder and operator.name in LARGEST_RESULTS):
                 raise NeedsValues(f"the operator {operator.name}") from error
-            shapes, self.has_bounded = LARGEST_RESULTS[operator.name](meta_call(operator, args, kwargs)), True
+            shapes = self._largest_result(operator, args, kwargs)
         if device == META or (may_run and all(map(self._is_small, tensors_in(shapes)))):
             return self._run_for_real(operator, args, kwargs)
         self.unknown.update(storage for storage in written if storage in self._own)
+        for storage in written:
+            self._most_labels.pop(storage, None)
         result = map_items(shapes, Tensor, lambda like: fake_like(like, device))
+        if self.tries_harder and operator.name == "index":
+            self._note_labels(args[0], result)
         return map_items(result, _InputRef, lambda given: given.pick(inputs))
+
+    def _note_labels(self, source: Tensor, picked: Tensor) -> None:
+        """A model may loop over the distinct labels that it has picked, so their number needs a close bound."""
+        if self.is_known(source) and source.dtype is torch.long:
+            self._most_labels[picked.untyped_storage()] = len(source.unique())
+        elif most := self._most_labels.get(source.untyped_storage()):
+            self._most_labels[picked.untyped_storage()] = most
+
+    def _largest_result(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        self.has_bounded = True
+        shapes = LARGEST_RESULTS[operator.name](meta_call(operator, args, kwargs))
+        if operator.name == "_unique2" and (most := self._most_labels.get(args[0].untyped_storage())):
+            return shapes[0][:most], shapes[1], shapes[2][:most]
+        return shapes
 
     def _run_for_real(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = map_items((args, kwargs), torch.Generator, torch.Generator.clone_state)

@@ -1,16 +1,16 @@
 """Turns files into chunks of tokens."""
 
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from snugfit.text.archives import Tokens, is_archive, read_archive
 from snugfit.text.files import read_text
+from snugfit.text.threads import map_ahead
 
 # Tokenizers need some hundred bytes for each character, so long texts go through in pieces.
 _PIECE_CHARACTERS = 2**16
@@ -59,16 +59,15 @@ def read_chunks(
 
 
 def encode_in_pieces(text: str, encode: Callable[[str], list[int]]) -> Iterator[list[int]]:
-    """Several threads take the pieces, since a tokenizer in Rust lets other threads run."""
     ends = [0]
     while ends[-1] < len(text):
         word_end = _WORD_END.search(text, ends[-1] + _PIECE_CHARACTERS)
         ends.append(word_end.start() if word_end else len(text))
 
-    def encode_piece(start: int, end: int) -> list[int]:
+    def encode_piece(span: tuple[int, int]) -> list[int]:
+        start, end = span
         # Some tokenizers treat the start of a text specially. A run-up takes that, and is dropped.
         run_up = text[max(0, start - _CONTEXT_CHARACTERS) : start]
         return encode(run_up + text[start:end])[len(encode(run_up)) :]
 
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        yield from (threads.map if len(ends) > 2 else map)(encode_piece, ends, ends[1:])
+    return (map_ahead if len(ends) > 2 else map)(encode_piece, pairwise(ends))

@@ -17,6 +17,7 @@ from snugfit.errors import InputError
 from snugfit.text.bulk import as_numpy, split
 from snugfit.text.decoding import Bytes, decoded, require_no_nul
 from snugfit.text.files import reading, require_rereadable
+from snugfit.text.threads import map_ahead
 
 _PIECE_CHARACTERS = 2**21
 _LONGEST_WORD = 2**16 - 1
@@ -64,15 +65,20 @@ class Corpus:
 
 
 def _pieces(text: IO[str], path: Path) -> Iterator[Piece]:
-    unfinished = ""
-    while read := require_no_nul(text.read(_PIECE_CHARACTERS)):
-        read = unfinished + read.replace("\ufeff", "")  # joined files have marks in the middle too
-        unfinished = read.rsplit(maxsplit=1)[-1] if read[-1:].strip() else ""
-        piece = piece_of(read.removesuffix(unfinished))
-        if max(map(len, [unfinished, *piece.words])) > _LONGEST_WORD:
+    for piece in map_ahead(piece_of, _stretches(text)):
+        if max(map(len, piece.words), default=0) > _LONGEST_WORD:
             raise InputError(f"{path} has {_LONGEST_WORD + 1:,} characters with no space: tokenise it first")
         yield piece
-    yield piece_of(f"{unfinished}\n")
+
+
+def _stretches(text: IO[str]) -> Iterator[str]:
+    """Each ends between two words. A word that is too long ends the last one."""
+    unfinished = ""
+    while len(unfinished) <= _LONGEST_WORD and (read := require_no_nul(text.read(_PIECE_CHARACTERS))):
+        read = unfinished + read.replace("\ufeff", "")  # joined files have marks in the middle too
+        unfinished = read.rsplit(maxsplit=1)[-1] if read[-1:].strip() else ""
+        yield read.removesuffix(unfinished)
+    yield f"{unfinished}\n"
 
 
 def piece_of(text: str) -> Piece:

@@ -16,6 +16,7 @@ from snugfit.text.bulk import lines_of_numbers, numbers_in
 from snugfit.text.decoding import Bytes, decoded, require_known_encoding, require_no_nul
 from snugfit.text.files import reading
 from snugfit.text.sentences import unzipped
+from snugfit.text.threads import map_ahead
 
 FILE_NAME = "vectors.txt"
 _HEADER = re.compile(r"\s*([0-9]{1,12})\s+([0-9]{1,5})\s*")
@@ -25,7 +26,7 @@ _OTHER_KINDS = "A binary word2vec file's name must end in .bin, and a pickle's i
 
 
 def write_text(path: Path, words: Sequence[str], width: int, parts: Iterable[Matrix]) -> None:
-    lines = chain.from_iterable(map(lines_of_numbers, parts))
+    lines = chain.from_iterable(map_ahead(lines_of_numbers, parts))
     with path.open("w", encoding="utf-8", newline="\n") as file:
         file.write(f"{len(words)} {width}\n")
         file.writelines(f"{word} {numbers}\n" for word, numbers in zip(words, lines, strict=True))

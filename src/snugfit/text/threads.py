@@ -1,0 +1,27 @@
+"""Spreads work that releases the GIL, such as Arrow's or a tokenizer's, over the cores."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import TypeVar
+
+Item, Result = TypeVar("Item"), TypeVar("Result")
+
+_MOST_AHEAD = 8
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def map_ahead(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Unlike an executor's own `map`, it takes only a few items ahead, so memory does not grow with them."""
+    with ThreadPoolExecutor(ahead := min(cores(), _MOST_AHEAD)) as threads:
+        begun = (threads.submit(function, item) for item in items)
+        waiting = deque(islice(begun, ahead))
+        while waiting:
+            waiting.extend(islice(begun, 1))
+            yield waiting.popleft().result()

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch.nn import Module
@@ -60,12 +60,7 @@ def estimate(
 
 def estimate_from(trials: Trials, has_curve: bool = True) -> Estimate:
     """Without `has_curve`, the floor is the curve's only point."""
-    try:
-        plain = trials.run(UNLIMITED)
-    except NeedsValues:
-        trials.kernels.tries_harder = True
-    if trials.kernels.tries_harder:
-        plain = trials.run(UNLIMITED)
+    plain = _plain_trial(trials)
     floor, at_floor = find_floor(trials, plain)
     points = {floor: at_floor}
     # The limits are closer together near the floor, where the curve bends.
@@ -77,6 +72,14 @@ def estimate_from(trials: Trials, has_curve: bool = True) -> Estimate:
             least = min(least, trial.seconds)  # a plan for a lower limit serves a higher one
             curve.append((limit, max(0.0, least / plain.seconds - 1) if plain.seconds else 0.0))
     return Estimate(plain.peak, floor, curve, trials.kernels.has_bounded)
+
+
+def _plain_trial(trials: Trials) -> Trial:
+    """A step that needs values is tried again, and from then on, with more computed and the rest bounded."""
+    with suppress(NeedsValues):
+        return trials.run(UNLIMITED)
+    trials.kernels.tries_harder = True
+    return trials.run(UNLIMITED)
 
 
 @contextmanager

@@ -144,7 +144,7 @@ class Kernels(DispatchMode):
         return map_items(result, _InputRef, lambda given: given.pick(inputs))
 
     def _note_labels(self, source: Tensor, picked: Tensor) -> None:
-        """A model may loop over the distinct labels that it has picked, so their number needs a close bound."""
+        """A model may loop over the distinct labels that it picks, so their number needs a close bound."""
         if self.is_known(source) and source.dtype is torch.long:
             self._most_labels[picked.untyped_storage()] = len(source.unique())
         elif most := self._most_labels.get(source.untyped_storage()):

@@ -20,8 +20,9 @@ class RankingKernel:
         self._weights = [[each.detach().numpy() for each in group["params"]] for group in self._groups]
 
         def sums(weight: Tensor) -> Matrix:
-            is_adaptive = isinstance(optimizer, Adagrad)
-            return optimizer.sums(weight).numpy() if is_adaptive else np.zeros((0, 0), np.float32)  # type: ignore[attr-defined]
+            if isinstance(optimizer, Adagrad):
+                return optimizer.sums(weight).numpy()
+            return np.zeros((0, 0), np.float32)
 
         self._sums = [list(map(sums, group["params"])) for group in self._groups]
         self._slots = np.full(model.vectors.num_embeddings, -1, np.int64)

@@ -54,7 +54,8 @@ class Embeddings(Task):
         folder.mkdir()
         first = self.model.first_trained_row
         words, table = self._words[first:], self.model.vectors.weight.detach()[first:]
-        # Unlike `numpy()`, DLPack leaves the table resizable, which offload needs.
+        # Unlike `numpy()`, DLPack leaves the table resizable, which offload needs. Each part is a copy, since
+        # threads read it after its pages have been released.
         parts = (np.from_dlpack(rows.cpu()).astype(np.float32) for rows in row_pieces(table))
         write_text(folder / FILE_NAME, words, table.shape[1], parts)
         (folder / VOCABULARY).write_text("\n".join(words) + "\n", encoding="utf-8", newline="\n")

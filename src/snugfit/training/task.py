@@ -53,9 +53,7 @@ class Task(ABC):
     stores_frozen_weights = True  # in its checkpoints
     validates_on_training_set = False
     has_uniform_steps = False  # its batches' shapes decide every call of an update, and every dense size
-    uses_autograd = (
-        True  # otherwise the task has an `update` of its own, and runs in one process with no budget
-    )
+    uses_autograd = True  # otherwise it has an `update` of its own, and needs one process and no budget
 
     def load(self, sharded_over: Ranks | None = None) -> None:  # noqa: B027
         """Give `model` its weights, if it began on the meta device. A sharded run asks again, to export."""

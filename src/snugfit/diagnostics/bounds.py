@@ -1,12 +1,14 @@
 """The largest results of operators whose shapes depend on values. The results are meta tensors."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from snugfit.runtime.sizing.call import Call
+from snugfit.runtime.sizing.unknown_shapes import meta_indices
 
 
 def _indices(like: Tensor, *shape: int) -> Tensor:
@@ -14,10 +16,7 @@ def _indices(like: Tensor, *shape: int) -> Tensor:
 
 
 def _index(call: Call) -> Tensor:
-    indices: list[Tensor | None] = []
-    for index in call.args[1]:
-        is_mask = index is not None and index.dtype is torch.bool
-        indices += [_indices(index, index.numel())] * index.dim() if is_mask else [index]
+    indices = meta_indices(replace(call, is_known=lambda mask: False))
     selected: Tensor = call.operator.func(call.args[0], indices)
     return selected
 
@@ -32,7 +31,7 @@ def _unique(call: Call) -> tuple[Tensor, ...]:
     return results[: 2 if call.operator.name == "_unique" else 3]
 
 
-# Each takes a selection to keep every element.
+# Each of these functions assumes that its operator keeps every element.
 LARGEST_RESULTS: dict[str, Callable[[Call], Any]] = {
     "index": _index,
     "masked_select": lambda call: call.args[0].new_empty(torch.broadcast_tensors(*call.args)[0].numel()),

@@ -75,7 +75,7 @@ def estimate_from(trials: Trials, has_curve: bool = True) -> Estimate:
 
 
 def _plain_trial(trials: Trials) -> Trial:
-    """A step that needs values is tried again, and from then on, with more computed and the rest bounded."""
+    """If the step needs values, all further trials compute larger tensors and bound the unknown shapes."""
     with suppress(NeedsValues):
         return trials.run(UNLIMITED)
     trials.kernels.tries_harder = True

@@ -123,16 +123,14 @@ class Kernels(DispatchMode):
         except Exception as error:
             if may_run:
                 return self._run_for_real(operator, args, kwargs)
-            if not (
-                operator.name in LARGEST_RESULTS
-                or isinstance(error, NotImplementedError)
-                or "meta" in str(error).lower()
-            ):
+            has_bound = operator.name in LARGEST_RESULTS
+            if has_bound and self.tries_harder:
+                shapes = self._largest_result(operator, args, kwargs)
+            elif has_bound or isinstance(error, NotImplementedError) or "meta" in str(error).lower():
+                raise NeedsValues(f"the operator {operator.name}") from error
+            else:
                 error.add_note(f"This was in {operator.name}, on the fake tensors of an estimate.")
                 raise
-            if not (self.tries_harder and operator.name in LARGEST_RESULTS):
-                raise NeedsValues(f"the operator {operator.name}") from error
-            shapes = self._largest_result(operator, args, kwargs)
         if device == META or (may_run and all(map(self._is_small, tensors_in(shapes)))):
             return self._run_for_real(operator, args, kwargs)
         self.unknown.update(storage for storage in written if storage in self._own)

@@ -10,17 +10,17 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_MOST_AHEAD = 8
-
 
 def cores() -> int:
     """Those that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def map_ahead(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def map_ahead(
+    function: Callable[[Item], Result], items: Iterable[Item], most_ahead: int = 8
+) -> Iterator[Result]:
     """Unlike an executor's own `map`, it takes only a few items ahead, so memory does not grow with them."""
-    with ThreadPoolExecutor(ahead := min(cores(), _MOST_AHEAD)) as threads:
+    with ThreadPoolExecutor(ahead := min(cores(), most_ahead)) as threads:
         begun = (threads.submit(function, item) for item in items)
         waiting = deque(islice(begun, ahead))
         while waiting:

@@ -1,4 +1,4 @@
-"""An update of the window ranker without autograd, whose overhead is most of so small a step on the CPU.
+"""Updates the window ranker without autograd. On the CPU, autograd's overhead is most of such a small step.
 
 Most windows soon meet their margin and have no gradient, so only the others go through the backward pass.
 """

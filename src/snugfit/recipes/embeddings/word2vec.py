@@ -24,6 +24,7 @@ _GUIDES_FOR_EACH_WORD = 2
 
 class Word2Vec(Embeddings):
     model: WordTables
+    _settings: Word2VecSettings
     unit = "words"
     uses_autograd = False
 
@@ -31,7 +32,7 @@ class Word2Vec(Embeddings):
         super().__init__(settings, text)
         if text.windows.tokens == text.windows.sentences:
             raise InputError(f"{text.name} has one word on each line, and so no contexts: give it sentences")
-        self._negatives, self._threads, self._seed = settings.negatives, settings.threads, seed
+        self._seed = seed
         self._windows, self.epochs = text.windows, Epochs(text.windows.pools)
         self.model = WordTables(len(text.vocabulary.words), text.shape)
         counts = text.windows.counts.copy()
@@ -61,18 +62,18 @@ class Word2Vec(Embeddings):
         rates = self.learning_rate(step), self.learning_rate(step + 1)
 
         def train(part: Ids, seed: int) -> Floats:
-            scratch = Scratch.of(self._job, self._negatives, part.shape[1], seed)
+            scratch = Scratch.of(self._job, self._settings.negatives, part.shape[1], seed)
             train_blocks(self._job, scratch, part, *rates)
             return scratch.losses
 
-        parts = np.array_split(blocks, min(self._threads, len(blocks)))
+        parts = np.array_split(blocks, min(self._settings.threads, len(blocks)))
         with ThreadPoolExecutor(len(parts)) as threads:
             loss, count = np.sum(list(threads.map(train, parts, random.integers(2**63, size=len(parts)))), 0)
         return float(loss / max(1, count)), self._windows.tokens // self.epochs.steps
 
 
 def noise_and_guide(counts: NDArray[np.int64], exponent: float) -> tuple[Floats, Ids]:
-    """The fields of a `Job` with these names. A word that never occurs is never drawn."""
+    """Makes `Job.noise` and `Job.guide`. A word that never occurs is never drawn."""
     noise = np.where(counts, counts.astype(float) ** exponent, 0).cumsum()
     noise /= noise[-1]
     guides = _GUIDES_FOR_EACH_WORD * len(noise)

@@ -40,7 +40,10 @@ class Job(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """One thread's arrays, since compiled code allocates nothing. Those of rows have room for whole sixes."""
+    """One thread's arrays, since compiled code allocates nothing.
+
+    The numbers of inputs and targets are rounded up to a multiple of six, which `_six` reads at once.
+    """
 
     negatives: int
     random: NDArray[np.uint64]
@@ -154,13 +157,15 @@ def _update(job: Job, scratch: Scratch, context: Ids, rate: np.float32, notes_lo
         for row in range(rows):
             _six_products(errors[row, first:], inputs[row], _six(job.outputs, targets[first:]))
     _scores_to_errors(scratch, rows, rate, notes_loss)
-    change[: len(change) * job.is_cbow] = 0
+    if job.is_cbow:
+        change[:] = 0
     for first in range(0, len(targets), 6):
         for row in range(rows):
             changed = change if job.is_cbow else job.vectors[context[row]]
             _add_six(changed, errors[row, first:], _six(job.outputs, targets[first:]))
-    for place in range(size * job.is_cbow):
-        _add(job.vectors[context[place]], _ONE, change)
+    if job.is_cbow:
+        for place in range(size):
+            _add(job.vectors[context[place]], _ONE, change)
     for place in range(1 + scratch.negatives):
         output, whole = job.outputs[targets[place]], rows - rows % 6
         for first in range(0, whole, 6):
@@ -172,11 +177,12 @@ def _update(job: Job, scratch: Scratch, context: Ids, rate: np.float32, notes_lo
 @inner_kernel
 def _scores_to_errors(scratch: Scratch, rows: int, rate: np.float32, notes_loss: bool) -> None:
     targets, errors, flat = scratch.targets, scratch.errors, scratch.flat_errors
-    for row in range(rows * notes_loss):
-        scratch.losses[0] += np.logaddexp(_ZERO, -errors[row, 0])
-        scratch.losses[1] += 1
-        for place in range(1, 1 + scratch.negatives):
-            scratch.losses[0] += np.logaddexp(_ZERO, errors[row, place]) * (targets[place] != targets[0])
+    if notes_loss:
+        scratch.losses[1] += rows
+        for row in range(rows):
+            scratch.losses[0] += np.logaddexp(_ZERO, -errors[row, 0])
+            for place in range(1, 1 + scratch.negatives):
+                scratch.losses[0] += np.logaddexp(_ZERO, errors[row, place]) * (targets[place] != targets[0])
     for place in range(rows * len(targets)):
         flat[place] = -rate * _sigmoid(flat[place])
     for row in range(rows):
@@ -188,7 +194,7 @@ def _scores_to_errors(scratch: Scratch, rows: int, rate: np.float32, notes_loss:
 
 @inner_kernel
 def _sigmoid(score: np.float32) -> np.float32:
-    """Squares a cubic estimate of a root of the exponential. Unlike a call of `exp`, that is vectorised."""
+    """A call of `exp` is not vectorised, so this estimates exp(-score / 256) and squares it eight times."""
     small = -_ROOT * min(max(score, -_LARGEST_SCORE), _LARGEST_SCORE)
     power = _ONE + small * (_ONE + small * _HALF * (_ONE + small * _THIRD))
     for _ in range(_SQUARINGS):

@@ -5,7 +5,6 @@ import itertools
 import json
 from array import array
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date
@@ -25,6 +24,7 @@ from snugfit.text.conversations import Conversation, Preference, RecordReader
 from snugfit.text.fields import BadRecord
 from snugfit.text.lines import IdPair
 from snugfit.text.spool import Spool
+from snugfit.text.threads import map_ahead
 from snugfit.text.turns import REASONING
 from snugfit.training.display import Display, counted, log
 
@@ -152,12 +152,9 @@ class _Preparation:
                 tokens[text] = ids
             return block
 
-        with ThreadPoolExecutor(1) as other:
-            pending = other.submit(tokenized, [])
-            while block := list(itertools.islice(records, _RECORDS_AT_ONCE)):
-                done, pending = pending, other.submit(tokenized, block)
-                yield from done.result()
-            yield from pending.result()
+        blocks = iter(lambda: list(itertools.islice(records, _RECORDS_AT_ONCE)), [])
+        for block in map_ahead(tokenized, blocks, most_ahead=1):  # the tokenizer itself uses all cores
+            yield from block
 
     def _examples_of(self, record: _Record) -> list[Sequence[Marked]]:
         place, first = record.place, record.sides[0]

@@ -43,18 +43,24 @@ def _to_sparse(call: Call) -> tuple[int, int] | None:
     return indices + call.input_bytes, 2 * indices + 2 * call.input_bytes
 
 
-def _masked_index(call: Call) -> tuple[int, int] | None:
-    source, indices = call.args
-    if all(t.dtype not in (torch.bool, torch.uint8) for t in tensors_in(indices)):
-        return None
+def meta_indices(call: Call) -> list[Tensor | None]:
+    """The indices of a call of `index` on the meta device, with integers in place of each mask."""
     expanded: list[Tensor | None] = []
-    for index in indices:
+    for index in call.args[1]:
         if index is None:
             expanded.append(None)
         elif index.dtype in (torch.bool, torch.uint8):
             expanded += [torch.empty(call.true_count(index), dtype=torch.long, device="meta")] * index.dim()
         else:
             expanded.append(index.to("meta"))
+    return expanded
+
+
+def _masked_index(call: Call) -> tuple[int, int] | None:
+    source, indices = call.args
+    if all(t.dtype not in (torch.bool, torch.uint8) for t in tensors_in(indices)):
+        return None
+    expanded = meta_indices(call)
     result = call.operator.func(source.to("meta"), expanded)
     copies = 1 if call.device.type == "cpu" else 3
     return size_in_bytes(result), copies * sum(map(size_in_bytes, tensors_in(expanded)))
